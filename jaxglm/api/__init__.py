@@ -1,0 +1,1 @@
+"""The border with the host: check, convert, choose a dtype, raise, warn."""

@@ -1,0 +1,54 @@
+"""Errors and warnings about values, which only concrete data can have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.models.problem import Problem
+from jaxglm.numerics.packing import Packed
+
+
+class FitWarning(UserWarning):
+    """A fit ended with a status other than `CONVERGED`."""
+
+
+_RULES = {
+    "family": "family has a parameter outside its range: {value}. An alpha must be at least 0, a power at least 1.",
+    "penalty": "penalty must have a finite strength of at least 0, and factors of at least 0 or a positive semi-definite matrix.",
+    "dispersion": "dispersion must be positive and finite; got {value}.",
+    "weights": "weights must be finite and not negative, but row {row} is {value}.",
+    "frequency": "frequency must be finite and not negative, but row {row} is {value}.",
+    "rows": "No row is left to fit: weights or frequency is 0 in every one.",
+    "X": "X must be finite in {dtype}, but row {row} is {value}. A weight of 0 removes a row.",
+    "offset": "offset must be finite in {dtype}, but row {row} is {value}. A weight of 0 removes a row.",
+    "y": "y must be finite and in the range of the {family} family, but row {row} is {value}.{advice}",
+}
+
+
+@jax.jit
+def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
+    """`Problem.faults`, compiled."""
+    return packed.unpack().faults()
+
+
+def raise_first(problem: Problem, faults: Mapping[str, Any]) -> None:
+    """Raise for the first fault, if there is one, naming its argument and its first bad row."""
+    for name, rule in _RULES.items():
+        if name not in faults or not np.any(bad := np.asarray(faults[name])):
+            continue
+        row, value = int(np.argmax(bad)), getattr(problem, name, None)
+        if name == "family":
+            value = ", ".join(f"{field}={held}" for field, held in vars(value).items())
+        elif bad.ndim:
+            value = np.array2string(np.asarray(value)[row], threshold=12)
+        family = type(problem.family).__name__
+        advice = (
+            " Give y as successes / trials, and the trials as weights."
+            if family in ("Binomial", "Bernoulli")
+            else ""
+        )
+        raise ValueError(
+            rule.format(row=row, value=value, dtype=problem.X.dtype, family=family, advice=advice)
+        )

@@ -1,0 +1,140 @@
+"""`fit`: one model."""
+
+import warnings
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxglm.api.arguments import cast, place, resolve
+from jaxglm.api.arrays import Origin
+from jaxglm.api.failures import FitWarning, find_faults, raise_first
+from jaxglm.api.result import Fit
+from jaxglm.families.base import Family
+from jaxglm.links import AbstractLink
+from jaxglm.models.diagnosis import diagnose
+from jaxglm.models.glm import attempt, differentiable_fit
+from jaxglm.models.penalties import Ridge
+from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.status import Status
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import evaluating
+from jaxglm.solvers.objective import AbstractSolver
+
+_PADDED_CELLS = 2**18  # the largest design, in elements, that is padded to share a compiled program
+
+_traced = jax.jit(differentiable_fit)
+
+
+@jax.jit
+def _attempt(packed: Packed[Problem]) -> Estimates:
+    return attempt(packed.unpack()).estimates
+
+
+@jax.jit
+def _diagnose(packed: Packed[Problem]) -> Estimates:
+    return diagnose(packed.unpack())
+
+
+def fit(
+    X: ArrayLike,
+    y: ArrayLike,
+    family: Family,
+    *,
+    link: str | AbstractLink | None = None,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    dispersion: ArrayLike | Literal["pearson", "deviance"] | None = None,
+    cov: Literal["expected"] | None = "expected",
+    penalty: Ridge | None = None,
+    solver: AbstractSolver | None = None,
+    start: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Fit:
+    """Fit one generalized linear model. It works under `jit`, `vmap` and `grad`.
+
+    Host data is fitted in float64 and comes back as NumPy. Once any argument is a JAX array, the
+    fit follows JAX's dtype rules and returns JAX arrays.
+
+        fit = jg.fit(X, y, jg.Poisson(), offset=np.log(exposure))
+
+    Args:
+        X: the (n, p) design, used as given: no intercept is added.
+        y: the (n,) response. A Binomial's is a proportion.
+        family: a `Family`.
+        link: a name or a `Link`; by default the family's own.
+        offset: (n,), added to X β.
+        weights: (n,) prior weights: Var y = φ V(μ) / w. A Binomial's are its trials. A weight of 0
+            removes its row, whatever that holds.
+        frequency: (n,) how often each row occurs; the same as repeating it.
+        dispersion: φ, or the statistic that estimates it. By default Pearson's for the families
+            that have one, and otherwise 1.
+        cov: None leaves out the covariance and the standard errors.
+        penalty: a `Ridge`.
+        solver: `Newton` (the default), `IRLS` or `Optax`.
+        start: (p,) coefficients to start from, if they are feasible and beat the default start.
+        dtype: float32 or float64.
+
+    Raises:
+        ValueError: for shapes that disagree and, outside a JAX transform, for invalid values.
+    """
+    given: tuple[Any, ...] = (
+        X,
+        y,
+        offset,
+        weights,
+        frequency,
+        start,
+        dispersion,
+        family,
+        link,
+        penalty,
+        solver,
+        cov,
+    )
+    problem = resolve(Problem(*given))
+    placement = place(problem, problem, dtype)
+    if placement.origin == Origin.TRACED:
+        return Fit.of(_traced(cast(problem, placement)), problem)
+
+    with evaluating(placement.dtype):
+        packed = cast(_padded(problem) if placement.origin == Origin.HOST else problem, placement)
+        found = _attempt(packed)
+        status = np.asarray(found.status)
+        if status == Status.INVALID:
+            raise_first(packed.unpack(), find_faults(packed))
+        if status != Status.CONVERGED and not problem.matrix_free:
+            found = _diagnose(packed)
+            status = np.asarray(found.status)
+    if placement.origin == Origin.HOST:
+        found = jax.tree.map(lambda leaf: np.array(leaf)[()], found)
+    result = Fit.of(found, problem)
+    if status != Status.CONVERGED:
+        warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=2)
+    return result
+
+
+def _padded(problem: Problem) -> Problem:
+    """A small problem with rows of weight 0 added and every row argument present.
+
+    Compiling takes a thousand times as long as a small fit, and such problems then share a program.
+    """
+    n, p = problem.X.shape
+    rows = max(128, 1 << (n - 1).bit_length())
+    if rows * p > _PADDED_CELLS:
+        return problem
+
+    def pad(value: Any, default: float = 0) -> Any:
+        padded = np.zeros((rows, *np.shape(value)[1:]))
+        padded[:n] = default if value is None else value
+        return padded
+
+    return problem._replace(
+        X=pad(problem.X),
+        y=pad(problem.y),
+        offset=pad(problem.offset),
+        weights=pad(problem.weights, 1),
+        frequency=pad(problem.frequency, 1),
+    )

@@ -1,0 +1,1 @@
+"""Many models at once: axes, chunks, threads and progress."""

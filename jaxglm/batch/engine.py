@@ -1,0 +1,123 @@
+"""The one batch engine: run a function of one model over many, a chunk at a time.
+
+A chunk that fits the cache is faster than one large batch, bounds the memory, and bounds the time
+lost to a slow model, since a vmapped loop runs until its last member ends.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxglm.models.problem import Problem
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import evaluating
+
+MODELS = "jaxglm_models"
+"""The name of the `vmap` axis that runs over a chunk."""
+
+
+def over_models(
+    fn: Callable[[Packed[Problem]], PyTree], packed: Packed[Problem], varies: tuple[bool, ...]
+) -> PyTree:
+    """`fn` mapped over the leaves that vary."""
+    axes = [0 if own else None for own in varies]
+    return jax.vmap(lambda *leaves: fn(packed.holding(leaves)), axes, axis_name=MODELS)(
+        *packed.leaves
+    )
+
+
+def _on_cpu(problem: Problem) -> bool:
+    arrays = [
+        a
+        for a in (problem.X, problem.y)
+        if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)
+    ]
+    device = next(iter(arrays[0].devices())) if arrays else jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+
+
+def default_chunk_size(problem: Problem, shared_design: bool) -> int:
+    """A power of two of models: what a core's cache holds, or enough to fill an accelerator."""
+    n, p = problem.X.shape[-2:]
+    cells = 4 * n + (8 * p if problem.matrix_free else 4 * p * p) + (0 if shared_design else n * p)
+    budget, most = (2**19, 2**11) if _on_cpu(problem) else (2**27, 2**16)
+    # A shared design is read once a chunk, so even tall models gain from going together.
+    least = min(2 * p, 2**25 // cells) if shared_design else 1
+    return 1 << max(min(max(budget // cells, least), most).bit_length() - 1, 0)
+
+
+def thread_count(problem: Problem) -> int:
+    """One thread for each core; for an accelerator, one to compute while another transfers."""
+    if not _on_cpu(problem):
+        return 2
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_chunks(
+    kernel: Callable[[np.ndarray | slice], PyTree],
+    models: np.ndarray,
+    chunk_size: int,
+    dtype: np.dtype,
+    threads: int,
+    deliver: Callable[[np.ndarray, PyTree], None],
+) -> None:
+    """Call `kernel` on chunks of `models`, and `deliver` each result, as NumPy, in this thread.
+
+    Every chunk has the same size, so that there is one program: the last repeats its models.
+    """
+    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+
+    def work(chunk: np.ndarray) -> PyTree:
+        whole = len(chunk) == chunk_size and chunk[-1] - chunk[0] == chunk_size - 1
+        with evaluating(dtype), jax.default_device(device):
+            found = kernel(
+                slice(chunk[0], chunk[-1] + 1) if whole else np.resize(chunk, chunk_size)
+            )
+            return jax.tree.map(lambda leaf: np.asarray(leaf)[: len(chunk)], found)
+
+    chunks = [models[first : first + chunk_size] for first in range(0, len(models), chunk_size)]
+    if not chunks:
+        return
+    # The first chunk compiles, and runs here so that only one thread does.
+    deliver(chunks[0], work(chunks[0]))
+    pool = ThreadPoolExecutor(threads, "jaxglm")
+    try:
+        for chunk, found in zip(chunks[1:], pool.map(work, chunks[1:]), strict=True):
+            deliver(chunk, found)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def scan_chunks(
+    fn: Callable[[Packed[Problem]], PyTree],
+    packed: Packed[Problem],
+    varies: tuple[bool, ...],
+    chunk_size: int,
+) -> PyTree:
+    """The same division into chunks inside one traced program."""
+    own = [leaf for leaf, flag in zip(packed.leaves, varies, strict=True) if flag]
+    size = len(own[0])
+    if size <= chunk_size:
+        return over_models(fn, packed, varies)
+    count = -(-size // chunk_size)
+    chunk_size = -(-size // count)
+
+    def split(leaf: Any) -> Any:
+        padding = [(0, count * chunk_size - size)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding, "edge").reshape(count, chunk_size, *leaf.shape[1:])
+
+    def work(chunk: list[Any]) -> PyTree:
+        parts = iter(chunk)
+        leaves = (
+            next(parts) if flag else leaf for leaf, flag in zip(packed.leaves, varies, strict=True)
+        )
+        return over_models(fn, packed.holding(leaves), varies)
+
+    found = jax.lax.map(work, [split(leaf) for leaf in own])
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], found)

@@ -1,0 +1,133 @@
+"""`fit_many`: a batch of models."""
+
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxglm.api.arguments import cast, place, resolve
+from jaxglm.api.arrays import Origin
+from jaxglm.api.failures import FitWarning
+from jaxglm.api.result import Fit
+from jaxglm.batch.axes import Batch, find_axes
+from jaxglm.batch.engine import default_chunk_size, scan_chunks
+from jaxglm.batch.passes import fit_in_passes
+from jaxglm.families.base import Family
+from jaxglm.links import AbstractLink
+from jaxglm.models.glm import differentiable_fit
+from jaxglm.models.penalties import Ridge
+from jaxglm.models.problem import Estimates, Problem
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import evaluating
+from jaxglm.solvers.objective import AbstractSolver
+
+
+def fit_many(
+    X: ArrayLike,
+    y: ArrayLike,
+    family: Family,
+    *,
+    link: str | AbstractLink | None = None,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    dispersion: ArrayLike | Literal["pearson", "deviance"] | None = None,
+    cov: Literal["expected"] | None = "expected",
+    penalty: Ridge | None = None,
+    solver: AbstractSolver | None = None,
+    start: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    in_axes: Mapping[str, Any] | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Fit many models at once. Model i of the result equals its own `fit`.
+
+    The arguments are those of `fit`. Each array, and each parameter of a built-in family or
+    penalty, is shared or has one more leading axis, that of the models. A model with invalid data
+    is `INVALID` and leaves the others alone; only a bad shared argument raises.
+
+        fits = jg.fit_many(X, counts, jg.NegativeBinomial(alphas), offset=np.log(size_factors))
+
+    Args:
+        in_axes: the axis of models by argument, or None for shared, where the shapes leave it open
+            or it is not the first: `{"y": 1}`, `{"family": 0}`, `{"penalty": {"factors": None}}`.
+        chunk_size: how many models are fitted together. Working memory follows it.
+        progress: whether to show a progress bar; by default only in a run of over five seconds.
+    """
+    given: tuple[Any, ...] = (
+        X,
+        y,
+        offset,
+        weights,
+        frequency,
+        start,
+        dispersion,
+        family,
+        link,
+        penalty,
+        solver,
+        cov,
+    )
+    if chunk_size is not None and not (isinstance(chunk_size, int | np.integer) and chunk_size > 0):
+        raise ValueError(f"chunk_size must be a positive integer; got {chunk_size!r}.")
+    batch = find_axes(resolve(Problem(*given)), in_axes)
+    if batch.size == 0:
+        raise ValueError("The batch has no models: an argument's first axis has length 0.")
+    problem = batch.packed.unpack()
+    one = batch.packed.holding(
+        np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[1:]) if own else leaf
+        for leaf, own in zip(batch.packed.leaves, batch.varies, strict=True)
+    ).unpack()
+    try:
+        placement = place(problem, one, dtype)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} (In a batch of {batch.size}, with the models' axis left out; it comes first.)"
+        ) from None
+
+    if placement.origin == Origin.TRACED:
+        chunk_size = chunk_size or default_chunk_size(
+            one, batch.shares("X", "weights", "frequency", "penalty")
+        )
+        found = _traced(cast(problem, placement), batch.varies, int(chunk_size))
+        return _assemble(found, batch, jnp)
+
+    with evaluating(placement.dtype):
+        devices = [
+            device
+            for leaf in batch.packed.leaves
+            if isinstance(leaf, jax.Array)
+            for device in leaf.devices()
+        ]
+        found = fit_in_passes(batch, placement, chunk_size, progress)
+        result = _assemble(found, batch, np)
+        failed, message = np.sum(~result.converged), result.message
+        if placement.origin == Origin.DEVICE:
+            result = jax.device_put(result, devices[0])
+    if failed:
+        warnings.warn(
+            f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{message}",
+            FitWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def _assemble(found: Estimates, batch: Batch, xp: Any) -> Fit:
+    """A `Fit` in which the parameters of the family and the link have the models' axis too."""
+    leaves = (
+        leaf if own else xp.broadcast_to(leaf, (batch.size, *np.shape(leaf)))
+        for leaf, own in zip(batch.packed.leaves, batch.varies, strict=True)
+    )
+    return Fit.of(found, batch.packed.holding(leaves).unpack())
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _traced(packed: Packed[Problem], varies: tuple[bool, ...], chunk_size: int) -> Estimates:
+    return scan_chunks(differentiable_fit, packed, varies, chunk_size)

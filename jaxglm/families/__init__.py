@@ -1,0 +1,1 @@
+"""Log-partition functions, and what one base class derives from them."""

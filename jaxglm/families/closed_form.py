@@ -1,0 +1,83 @@
+"""What the built-in families share: closed forms in place of root finding.
+
+These give speed, and accuracy in the tails. None is a mean, a variance or a working weight: those
+still come from autodiff. The tests hold each one against the derivation from A alone.
+"""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool
+
+from jaxglm.families.base import Family, MeanRange, Scalar
+from jaxglm.links import LINKS, AbstractLink, Link, MeanLink, NaturalLink
+
+
+class ClosedFormFamily(Family):
+    """A built-in family. Each of its parameters is one number for each model."""
+
+    means: ClassVar[tuple[float, float]]
+    canonical_link: ClassVar[str | None] = None
+    """The named link that equals the canonical one, if there is one."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "log_partition" in vars(cls) and not cls.__module__.startswith("jaxglm."):
+            raise TypeError(
+                f"{cls.__name__} changes the log_partition of a built-in family, whose closed "
+                "forms would no longer match it. Subclass jaxglm.Family instead."
+            )
+
+    @abc.abstractmethod
+    def row_natural(self, mean: Scalar) -> Scalar: ...
+
+    @abc.abstractmethod
+    def row_conjugate(self, y: Scalar) -> Scalar: ...
+
+    @abc.abstractmethod
+    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar: ...
+
+    @abc.abstractmethod
+    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        """`row_loss`, in terms of the link's mean and its logarithms."""
+
+    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        """`row_deviance`. A family replaces this sum where its terms cancel."""
+        return 2 * (self.row_conjugate(y) + self._loss(y, eta, link))
+
+    def _through_mean(self, eta: Scalar, link: AbstractLink) -> tuple[Scalar, MeanLink]:
+        if isinstance(link, MeanLink):
+            return eta, link
+        assert isinstance(link, NaturalLink)
+        named = LINKS.get(self.canonical_link or "")
+        return link.natural(eta), named if isinstance(named, MeanLink) else Link(self._checked_mean)
+
+    def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
+        if isinstance(link, NaturalLink) and self.canonical_link is None:
+            return Family.row_loss(self, eta, link)
+        return lambda y: self._loss(y, *self._through_mean(eta, link))
+
+    def row_deviance(self, y: Scalar, eta: Scalar, link: AbstractLink) -> Scalar:
+        return self._deviance(y, *self._through_mean(eta, link))
+
+    def row_valid(self, y: Scalar) -> Bool[Array, ""]:
+        return jnp.isfinite(y) & (y >= self.means[0]) & (y <= self.means[1]) & self.in_support(y)
+
+    def mean_range(self, dtype: DTypeLike) -> MeanRange:
+        return MeanRange(*self.means)
+
+    def log_base_measure(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        return self.row_log_peak(y, dispersion) - self.row_conjugate(y) / dispersion
+
+
+def parameter(value: Any) -> Any:
+    """A number as a float and a sequence as a NumPy array, so that no value is static."""
+    if value is None or isinstance(value, jax.Array):
+        return value
+    array = np.asarray(value, float)
+    return float(array) if array.ndim == 0 else array

@@ -1,0 +1,161 @@
+"""Families for measurements: Normal, and those whose variance is a higher power of the mean."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from jaxglm.families.base import Flag, Scalar
+from jaxglm.families.closed_form import ClosedFormFamily, parameter
+from jaxglm.links import MeanLink
+from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_poisson_peak
+
+
+class Normal(ClosedFormFamily):
+    """θ = μ, A = θ² / 2; φ is the variance."""
+
+    means = (-math.inf, math.inf)
+    canonical_link = "identity"
+    has_dispersion = True
+    weights_are_precisions = True
+
+    def log_partition(self, theta: Scalar) -> Scalar:
+        return theta**2 / 2
+
+    def row_natural(self, mean: Scalar) -> Scalar:
+        return mean
+
+    def row_conjugate(self, y: Scalar) -> Scalar:
+        return y**2 / 2
+
+    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        return -HALF_LOG_2PI - jnp.log(dispersion) / 2
+
+    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return (link.mean(eta) - y) ** 2 / 2
+
+    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return 2 * self._loss(y, eta, link)
+
+
+class _Positive(ClosedFormFamily):
+    means = (0.0, math.inf)
+    default_link = "log"
+
+    def in_support(self, y: Scalar) -> Flag:
+        return y > 0
+
+
+class _Scale(_Positive):
+    def log_partition(self, theta: Scalar) -> Scalar:
+        return -jnp.log(-theta)
+
+    def row_natural(self, mean: Scalar) -> Scalar:
+        return jnp.where(mean < 0, jnp.nan, -1 / mean)
+
+    def row_conjugate(self, y: Scalar) -> Scalar:
+        return -1 - jnp.log(y)
+
+    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        peak = log_poisson_peak(1 / dispersion) - jnp.log(dispersion * y)
+        return jnp.where(dispersion == 0, jnp.inf, peak)
+
+    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return link.log_mean(eta) + y * jnp.exp(-link.log_mean(eta))
+
+    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        log_ratio = jnp.log(y) - link.log_mean(eta)
+        return 2 * (expm1(log_ratio) - log_ratio)
+
+
+class Exponential(_Scale):
+    """Waiting times: the Gamma with φ = 1. The default link is the log."""
+
+
+class Gamma(_Scale):
+    """θ = −1 / μ, A = −log(−θ); φ is 1 / shape. The default link is the log."""
+
+    has_dispersion = True
+
+
+class InverseGaussian(_Positive):
+    """θ = −1 / (2 μ²), A = −√(−2 θ), with variance φ μ³. The default link is the log."""
+
+    has_dispersion = True
+
+    def log_partition(self, theta: Scalar) -> Scalar:
+        return -jnp.sqrt(-2 * theta)
+
+    def row_natural(self, mean: Scalar) -> Scalar:
+        return jnp.where(mean < 0, jnp.nan, -0.5 / mean**2)
+
+    def row_conjugate(self, y: Scalar) -> Scalar:
+        return 0.5 / y
+
+    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        return -HALF_LOG_2PI - (jnp.log(dispersion) + 3 * jnp.log(y)) / 2
+
+    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        reciprocal = jnp.exp(-link.log_mean(eta))
+        return reciprocal * (y * reciprocal / 2 - 1)
+
+    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return (y * jnp.exp(-link.log_mean(eta)) - 1) ** 2 / y
+
+
+class Tweedie(_Positive):
+    """Variance φ μ ** power, for power ≥ 1. Below 2 the response may be 0.
+
+    θ = μ ** (1 − power) / (1 − power) and A = μ ** (2 − power) / (2 − power), with log μ where
+    the exponent is 0. The default link is the log. The density has no closed form, so the
+    likelihood is NaN.
+    """
+
+    power: Any = eqx.field(converter=parameter)
+
+    has_dispersion = True
+
+    def log_partition(self, theta: Scalar) -> Scalar:
+        a = 1 - self.power
+        log_mean = jnp.log(jnp.where(a == 0, 1, a * theta)) / jnp.where(a == 0, 1, a)
+        return _power_over(jnp.where(a == 0, theta, log_mean), 2 - self.power)
+
+    def valid_parameters(self) -> Flag:
+        return (self.power >= 1) & (self.power < math.inf)
+
+    def in_support(self, y: Scalar) -> Flag:
+        return (y > 0) | (self.power < 2)
+
+    def row_natural(self, mean: Scalar) -> Scalar:
+        return _power_over(jnp.log(mean), 1 - self.power)
+
+    def row_conjugate(self, y: Scalar) -> Scalar:
+        log = jnp.log(jnp.where(y == 0, 1, y))
+        return jnp.where(
+            y == 0, 0, y * _power_over(log, 1 - self.power) - _power_over(log, 2 - self.power)
+        )
+
+    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        return jnp.full_like(y, jnp.nan)
+
+    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        # Shifted by constants, θ and A are smooth in the power through 1 and 2.
+        log_mean = link.log_mean(eta)
+        power = jnp.asarray(self.power, log_mean.dtype)
+        # With y = 0 the second term must be 0, however far the mean has fallen.
+        held = jnp.where((y == 0) & ((1 - power) * log_mean > 80), 0, log_mean)
+        return box_cox(log_mean, 2 - power) - y * box_cox(held, 1 - power)
+
+    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        log_mean, log = link.log_mean(eta), jnp.log(jnp.where(y == 0, 1, y))
+        power = jnp.asarray(self.power, log_mean.dtype)
+        gap = jnp.where(y == 0, 0, log_mean - log)
+        positive = jnp.exp((2 - power) * log) * (box_cox(gap, 2 - power) - box_cox(gap, 1 - power))
+        return 2 * jnp.where(y == 0, _power_over(log_mean, 2 - power), positive)
+
+
+def _power_over(log_mean: Scalar, a: Scalar) -> Scalar:
+    """μ ** a / a, or log μ at a = 0."""
+    safe = jnp.where(a == 0, 1, a)
+    return jnp.where(a == 0, log_mean, jnp.exp(safe * jnp.where(a == 0, 0, log_mean)) / safe)

@@ -1,0 +1,1 @@
+"""Dispersion, likelihood and tests."""

@@ -1,0 +1,50 @@
+"""The log-likelihood, by R's conventions."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.families.base import Family, Scalar
+from jaxglm.families.closed_form import ClosedFormFamily
+
+Rows = Float[Array, " n"]
+
+
+def _dispersion_is_free(family: Family, y: Scalar) -> Bool[Array, ""] | bool:
+    if family.has_dispersion or isinstance(family, ClosedFormFamily):
+        return family.has_dispersion
+    one = jnp.ones_like(y)
+    return family.log_base_measure(y, one) != family.log_base_measure(y, 2 * one)
+
+
+def log_likelihood(
+    family: Family,
+    y: Rows,
+    prior: Rows,
+    frequency: Rows,
+    deviance: Scalar,
+    dispersion: Scalar | str,
+) -> tuple[Scalar, Bool[Array, ""]]:
+    """The log-likelihood, and whether it counts φ as a parameter.
+
+    An estimated φ is taken as deviance / n. A family whose φ is fixed at 1 has only a
+    quasi-likelihood at any other, so the result is then NaN.
+    """
+    power, precision = (
+        (frequency, prior) if family.weights_are_precisions else (prior * frequency, 1.0)
+    )
+    used = frequency > 0
+    free = _dispersion_is_free(family, y[jnp.argmax(used)])
+    estimated = isinstance(dispersion, str)
+    given = deviance / jnp.sum(power) if isinstance(dispersion, str) else dispersion
+    exists, exact = free | ((given == 1) & (not estimated)), given == 0
+    phi = jnp.ones_like(deviance) if free is False else jnp.where(free & ~exact, given, 1)
+    if family.weights_are_precisions:
+        peaks = jax.vmap(family.row_log_peak)(y, phi / precision)
+    else:
+        peaks = jax.vmap(family.row_log_peak, (0, None))(y, phi)
+    # NaN is put in last, where it cannot spoil the derivatives of anything else.
+    known = jnp.sum(power * jnp.where(jnp.isfinite(peaks), peaks, 0)) - deviance / (2 * phi)
+    unknown = jax.lax.stop_gradient(jnp.sum(jnp.where(used, peaks, 0)))
+    total = jnp.where(jnp.isfinite(unknown), jnp.where(exact, jnp.inf, known), unknown)
+    return jnp.where(exists, total, jnp.nan).astype(y.dtype), jnp.asarray(free & estimated)

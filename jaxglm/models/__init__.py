@@ -1,0 +1,1 @@
+"""From arrays to estimates, in pure JAX: nothing here branches on a value on the host."""

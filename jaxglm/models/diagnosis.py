@@ -1,0 +1,70 @@
+"""The careful fit, for a model whose optimum the fast one could not prove.
+
+It sets the separated rows aside, fits the rest in a basis of their own, and allows for an optimum
+on a boundary.
+"""
+
+import jax.numpy as jnp
+
+from jaxglm.models.boundary import follow_barrier
+from jaxglm.models.model import Model
+from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.report import Outcome, estimates, measure, residual_sums
+from jaxglm.models.separation import find_separation
+from jaxglm.models.start import starting_point
+from jaxglm.models.status import Status
+from jaxglm.numerics.products import apply, dot
+
+
+def diagnose(problem: Problem) -> Estimates:
+    """Fit a model, and tell `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
+    model = Model.of(problem)
+    geometry, n = model.geometry, len(model.y)
+    aliased = model.basis().aliased
+    X = jnp.where(aliased, 0, model.augmented())
+    sides = jnp.where(model.used & model.valid, geometry.sides(model.y), 0)
+    separated, direction = find_separation(X, jnp.pad(sides, (0, len(X) - n)))
+    separated, X = separated[:n], X[:n]
+
+    rest = model.without(separated)
+    basis = rest.basis(~aliased)
+    objective = rest.objective(basis)
+    x = starting_point(rest, objective)
+    if geometry.unconstrained:
+        x, iterations, converged, _ = problem.solver.minimise(objective, x)
+        on_boundary = jnp.array(False)
+    else:
+        path = follow_barrier(rest, objective, x, problem.solver.max_iter)
+        on_boundary = path.on_boundary
+        x, iterations, converged, _ = problem.solver.minimise(
+            objective, jnp.where(on_boundary, jnp.nan, path.x)
+        )
+        x, iterations = jnp.where(on_boundary, path.x, x), iterations + path.iterations
+    found = measure(rest, objective, x, refine=True, doubt=False)
+    regular = converged & found.accurate & found.interior
+
+    # Go along the separating direction until every separated row's mean is as good as its limit.
+    assert basis.null is not None
+    diverging = jnp.any((basis.null != 0) & ~aliased, axis=1) & jnp.any(separated)
+    direction = jnp.where(diverging, direction, 0)
+    coef, limit = apply(basis.T, x), geometry.limiting_predictors(model.y)
+    needed = (limit - dot(X, coef) - model.offset) / dot(X, direction)
+    coef += jnp.max(jnp.where(separated, needed, 0), initial=0) * direction
+
+    # A separated row adds nothing, unless its response lies beyond the means that the link reaches.
+    beyond = (model.y < geometry.low.mean - geometry.low.slack) | (
+        model.y > geometry.high.mean + geometry.high.slack
+    )
+    left = model.without(~(separated & beyond))
+    eta = jnp.where(left.used, limit, geometry.typical_predictor)
+    deviance, pearson = residual_sums(left, eta, *left.terms_at(eta, True)[1:])
+    found = found._replace(deviance=found.deviance + deviance, pearson=found.pearson + pearson)
+
+    status = jnp.select(
+        [jnp.any(separated) & (regular | on_boundary), on_boundary, regular],
+        [Status.SEPARATED, Status.BOUNDARY, Status.CONVERGED],
+        Status.NOT_CONVERGED,
+    )
+    return estimates(
+        model, objective, coef, found, Outcome(status, iterations, aliased, diverging, regular)
+    )

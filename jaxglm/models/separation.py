@@ -1,0 +1,74 @@
+"""Which rows are separated: a question of geometry alone, whatever the family and the link.
+
+Row i has a side sᵢ, ±1 if its loss keeps falling as its η runs that way and 0 otherwise. A direction
+d separates if sᵢ xᵢ·d ≥ 0 in every row with a side, xᵢ·d = 0 in the rest, and some inequality is
+strict. This linear programme is solved by facial reduction. Rows known to have xᵢ·d = 0 are held;
+in their null space the Newton loop minimises Σ exp(−sᵢ xᵢ·d) over the others. Either that sum falls
+below 1, and d separates them all, or it has a floor, and the rows that make up the floor are held
+too. Each round shrinks the null space, so there are at most p.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.numerics.basis import orthogonalise
+from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.special import epsilon
+from jaxglm.solvers.newton import Newton
+from jaxglm.solvers.objective import Objective, RowTerms
+
+
+class Separation(NamedTuple):
+    """Every row that some direction separates, and one direction that separates them all."""
+
+    rows: Bool[Array, " n"]
+    direction: Float[Array, " p"]
+
+
+class _Round(NamedTuple):
+    count: Array
+    held: Bool[Array, " n"]
+    found: Separation
+    done: Bool[Array, ""]
+
+
+def find_separation(X: Float[Array, "n p"], sides: Float[Array, " n"]) -> Separation:
+    """The separated rows of X. A removed row, or an aliased column, must hold zeros."""
+    eps = epsilon(X)
+
+    def reduce(state: _Round) -> _Round:
+        null = orthogonalise(jnp.where(state.held[:, None], X, 0)).null
+        assert null is not None
+        Z = dot(X, null)
+        real = ~state.held[:, None] & (jnp.abs(Z) > eps**0.7 * dot(jnp.abs(X), jnp.abs(null)))
+        free = jnp.any(real, axis=1)
+        basis = orthogonalise(jnp.where(real, Z * sides[:, None], 0))
+        # Rows are brought to one length, so that a far one hides no other.
+        basis = basis._replace(Q=_unit_rows(basis.Q), reach=jnp.ones_like(basis.reach))
+
+        def rows(margins: Array, _: object) -> RowTerms:
+            loss = jnp.where(free, jnp.exp(-margins), 0)
+            return RowTerms(loss, -loss, loss)
+
+        solution = Newton().minimise(Objective(basis, rows, enough=0.9), jnp.zeros_like(X[0]))
+        losses = rows(dot(basis.Q, solution.x), False).loss
+        separates = jnp.sum(losses) < 0.9
+        found = Separation(free & separates, apply(null, apply(basis.T, solution.x)))
+        return _Round(
+            state.count + 1, ~free | (losses > 0.01), found, separates | ~solution.converged
+        )
+
+    nothing = Separation(jnp.zeros(len(X), bool), jnp.zeros_like(X[0]))
+    start = _Round(jnp.int32(0), sides == 0, nothing, jnp.all(sides == 0))
+    return jax.lax.while_loop(
+        lambda state: ~state.done & (state.count <= X.shape[1]), reduce, start
+    ).found
+
+
+def _unit_rows(Z: Float[Array, "n p"]) -> Float[Array, "n p"]:
+    """Z with each row scaled to a largest entry of 1."""
+    sizes = jnp.max(jnp.abs(Z), axis=1, keepdims=True)
+    return Z / jnp.where(sizes > 0, sizes, 1)

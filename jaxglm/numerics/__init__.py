@@ -1,0 +1,1 @@
+"""Products, small factorisations, root finding, and special functions with sound derivatives."""

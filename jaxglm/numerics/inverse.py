@@ -1,0 +1,63 @@
+"""The inverse of a weighted Gram matrix, with a verdict on how far it can be trusted."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.products import dot, gram
+from jaxglm.numerics.special import epsilon
+
+
+def _information(Q: Array, w: Array, extra: Array | None) -> Array:
+    return gram(Q, w) if extra is None else gram(Q, w) + extra
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(4,))
+def inverse_gram(
+    Q: Float[Array, "n p"],
+    w: Float[Array, " n"],
+    extra: Float[Array, "p p"] | None,
+    aliased: Bool[Array, " p"],
+    refine: bool,
+) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
+    """(Qᵀ diag(w) Q + extra)⁻¹ over the columns not aliased, and whether it is accurate.
+
+    Weights of very different sizes make the matrix ill conditioned in any fixed basis. With
+    `refine`, such a matrix is formed again in the basis that its first factorisation suggests,
+    which halves the digits lost. Without, it is only reported.
+    """
+    eps = epsilon(Q)
+    limit = 1e6 if eps < 1e-10 else 500.0
+
+    def invert(G: Array) -> tuple[Array, Array, Array]:
+        done = eliminate(G, 4 * eps)
+        inverse = done.inverse()
+        good = jnp.all(aliased | (done.kept & (diagonal(G) * diagonal(inverse) < limit)))
+        return inverse, done.lower.T, good
+
+    def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, _, T, _ = state
+        rotated = None if extra is None else dot(T.T, dot(extra, T))
+        inverse, upper, good = invert(_information(dot(Q, T), w, rotated))
+        return count + 1, dot(T, dot(inverse, T.T)), dot(T, upper), good
+
+    G = _information(Q, w, extra)
+    inverse, T, good = invert(G)
+    if refine:
+        state = (jnp.int32(0), inverse, T, good)
+        _, inverse, _, good = jax.lax.while_loop(lambda s: ~s[3] & (s[0] < 2), again, state)
+        return inverse, good & (
+            jnp.max(diagonal(G) * diagonal(inverse)) < (limit / 10) ** 2 * limit
+        )
+    # In a basis made for more rows than these, a column can be rounding error on all of them.
+    return inverse, good & (jnp.max(diagonal(G)) * jnp.max(diagonal(inverse)) < 0.01 / eps)
+
+
+@inverse_gram.defjvp
+def _inverse_gram_jvp(refine: bool, primals: tuple, tangents: tuple):
+    inverse, good = inverse_gram(*primals, refine)
+    _, change = jax.jvp(_information, primals[:3], tangents[:3])
+    return (inverse, good), (-dot(inverse, dot(change, inverse)), jnp.zeros((), jax.dtypes.float0))

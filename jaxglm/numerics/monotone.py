@@ -1,0 +1,179 @@
+"""The range and the inverse of a monotone function of which nothing else is known.
+
+The function is tabulated on a grid that covers every magnitude. The table shows where it is
+defined and what it tends to, and brackets each root for a safeguarded Newton iteration.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.numerics.special import epsilon
+
+Scalar = Float[Array, ""]
+
+
+class Limit(NamedTuple):
+    """What a function tends to as its argument runs to infinity in one direction."""
+
+    value: Scalar
+    """Infinite where there is no finite limit."""
+    error: Scalar
+    at: Scalar
+    """An argument at which the limit is reached to within `error`."""
+    before: Scalar
+    """The argument before that one."""
+
+
+def _grid(dtype: DTypeLike) -> np.ndarray:
+    far = np.concatenate([np.arange(12, 62, 2), np.arange(80, jnp.finfo(dtype).maxexp - 4, 40)])
+    sizes = 2.0 ** np.concatenate([-far[::-1], np.arange(-40, 41) / 4, far])
+    return np.concatenate([-sizes[::-1], [0], sizes]).astype(dtype)
+
+
+class Monotone:
+    """One monotone stretch of `fn`, a scalar function that is not finite outside its domain.
+
+    The stretch is the one around 0, or else around the argument nearest ±1 in magnitude at which
+    `fn` has a slope and a value strictly between `bounds`. `hint` is one more argument to try.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[Scalar], Scalar],
+        dtype: DTypeLike,
+        bounds: tuple[Scalar | float, Scalar | float] = (-np.inf, np.inf),
+        hint: Scalar | None = None,
+    ):
+        self.fn = fn
+        points = _grid(dtype)
+        index = np.arange(len(points))
+        rank = np.where(
+            points == 0, -1, np.abs(np.log2(np.abs(points) + (points == 0))) + 0.1 * (points < 0)
+        )
+        grid = jnp.asarray(points)
+        if hint is not None:
+            grid = grid.at[jnp.argmin(jnp.abs(grid - hint))].set(jax.lax.stop_gradient(hint))
+        values, slopes = jax.lax.stop_gradient(jax.vmap(self._with_slope)(grid))
+        usable = (values > bounds[0]) & (values < bounds[1]) & jnp.isfinite(slopes) & (slopes != 0)
+        anchor = jnp.argmin(jnp.where(usable, rank, np.inf))
+
+        self.grid, self.anchor, self.found = grid, grid[anchor], jnp.any(usable)
+        self.sign = jnp.where(slopes[anchor] < 0, -1, 1).astype(dtype)
+        values = values * self.sign
+        slack = 8 * epsilon(grid) * jnp.abs(values[1:])
+        broken = ~(
+            jnp.isfinite(values[1:]) & jnp.isfinite(values[:-1]) & (jnp.diff(values) >= -slack)
+        )
+        first = jnp.max(jnp.where(broken & (index[1:] <= anchor), index[1:], 0))
+        last = jnp.min(jnp.where(broken & (index[:-1] >= anchor), index[:-1], index[-1]))
+        # Increasing throughout: infinite beyond the stretch, and times `sign` within it.
+        self.values = jnp.where(index < first, -np.inf, jnp.where(index > last, np.inf, values))
+        self.middle = values[anchor]
+
+    def _with_slope(self, x: Scalar) -> tuple[Scalar, Scalar]:
+        value, slope = jax.jvp(self.fn, (x,), (jnp.ones_like(x),))
+        return value.astype(x.dtype), slope.astype(x.dtype)
+
+    def limit(self, upper: bool) -> Limit:
+        """The limit at the end where the function is greatest, or least."""
+        rightwards = (self.sign > 0) == upper
+        grid, values = (jnp.where(rightwards, a, a[::-1]) for a in (self.grid, self.values))
+        change = jnp.abs(jnp.diff(values))
+        outward = (jnp.where(rightwards, grid, -grid)[:-1] >= 4) & jnp.isfinite(change)
+        # The first point at which only rounding is left, or else the one before noise takes over.
+        k = jnp.argmin(
+            jnp.where(
+                outward, jnp.maximum(change - 4 * epsilon(grid) * jnp.abs(values[1:]), 0), np.inf
+            )
+        )
+        value = values[k + 1]
+        error = 4 * (change[k] + epsilon(grid) * jnp.abs(value))
+        settled = outward[k] & (error < 1e-2 * jnp.abs(value - self.middle))
+        value = jnp.where(jnp.abs(value) <= error, 0, value * self.sign)
+        return Limit(
+            jnp.where(settled, value, np.inf if upper else -np.inf),
+            jnp.where(settled, error, 0),
+            grid[k + 1],
+            grid[k],
+        )
+
+    def solve(self, target: Scalar) -> Scalar:
+        """The x with fn(x) = target, or NaN. Its derivatives, of any order, are implicit."""
+        return jax.lax.custom_root(
+            lambda x: (self.fn(x) - target).astype(x.dtype),
+            jnp.zeros_like(target),
+            lambda _, __: self._search(target * self.sign),
+            lambda linear, b: b / linear(jnp.ones_like(b)),
+        )
+
+    def _search(self, target: Scalar) -> Scalar:
+        eps = epsilon(target)
+        k = jnp.clip(jnp.searchsorted(self.values, target), 1, len(self.grid) - 1)
+        low, high, below, above = self.grid[k - 1], self.grid[k], self.values[k - 1], self.values[k]
+        guess = low + (high - low) * ((target - below) / (above - below))
+
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            count, x, low, high, last, _ = state
+            value, slope = self._with_slope(x)
+            miss = value * self.sign - target
+            outside = ~jnp.isfinite(miss) | (
+                (value * self.sign - self.middle) * (x - self.anchor)
+                < -eps * jnp.abs(value * x) * 8
+            )
+            past = jnp.where(outside, x > self.anchor, miss > 0)
+            low, high = jnp.where(past, low, x), jnp.where(past, x, high)
+            move = -miss / (slope * self.sign)
+            done = ~outside & (
+                (jnp.abs(miss) <= 4 * eps * jnp.abs(target))
+                | (jnp.isfinite(slope) & (jnp.abs(move) <= 4 * eps * jnp.abs(x)))
+            )
+            newton = ~outside & (x + move > low) & (x + move < high) & (jnp.abs(move) < last / 2)
+            closed = high - low <= 4 * eps * jnp.abs(x)
+            new = jnp.where(newton, x + move, jnp.where(done | closed, x, _split(low, high)))
+            # A bracket can close on a root that noise hides, or on the end of the domain.
+            rootless = closed & ~done & ~(jnp.abs(miss) <= eps**0.33 * jnp.abs(target))
+            return (
+                count + 1,
+                jnp.where(rootless, np.nan, new),
+                low,
+                high,
+                jnp.abs(new - x),
+                done | closed,
+            )
+
+        hopeless: Bool[Array, ""] = ~((below <= target) & (target <= above) & jnp.isfinite(target))
+        guess = jnp.where(
+            above == target,
+            high,
+            jnp.where((guess > low) & (guess < high), guess, _split(low, high)),
+        )
+        state = (jnp.int32(0), guess, low, high, 2 * (high - low), hopeless)
+        _, x, *_, done = jax.lax.while_loop(lambda s: ~s[-1] & (s[0] < 120), step, state)
+        return jnp.where(done & ~hopeless & self.found, x, np.nan)
+
+
+def _split(low: Scalar, high: Scalar) -> Scalar:
+    """The middle of a bracket: geometric where its ends differ in magnitude."""
+    wide = (low / high > 2) | (high / low > 2)
+    geometric = jnp.sign(low) * jnp.sqrt(jnp.abs(low)) * jnp.sqrt(jnp.abs(high))
+    return jnp.where(wide & (geometric != 0), geometric, low / 2 + high / 2)
+
+
+def last_inside(inside: Callable[[Scalar], Bool[Array, ""]], start: Scalar, step: Scalar) -> Scalar:
+    """Where `inside` stops holding on the way from `start` along `step`; infinite if it never does."""
+    ladder = start + step * (2.0 ** np.arange(-4, 44)).astype(start.dtype)
+    holds = jax.vmap(inside)(ladder)
+
+    def halve(_: Array, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        middle = (ends[0] + ends[1]) / 2
+        good = inside(middle)
+        return jnp.where(good, middle, ends[0]), jnp.where(good, ends[1], middle)
+
+    end, _ = jax.lax.fori_loop(0, 100, halve, (start, ladder[jnp.argmin(holds)]))
+    return jnp.where(jnp.all(holds), step * np.inf, end)

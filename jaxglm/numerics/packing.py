@@ -1,0 +1,51 @@
+"""Any pytree as one that plain `jax.jit` and `jax.vmap` accept."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+
+Tree = TypeVar("Tree")
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether a leaf is data: an array or a float. Integers, strings and functions are structure."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind in "biuf"
+    return isinstance(leaf, jax.Array | float)
+
+
+@jax.tree_util.register_pytree_node_class
+class Packed(Generic[Tree]):
+    """A pytree whose numeric leaves stay leaves, and whose other leaves have become static."""
+
+    __slots__ = ("leaves", "static")
+
+    def __init__(self, leaves: Iterable[Any], static: tuple[Any, tuple[Any, ...]]):
+        self.leaves, self.static = tuple(leaves), static
+
+    @staticmethod
+    def of(tree: Tree) -> "Packed[Tree]":
+        leaves, structure = jax.tree.flatten(tree)
+        others = tuple(None if is_numeric(leaf) else leaf for leaf in leaves)
+        return Packed(
+            (a for a, other in zip(leaves, others, strict=True) if other is None),
+            (structure, others),
+        )
+
+    def unpack(self) -> Tree:
+        structure, others = self.static
+        leaves = iter(self.leaves)
+        return structure.unflatten([next(leaves) if other is None else other for other in others])
+
+    def holding(self, leaves: Iterable[Any]) -> "Packed[Tree]":
+        """The same structure around other leaves."""
+        return Packed(leaves, self.static)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
+        return self.leaves, self.static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "Packed[Tree]":
+        return cls(leaves, static)

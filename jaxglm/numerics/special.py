@@ -1,0 +1,211 @@
+"""Special functions whose values and derivatives hold in the tails.
+
+Autodiff of the textbook formulas cancels: it gives softplus'' = 0 from x = 37. Each rule here is
+written in terms of functions from this module, so it holds at every order. A branch not taken gets
+a harmless argument, because `where` lets NaN through in reverse mode.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Values = Float[Array, "*shape"]
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+def epsilon(x: Array) -> float:
+    """The machine epsilon of x's dtype."""
+    return float(jnp.finfo(jnp.result_type(x)).eps)
+
+
+def largest(x: Array) -> float:
+    """The largest finite number of x's dtype."""
+    return float(jnp.finfo(jnp.result_type(x)).max)
+
+
+def polynomial(x: Values, coefficients: Sequence[float]) -> Values:
+    """c0 + c1 x + c2 x² + ..., unrolled so that it fuses."""
+    total = jnp.full_like(x, coefficients[-1])
+    for c in reversed(coefficients[:-1]):
+        total = total * x + c
+    return total
+
+
+def xlogx(x: Values) -> Values:
+    """x log x. At 0 it is 0, and its infinite slope is taken as 0."""
+    return x * jnp.log(jnp.where(x == 0, 1, x))
+
+
+def capped_exp(x: Values) -> Values:
+    """exp(x), held just short of overflow so that 0 times it is 0."""
+    cap = math.log(largest(x)) - 4
+    return jnp.exp(jnp.where(x > cap, cap, x))
+
+
+@jax.custom_jvp
+def expm1(x: Values) -> Values:
+    """exp(x) − 1."""
+    return jnp.expm1(x)
+
+
+expm1.defjvps(lambda dx, _, x: dx * jnp.exp(x))
+
+
+@jax.custom_jvp
+def sigmoids(x: Values) -> tuple[Values, Values]:
+    """The logistic function at x and at −x, from one exponential."""
+    small = jnp.exp(-jnp.abs(x))
+    large = 1 / (1 + small)
+    return jnp.where(x > 0, 1, small) * large, jnp.where(x > 0, small, 1) * large
+
+
+@sigmoids.defjvp
+def _sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]):
+    up, down = sigmoids(primals[0])
+    slope = up * down * tangents[0]
+    return (up, down), (slope, -slope)
+
+
+@jax.custom_jvp
+def softpluses(x: Values) -> tuple[Values, Values]:
+    """log(1 + exp(·)) at x and at −x, from one exponential and one logarithm."""
+    shared = jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.maximum(x, 0) + shared, jnp.maximum(-x, 0) + shared
+
+
+@softpluses.defjvp
+def _softpluses_jvp(primals: tuple[Array], tangents: tuple[Array]):
+    up, down = sigmoids(primals[0])
+    return softpluses(primals[0]), (up * tangents[0], -down * tangents[0])
+
+
+def log1mexp(x: Values) -> Values:
+    """log(1 − exp(x)), for x < 0."""
+    near = x > -math.log(2)
+    return jnp.where(
+        near, jnp.log(-expm1(jnp.where(near, x, -1))), jnp.log1p(-jnp.exp(jnp.where(near, -1, x)))
+    )
+
+
+def log1p_remainder(u: Values, log1p_u: Values) -> Values:
+    """(u − log(1 + u)) / u², which is 1/2 at 0. The caller has log(1 + u) more exactly than u."""
+    small = jnp.abs(u) < 0.05
+    series = polynomial(jnp.where(small, -u, 0), [1 / k for k in range(2, 15)])
+    u = jnp.where(small, 1, u)
+    return jnp.where(small, series, (1 - log1p_u / u) / u)
+
+
+# The asymptotic series of Mills' ratio, t Φ(−t) / φ(t) = 1 − u (1 − 3u + 15u² − ...), u = 1 / t².
+_MILLS = [(-1.0) ** k * math.prod(range(1, 2 * k + 2, 2)) for k in range(10)]
+
+
+def _normal_tail(x: Values) -> tuple[Array, Values, Values, Values]:
+    """Whether x is far left; there, t = −x, the bracket in the series above, and its sum."""
+    edge = 20.0 if epsilon(x) < 1e-10 else 8.0
+    far = x < -edge
+    t = jnp.where(far, -x, edge)
+    bracket = polynomial(1 / t**2, _MILLS)
+    return far, t, bracket, 1 - bracket / t**2
+
+
+def _lesser_tail(x: Values) -> Values:
+    return jax.lax.erfc(jnp.abs(x) * math.sqrt(0.5)) / 2
+
+
+@jax.custom_jvp
+def ndtr(x: Values) -> Values:
+    """Φ(x), the standard normal distribution function."""
+    return jnp.where(x > 0, 1 - _lesser_tail(x), _lesser_tail(x))
+
+
+ndtr.defjvps(lambda dx, _, x: dx * jnp.exp(-(x**2) / 2 - HALF_LOG_2PI))
+
+
+@jax.custom_jvp
+def log_ndtr(x: Values) -> Values:
+    """log Φ(x)."""
+    far, t, _, mills = _normal_tail(x)
+    left = jnp.log(jnp.where(far, mills / t, _lesser_tail(x)))
+    left -= jnp.where(far, t**2 / 2 + HALF_LOG_2PI, 0)
+    return jnp.where(x > 0, jnp.log1p(-_lesser_tail(x)), left)
+
+
+@jax.custom_jvp
+def _log_ndtr_slope(x: Values) -> Values:
+    far, t, _, mills = _normal_tail(x)
+    return jnp.where(far, t / mills, jnp.exp(-(x**2) / 2 - HALF_LOG_2PI) / ndtr(x))
+
+
+log_ndtr.defjvps(lambda dx, _, x: dx * _log_ndtr_slope(x))
+
+
+@_log_ndtr_slope.defjvp
+def _log_ndtr_slope_jvp(primals: tuple[Array], tangents: tuple[Array]):
+    (x,), (dx,) = primals, tangents
+    slope = _log_ndtr_slope(x)
+    far, t, bracket, mills = _normal_tail(x)
+    return slope, -slope * jnp.where(far, bracket / (t * mills), x + slope) * dx
+
+
+@jax.custom_jvp
+def log_gumbel(x: Values) -> Values:
+    """log(1 − exp(−exp(x))), the log of the complementary log-log's inverse."""
+    return jnp.where(x < -40, x, log1mexp(-jnp.exp(x)))
+
+
+@jax.custom_jvp
+def _log_gumbel_slope(x: Values) -> Values:
+    z = capped_exp(x)
+    return jnp.where(x < -40, 1, z * jnp.exp(-z) / -jnp.expm1(-z))
+
+
+log_gumbel.defjvps(lambda dx, _, x: dx * _log_gumbel_slope(x))
+
+
+@_log_gumbel_slope.defjvp
+def _log_gumbel_slope_jvp(primals: tuple[Array], tangents: tuple[Array]):
+    (x,), (dx,) = primals, tangents
+    slope, z = _log_gumbel_slope(x), capped_exp(x)
+    small = jnp.where(z < 0.1, z, 0)
+    series = small / 2 + small**2 * polynomial(
+        small**2, [1 / 12, -1 / 720, 1 / 30240, -1 / 1209600]
+    )
+    return slope, -slope * jnp.where(z < 0.1, series, z + slope - 1) * dx
+
+
+@jax.custom_jvp
+def box_cox(x: Values, a: Values) -> Values:
+    """(exp(a x) − 1) / a, which is x at a = 0."""
+    return jnp.where(a == 0, x, jnp.expm1(a * x) / a)
+
+
+def _box_cox_in_a(da: Array, value: Array, x: Array, a: Array) -> Array:
+    small = jnp.abs(a * x) < 0.1
+    terms = [(k + 1) / math.factorial(k + 2) for k in range(10)]
+    series = x**2 * polynomial(jnp.where(small, a * x, 0), terms)
+    return da * jnp.where(small, series, (x * jnp.exp(a * x) - value) / jnp.where(small, 1, a))
+
+
+box_cox.defjvps(lambda dx, _, x, a: dx * jnp.exp(a * x), _box_cox_in_a)
+
+
+_STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+
+
+def log_poisson_peak(x: Values) -> Values:
+    """x log x − x − log Γ(x + 1): the log-probability that a Poisson of mean x equals x.
+
+    The three terms cancel for large x. This is Stirling's series at x + 9, brought back down by
+    the recurrence of Γ; it has no cancellation and costs two logarithms.
+    """
+    r = 1 / (x + 9)
+    # (x + 1) ... (x + 8) / (x + 9)^8, with factors k and 9 − k taken together.
+    falling = math.prod((1 - k * r) * (1 - (9 - k) * r) for k in range(1, 5))
+    zero = x == 0
+    log_ratio = jnp.where(zero, math.log(9), jnp.log1p(9 / jnp.where(zero, 1, x)))
+    series = r * polynomial(r * r, _STIRLING)
+    return 9 - x * log_ratio - HALF_LOG_2PI - series + jnp.log(falling**2 * r) / 2

@@ -1,0 +1,1 @@
+"""The Newton loop, optax as a solver, and the implicit derivative rule."""

@@ -1,0 +1,123 @@
+"""The one derivative rule for a solved model.
+
+A solution x(a) satisfies g(x, a) = 0, with g the gradient of the loss, so dx = −H⁻¹ (∂g/∂a) da with
+H the observed Hessian. Whatever is reported from x and a then follows by ordinary autodiff. The
+rule is written in terms of the solve itself, so it can be differentiated again, and it keeps
+nothing of the iterations.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, Float, PyTree
+
+
+class Solved(NamedTuple):
+    """What a solve hands to the rule."""
+
+    x: Float[Array, " p"]
+    frame: PyTree
+    """Choices that the answer does not depend on, such as a basis. They have no derivative."""
+    ok: Bool[Array, ""]
+    report: PyTree
+
+
+@jax.custom_jvp
+def _gate(ok: Bool[Array, ""], value: Array) -> Array:
+    """The identity, with a zero derivative unless `ok`.
+
+    It selects rather than multiplies, so in reverse mode too a NaN on one side stays there.
+    """
+    return value
+
+
+@partial(_gate.defjvp, symbolic_zeros=True)
+def _gate_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]):
+    (ok, value), (_, tangent) = primals, tangents
+    if isinstance(tangent, SymbolicZero):
+        return value, tangent
+    return _gate(ok, value), jnp.where(ok, tangent, 0)
+
+
+def _zero(value: Array) -> SymbolicZero:
+    return SymbolicZero(jax.typeof(value).to_tangent_aval())
+
+
+def implicit(
+    solve: Callable[[PyTree], Solved],
+    gradient: Callable[[Array, PyTree, PyTree], Array],
+    divide: Callable[[Array, PyTree, PyTree, Array], Array],
+    report: Callable[[Array, PyTree, PyTree], PyTree],
+    args: PyTree,
+) -> PyTree:
+    """`solve(args).report`, with derivatives that are exact where `ok` and zero elsewhere.
+
+    `gradient(x, frame, args)` is g, `divide(x, frame, args, b)` is H⁻¹ b, and `report(x, frame,
+    args)` gives the report again, differentiably. Any of them may close over tracers.
+    """
+    # A tracer closed over by a user's function would escape the rule, so each becomes an argument.
+    solve, solve_consts = _hoist(solve, args)
+    like = jax.eval_shape(solve, solve_consts, args)
+    gradient, gradient_consts = _hoist(gradient, like.x, like.frame, args)
+    divide, divide_consts = _hoist(divide, like.x, like.frame, args, like.x)
+    report, report_consts = _hoist(report, like.x, like.frame, args)
+    leaves, structure = jax.tree.flatten(
+        (args, solve_consts, gradient_consts, divide_consts, report_consts)
+    )
+
+    @jax.custom_jvp
+    def run(*leaves: Array) -> Solved:
+        args, consts, *_ = structure.unflatten(leaves)
+        return solve(consts, args)
+
+    @partial(run.defjvp, symbolic_zeros=True)
+    def _(primals: tuple[Array, ...], tangents: tuple[Any, ...]):
+        solved = x, frame, ok, _ = run(*primals)
+        primals = tuple(_gate(ok, leaf) for leaf in primals)
+        moving = {
+            i: jnp.where(ok, t, 0)
+            for i, t in enumerate(tangents)
+            if not isinstance(t, SymbolicZero)
+        }
+        at = {i: primals[i] for i in moving}
+
+        def whole(part: dict[int, Array]) -> PyTree:
+            return structure.unflatten([part.get(i, leaf) for i, leaf in enumerate(primals)])
+
+        def g(part: dict[int, Array]) -> Array:
+            args, _, consts, *_ = whole(part)
+            return gradient(consts, x, frame, args)
+
+        def reported(x: Array, part: dict[int, Array]) -> PyTree:
+            args, *_, consts = whole(part)
+            return report(consts, x, frame, args)
+
+        args, _, _, consts, _ = whole({})
+        dx = -divide(consts, x, frame, args, jax.jvp(g, (at,), (moving,))[1])
+        _, dreport = jax.jvp(reported, (x, at), (dx, moving))
+
+        def leaving(value: Array, tangent: Array) -> Any:
+            return jnp.where(ok, tangent, 0) if eqx.is_inexact_array(value) else _zero(value)
+
+        dreport = jax.tree.map(leaving, solved.report, dreport)
+        return solved, Solved(leaving(x, dx), jax.tree.map(_zero, frame), _zero(ok), dreport)
+
+    return run(*leaves).report
+
+
+def _hoist(
+    fn: Callable[..., PyTree], *examples: PyTree
+) -> tuple[Callable[..., PyTree], list[Array]]:
+    """`fn` with the arrays that it closes over as a first argument, and those arrays."""
+    traced, like = jax.make_jaxpr(fn, return_shape=True)(*examples)
+    jaxpr, structure = traced.jaxpr, jax.tree.structure(like)
+
+    def converted(consts: list[Array], *args: PyTree) -> PyTree:
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(args)))
+
+    return converted, list(traced.consts)

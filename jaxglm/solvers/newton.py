@@ -1,0 +1,234 @@
+"""The one Newton loop.
+
+The loop is flat: each trip evaluates one trial point, and either accepts it and finds the next
+step, or shortens the step. A batch therefore never waits on a nested line search, and the state
+that `vmap` has to carry does not grow with the rows.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.products import apply
+from jaxglm.numerics.special import epsilon
+from jaxglm.solvers.objective import (
+    AbstractSolver,
+    Coefficients,
+    Crowd,
+    Objective,
+    Scalar,
+    Solution,
+    check_limits,
+)
+
+Flag = Bool[Array, ""]
+_RULES = ("decrement", "score", "step", "relative_step")
+
+
+class _State(NamedTuple):
+    x: Coefficients
+    loss: Scalar
+    step: Coefficients
+    decrement: Scalar
+    """Minus the slope of the loss along `step`."""
+    length: Scalar
+    """The multiple of `step` to try next; 0 evaluates x itself."""
+    expected: Flag
+    """Whether the next trip uses the expected information."""
+    iterations: Int[Array, ""]
+    trips: Int[Array, ""]
+    converged: Flag
+    interrupted: Flag
+    done: Flag
+
+
+class _Trial(NamedTuple):
+    x: Coefficients
+    loss: Scalar
+    gradient: Coefficients
+    score: Float[Array, " n"]
+    step: Coefficients
+    decrement: Scalar
+    mass: Scalar
+    """About the sum of the rows' curvatures."""
+    definite: Flag
+
+
+class _SecondOrder(AbstractSolver):
+    max_iter: int = 100
+    tol: float | None = None
+    stop: Literal["decrement", "score", "step", "relative_step"] = eqx.field(
+        default="decrement", static=True
+    )
+    norm: float | Callable[[Array], Array] = eqx.field(default=2, static=True)
+
+    always_expected: ClassVar[bool]
+
+    def __check_init__(self) -> None:
+        check_limits(self.max_iter, self.tol)
+        if self.stop not in _RULES:
+            raise ValueError(f"stop must be one of {', '.join(_RULES)}; got {self.stop!r}.")
+        if not (callable(self.norm) or (isinstance(self.norm, int | float) and self.norm >= 1)):
+            raise ValueError(
+                f"norm must be an order of at least 1 (2, math.inf) or a function; got {self.norm!r}."
+            )
+
+    def minimise(
+        self, objective: Objective, start: Coefficients, crowd: Crowd | None = None
+    ) -> Solution:
+        squares = jnp.sum(objective.basis.Q**2) / len(objective.basis.Q)
+
+        def trip(state: _State) -> _State:
+            expected = True if self.always_expected else state.expected
+            trial = _evaluate(objective, state.x + state.length * state.step, expected, squares)
+            new = self._advance(objective, state, trial)
+            if crowd is None:
+                return new
+            # The longer the batch has run, the larger the share of it that it may leave behind.
+            running = jax.lax.pmean((~(state.done | new.done)).astype(start.dtype), crowd.axis)
+            leave = crowd.hurry & ~new.done & (running * 20 <= new.trips - 2)
+            return new._replace(interrupted=leave, done=new.done | leave)
+
+        zero, no, count = jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)
+        first = _State(start, zero, jnp.zeros_like(start), zero, zero, no, count, count, no, no, no)
+        end = jax.lax.while_loop(lambda state: ~state.done, trip, first)
+        return Solution(end.x, end.iterations, end.converged, end.interrupted)
+
+    def _advance(self, objective: Objective, state: _State, trial: _Trial) -> _State:
+        eps, fresh = epsilon(trial.x), state.length == 0
+        moved = state.length * objective.reach(state.step)
+        size = objective.unit + objective.shift + objective.reach(state.x)
+        feasible = jnp.isfinite(trial.loss) & jnp.all(jnp.isfinite(trial.gradient))
+
+        # Armijo's rule; and where rounding hides the change in the loss, the same rule from slopes.
+        decreased = trial.loss <= state.loss - 0.1 * state.length * state.decrement
+        hidden = (moved <= 0.1 * objective.unit) | (
+            trial.loss <= state.loss + 16 * eps * jnp.abs(state.loss)
+        )
+        flattened = jnp.sum(trial.gradient * state.step) <= 0.8 * state.decrement
+        accepted = feasible & (fresh | decreased | (hidden & flattened))
+        iterations = state.iterations + (accepted & ~fresh)
+
+        exact = objective.canonical or (not self.always_expected and ~state.expected)
+        has_fallback = not (objective.canonical or self.always_expected)
+        redo = accepted & ~trial.definite & ~state.expected & has_fallback
+        flat, settled = self._settled(objective, state, trial, exact, size)
+        converged = accepted & settled & trial.definite
+        if objective.enough is not None:
+            converged = accepted & (flat | (trial.loss < objective.enough))
+        singular = accepted & ~redo & ~trial.definite & flat
+        stuck = jnp.where(
+            accepted, ~redo & ~jnp.isfinite(trial.decrement), fresh | ~(moved > eps * size)
+        )
+
+        # Down an exponential slope Newton's method repeats one step: lengthen it while that lasts.
+        reach = objective.reach(trial.step)
+        repeats = (state.length >= 1) & (objective.reach(trial.step - state.step) < 0.1 * reach)
+        length = jnp.where(
+            repeats & (reach > 0.1 * objective.unit), jnp.minimum(2 * state.length, 32), 1
+        )
+        length = jnp.where(redo, 0, jnp.minimum(length, 16 * size / reach))
+        # The last step is too short to need a line search, so it saves one evaluation.
+        polish = converged & (objective.enough is None)
+        return _State(
+            x=jnp.where(accepted, trial.x + jnp.where(polish, trial.step, 0), state.x),
+            loss=jnp.where(accepted, trial.loss, state.loss),
+            step=jnp.where(accepted & ~redo, trial.step, state.step),
+            decrement=jnp.where(accepted & ~redo, trial.decrement, state.decrement),
+            length=jnp.where(accepted, length, jnp.minimum(state.length / 2, 1)),
+            # The expected information grows towards the edge of the domain, and so steers away.
+            expected=(redo | (~accepted & (state.expected | ~feasible))) & has_fallback,
+            iterations=jnp.minimum(iterations + converged, self.max_iter),
+            trips=state.trips + 1,
+            converged=converged,
+            interrupted=state.interrupted,
+            done=converged | singular | stuck | (iterations >= self.max_iter),
+        )
+
+    def _settled(
+        self, objective: Objective, state: _State, trial: _Trial, exact: Flag | bool, size: Scalar
+    ) -> tuple[Flag, Flag]:
+        """Whether the loss has stopped falling, and whether the stopping rule is met."""
+        eps, unit = epsilon(trial.x), objective.unit
+        double = eps < 1e-10
+        # A step that converges quadratically leaves an error of its own square.
+        default = jnp.where(
+            exact & objective.uniform, 1e-12 if double else 1e-7, 1e-20 if double else 1e-11
+        )
+        tol = default if self.tol is None or self.stop != "decrement" else self.tol
+        reach = objective.reach(trial.step)
+        flat = trial.decrement <= trial.mass * (tol * unit**2 + (4 * eps * size) ** 2)
+        stalled = (
+            (state.length > 0) & (reach <= eps**0.6 * size) & (trial.decrement >= state.decrement)
+        )
+        rounding = stalled | (reach <= 4 * eps * size)
+        if self.stop == "decrement":
+            # Rows of little weight hardly show in the decrement, so every η must be at rest too.
+            return flat, rounding | (flat & (reach <= tol ** (1 / 3) * unit + eps**0.6 * size))
+
+        def norm(v: Coefficients) -> Scalar:
+            return self.norm(v) if callable(self.norm) else jnp.linalg.norm(v, self.norm)
+
+        T, tol = objective.basis.T, (1e-8 if double else 1e-4) if self.tol is None else self.tol
+        if self.stop == "score":
+            assert objective.user_score is not None
+            return flat, rounding | (norm(objective.user_score(trial.x, trial.score)) <= tol)
+        scale = norm(apply(T, trial.x)) if self.stop == "relative_step" else 1
+        return flat, rounding | (norm(apply(T, trial.step)) <= tol * scale)
+
+
+def _evaluate(
+    objective: Objective, x: Coefficients, expected: Flag | bool, squares: Scalar
+) -> _Trial:
+    terms = objective.terms(x, expected)
+    gradient, H = objective.gradient(x, terms.score), objective.hessian(terms.curvature)
+    factors = eliminate(H, 4 * epsilon(x))
+    step = -factors.solve(gradient)
+    if objective.quadratic is None:
+        mass = jnp.sum(diagonal(H)) / jnp.where(squares > 0, squares, 1)
+    else:
+        mass = jnp.sum(terms.curvature)
+    definite = jnp.all(factors.kept | objective.basis.aliased)
+    return _Trial(
+        x,
+        objective.value(x, terms),
+        gradient,
+        terms.score,
+        step,
+        -jnp.sum(gradient * step),
+        mass,
+        definite,
+    )
+
+
+class Newton(_SecondOrder):
+    """Newton's method with a line search. This is the default solver.
+
+    It uses the observed information, and the expected information wherever that is not positive
+    definite or a step has left the domain.
+
+    `stop` picks the rule, which is tested on the step about to be taken:
+
+    - `"decrement"`: the mean square change in η, weighted by the rows' information and measured in
+      the link's own scale, is below `tol`, and no row's η moves by more than the cube root of
+      `tol`. This rule alone does not depend on how the data are scaled.
+    - `"score"`: ‖gradient of the summed loss‖ ≤ `tol`.
+    - `"step"`: ‖Δβ‖ ≤ `tol`.
+    - `"relative_step"`: ‖Δβ‖ ≤ `tol` ‖β‖.
+
+    `norm` is an order, such as 2 or `math.inf`, or a function. The default `tol` follows the dtype.
+    Every rule is also met once the step is only rounding error.
+    """
+
+    always_expected = False
+
+
+class IRLS(_SecondOrder):
+    """Fisher scoring with a line search: `Newton` with the expected information throughout."""
+
+    always_expected = True

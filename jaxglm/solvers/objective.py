@@ -1,0 +1,157 @@
+"""What every solver minimises: a sum of row losses of Q γ, plus a quadratic."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.inverse import inverse_gram
+from jaxglm.numerics.products import apply, dot, gram
+from jaxglm.numerics.special import epsilon
+
+Scalar = Float[Array, ""]
+Coefficients = Float[Array, " p"]
+
+
+class RowTerms(NamedTuple):
+    """Each row's weighted loss, and its first two derivatives in η."""
+
+    loss: Float[Array, " n"]
+    score: Float[Array, " n"]
+    curvature: Float[Array, " n"]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Σ lossᵢ((Q γ)ᵢ) + γᵀ P γ / 2, with what a solver must know to judge a step in γ."""
+
+    basis: Basis
+    rows: Callable[[Float[Array, " n"], Bool[Array, ""] | bool], RowTerms]
+    """Takes Q γ, and whether the curvature is to be the expected one and not the observed."""
+    quadratic: Float[Array, "p p"] | Float[Array, " p"] | None = None
+    """P, or its diagonal."""
+    unit: Scalar | float = 1.0
+    """A change in η over which a row's curvature changes markedly."""
+    shift: Scalar | float = 0.0
+    """The size of whatever `rows` adds to Q γ, which bounds the precision of η."""
+    canonical: bool = True
+    """Whether the observed and the expected curvature are the same."""
+    uniform: bool = True
+    """Whether `unit` holds at every η, as it does not near the edge of a bounded domain."""
+    enough: float | None = None
+    """Given for a loss that may have no minimum: stop at this value, or when it no longer falls."""
+    user_score: Callable[[Coefficients, Float[Array, " n"]], Coefficients] | None = None
+    """The gradient in the user's own coefficients, from γ and the rows' scores."""
+
+    @property
+    def matrix_free(self) -> bool:
+        """Whether no p × p matrix may be formed."""
+        return self.basis.T.ndim == 1
+
+    def terms(self, x: Coefficients, expected: Bool[Array, ""] | bool = False) -> RowTerms:
+        return self.rows(dot(self.basis.Q, x), expected)
+
+    def value(self, x: Coefficients, terms: RowTerms) -> Scalar:
+        total = jnp.sum(terms.loss)
+        return (
+            total if self.quadratic is None else total + jnp.sum(x * apply(self.quadratic, x)) / 2
+        )
+
+    def gradient(self, x: Coefficients, score: Float[Array, " n"]) -> Coefficients:
+        total = dot(score, self.basis.Q)
+        return total if self.quadratic is None else total + apply(self.quadratic, x)
+
+    def hessian(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
+        G = gram(self.basis.Q, w)
+        return G if self.quadratic is None else G + self.quadratic
+
+    def hessian_diagonal(self, w: Float[Array, " n"]) -> Coefficients:
+        total, P = dot(w, self.basis.Q**2), self.quadratic
+        return total if P is None else total + (P if P.ndim == 1 else diagonal(P))
+
+    def reach(self, step: Coefficients) -> Scalar:
+        """A bound on how far a step moves any row's η."""
+        return jnp.sum(self.basis.reach * jnp.abs(step))
+
+    def rough_solver(self, w: Float[Array, " n"]) -> Callable[[Coefficients], Coefficients]:
+        """b ↦ about H⁻¹ b, for the Hessian with row curvatures w."""
+        if self.matrix_free:
+            return lambda b: self._conjugate_gradients(w, b, 1e-3, 20)
+        return eliminate(self.hessian(w), 4 * epsilon(w)).solve
+
+    def exact_solver(self, w: Float[Array, " n"]) -> Callable[[Coefficients], Coefficients]:
+        """b ↦ H⁻¹ b, linear in b and differentiable in everything."""
+        if self.matrix_free:
+            return lambda b: self._conjugate_gradients(w, b, epsilon(w) ** 0.75, None)
+        inverse, _ = inverse_gram(self.basis.Q, w, self.quadratic, self.basis.aliased, True)
+        return lambda b: apply(inverse, b)
+
+    def _conjugate_gradients(
+        self, w: Array, b: Coefficients, tol: float, limit: int | None
+    ) -> Coefficients:
+        Q = self.basis.Q
+
+        def product(v: Coefficients) -> Coefficients:
+            return self.gradient(v, w * dot(Q, v))
+
+        def solve(_: Callable, b: Coefficients) -> Coefficients:
+            # Scaled here, inside the linear solve, so that no square under- or overflows.
+            size = jnp.max(jnp.abs(b))
+            size = jnp.where(size > 0, size, 1)
+            jacobi = self.hessian_diagonal(jnp.abs(w))
+            jacobi = jnp.where(jacobi > 0, 1 / jacobi, 0)
+            limit_or_default = limit or 10 * len(b) + 100
+            found, _ = jax.scipy.sparse.linalg.cg(
+                product, b / size, tol=tol, maxiter=limit_or_default, M=lambda v: jacobi * v
+            )
+            return found * size
+
+        return jax.lax.custom_linear_solve(product, b, solve, symmetric=True)
+
+
+class Solution(NamedTuple):
+    """Where a solver stopped, and why."""
+
+    x: Coefficients
+    iterations: Int[Array, ""]
+    converged: Bool[Array, ""]
+    interrupted: Bool[Array, ""]
+    """Whether it gave way to a batch that was nearly done, and might still converge."""
+
+
+class Crowd(NamedTuple):
+    """A named `vmap` axis of solves, and whether its slowest members may be interrupted."""
+
+    axis: str
+    hurry: Bool[Array, ""]
+
+
+class AbstractSolver(eqx.Module):
+    """A way to minimise an `Objective`."""
+
+    max_iter: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def minimise(
+        self, objective: Objective, start: Coefficients, crowd: Crowd | None = None
+    ) -> Solution:
+        """Minimise from `start`. If that is infeasible, stop at once."""
+
+    def accepts(self, objective: Objective, step: Coefficients) -> Bool[Array, ""] | bool:
+        """Whether a point from which Newton's method would take this step counts as the optimum."""
+        return True
+
+
+def check_limits(max_iter: int, tol: float | None) -> None:
+    """Refuse settings that no solver can follow."""
+    if not isinstance(max_iter, jax.Array) and (max_iter != int(max_iter) or max_iter < 0):
+        raise ValueError(f"max_iter must be a whole number of at least 0, not {max_iter!r}.")
+    if tol is not None and not isinstance(tol, jax.Array) and not tol >= 0:
+        raise ValueError(f"tol must be at least 0, not {tol!r}.")
