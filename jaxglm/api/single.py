@@ -13,11 +13,13 @@ from jaxglm.api.failures import FitWarning, find_faults, raise_first
 from jaxglm.api.result import Fit
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
+from jaxglm.models.design import Design
 from jaxglm.models.diagnosis import diagnose
 from jaxglm.models.glm import attempt, differentiable_fit
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
+from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating
 from jaxglm.solvers.objective import AbstractSolver
@@ -26,10 +28,13 @@ _PADDED_CELLS = 2**18  # the largest design, in elements, that is padded to shar
 
 _traced = jax.jit(differentiable_fit)
 
+find_basis = jax.jit(Design.basis, static_argnums=1)
+"""Compiled apart, so that every family shares it."""
+
 
 @jax.jit
-def _attempt(packed: Packed[Problem]) -> Estimates:
-    return attempt(packed.unpack()).estimates
+def _attempt(packed: Packed[Problem], basis: Basis) -> Estimates:
+    return attempt(packed.unpack(), basis).estimates
 
 
 @jax.jit
@@ -101,7 +106,7 @@ def fit(
 
     with evaluating(placement.dtype):
         packed = cast(_padded(problem) if placement.origin == Origin.HOST else problem, placement)
-        found = _attempt(packed)
+        found = _attempt(packed, find_basis(packed.unpack().design, problem.matrix_free))
         status = np.asarray(found.status)
         if status == Status.INVALID:
             raise_first(packed.unpack(), find_faults(packed))

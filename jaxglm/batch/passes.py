@@ -16,21 +16,16 @@ from tqdm.auto import tqdm
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Placement
 from jaxglm.api.failures import find_faults, raise_first
+from jaxglm.api.single import find_basis
 from jaxglm.batch.axes import Batch
 from jaxglm.batch.engine import MODELS, default_chunk_size, over_models, run_chunks, thread_count
 from jaxglm.models.diagnosis import diagnose
 from jaxglm.models.glm import attempt
-from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.solvers.objective import Crowd
-
-
-@jax.jit
-def _basis(packed: Packed[Problem]) -> Basis:
-    return Model.of(packed.unpack()).basis()
 
 
 @partial(jax.jit, static_argnums=1)
@@ -62,7 +57,11 @@ def fit_in_passes(
         for a, b, own in zip(batch.packed.leaves, first.leaves, batch.varies, strict=True)
     )
     batch = batch._replace(packed=batch.packed.holding(sent))
-    basis = _basis(_with_common_rows(batch, first, np.any)) if shared_design else None
+    basis = (
+        find_basis(_with_common_rows(batch, first, np.any).unpack().design, problem.matrix_free)
+        if shared_design
+        else None
+    )
 
     def take(index: Any) -> Packed[Problem]:
         return first.holding(

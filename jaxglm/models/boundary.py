@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Int
 
 from jaxglm.models.geometry import Rows, Scalar
 from jaxglm.models.model import Model
-from jaxglm.numerics.products import dot
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
@@ -41,7 +40,7 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients, max_
     scale = model.terms_at(typical, True).curvature * objective.unit**2
 
     def room(x: Coefficients) -> Rows:
-        eta = model.predictors(dot(objective.basis.Q, x))
+        eta = model.predictors(objective.linear(x))
         return jnp.minimum(eta - first, last - eta)
 
     def lower(path: Path) -> Path:

@@ -13,6 +13,7 @@ from jaxglm.models.report import Outcome, estimates, measure, residual_sums
 from jaxglm.models.separation import find_separation
 from jaxglm.models.start import starting_point
 from jaxglm.models.status import Status
+from jaxglm.numerics.basis import orthogonalise
 from jaxglm.numerics.products import apply, dot
 
 
@@ -20,14 +21,14 @@ def diagnose(problem: Problem) -> Estimates:
     """Fit a model, and tell `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
     model = Model.of(problem)
     geometry, n = model.geometry, len(model.y)
-    aliased = model.basis().aliased
-    X = jnp.where(aliased, 0, model.augmented())
+    aliased = problem.design.basis(False).aliased
+    X = jnp.where(aliased, 0, problem.design.augmented())
     sides = jnp.where(model.used & model.valid, geometry.sides(model.y), 0)
     separated, direction = find_separation(X, jnp.pad(sides, (0, len(X) - n)))
+    basis = orthogonalise(jnp.where(separated[:, None], 0, X)).first_rows(n)
     separated, X = separated[:n], X[:n]
 
     rest = model.without(separated)
-    basis = rest.basis(~aliased)
     objective = rest.objective(basis)
     x = starting_point(rest, objective)
     if geometry.unconstrained:

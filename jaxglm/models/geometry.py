@@ -50,10 +50,9 @@ class Geometry:
         y, weight = jax.lax.stop_gradient((y, weight))
         low, high, predictor = _edges(family, link, y.dtype)
         total = jnp.sum(weight)
-        if isinstance(family, ClosedFormFamily) and family.means[0] == 0 and family.means[1] > 0:
-            average = size = jnp.sum(weight * y) / total
-        else:
-            average, size = jnp.sum(weight * y) / total, jnp.sum(weight * jnp.abs(y)) / total
+        average = jnp.sum(weight * y) / total
+        positive = isinstance(family, ClosedFormFamily) and family.means[0] == 0
+        size = average if positive else jnp.sum(weight * jnp.abs(y)) / total
         size = jnp.where(size > 0, size, 1)
         width = high.mean - low.mean
         margin = jnp.where(jnp.isfinite(width), width / 10, size)
@@ -91,14 +90,14 @@ class Geometry:
         low, high = self.at_edges(y)
         return jnp.where(low, self.low.side, jnp.where(high, self.high.side, 0))
 
-    def starting_predictors(self, y: Rows) -> Rows:
+    def starting_predictors(self, y: Rows, dtype: DTypeLike) -> Rows:
         """For each row a feasible η, whose mean lies between its response and the typical one."""
         bounded = jnp.isfinite(self.low.mean) | jnp.isfinite(self.high.mean)
         mean = jnp.where(
             bounded, (jnp.clip(y, self.low.mean, self.high.mean) + self.typical_mean) / 2, y
         )
-        eta = jax.vmap(self.predictor)(mean)
-        return jnp.where(jnp.isfinite(eta), eta, self.typical_predictor)
+        eta = jax.vmap(self.predictor)(mean.astype(dtype))
+        return jnp.where(jnp.isfinite(eta), eta, self.typical_predictor.astype(dtype))
 
     def limiting_predictors(self, y: Rows) -> Rows:
         """For each row at an edge, an η at which its mean is as good as there."""

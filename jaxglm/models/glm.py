@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jaxglm.links import Identity
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.report import Outcome, estimates, measure
@@ -44,15 +45,19 @@ def attempt(
 ) -> Attempt:
     """Fit a model, in a basis that a batch shares or else in its own."""
     model = Model.of(problem)
-    basis = model.basis() if basis is None else basis
-    objective = model.objective(basis)
+    basis = problem.design.basis(problem.matrix_free) if basis is None else basis
+    # An optimum that coarse steps leave short is not proved, which only a second pass can mend.
+    # Least squares is solved in one exact step, and gains nothing.
+    coarse = not refine and problem.y.dtype == jnp.float64 and problem.solver.takes_coarse_steps
+    coarse = coarse and model.geometry.unconstrained and not isinstance(problem.link, Identity)
+    objective = model.objective(basis, coarse)
     start = jnp.where(model.valid, starting_point(model, objective), jnp.nan)
     solution = problem.solver.minimise(objective, start, crowd)
     found = measure(model, objective, solution.x, refine=refine)
     proved = found.accurate & found.interior
     outcome = _outcome(basis, solution.converged & proved, solution.iterations)
     result = estimates(model, objective, apply(basis.T, solution.x), found, outcome)
-    return Attempt(result, solution.interrupted & proved, solution.x, basis)
+    return Attempt(result, solution.interrupted & found.interior, solution.x, basis)
 
 
 def differentiable_fit(packed: Packed[Problem]) -> Estimates:
@@ -61,13 +66,14 @@ def differentiable_fit(packed: Packed[Problem]) -> Estimates:
     def solve(packed: Packed[Problem]) -> Solved:
         result, _, x, basis = attempt(packed.unpack(), refine=True)
         return Solved(
-            x, basis._replace(Q=None, null=None), result.status == Status.CONVERGED, result
+            x, basis._replace(Qt=None, null=None), result.status == Status.CONVERGED, result
         )
 
     def rebuild(frame: Basis, packed: Packed[Problem]) -> tuple[Model, Objective]:
         model = Model.of(packed.unpack())
-        Q = model.X * frame.T if frame.T.ndim == 1 else dot(model.X, frame.T)
-        return model, model.objective(frame._replace(Q=Q))
+        X = model.problem.design.cleaned()
+        Qt = (X * frame.T).T if frame.T.ndim == 1 else dot(frame.T.T, X.T)
+        return model, model.objective(frame._replace(Qt=Qt))
 
     def gradient(x: Coefficients, frame: Basis, packed: Packed[Problem]) -> Coefficients:
         _, objective = rebuild(frame, packed)

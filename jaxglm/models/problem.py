@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
+from jaxglm.models.design import Design
 from jaxglm.models.penalties import Ridge
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.objective import AbstractSolver
@@ -36,16 +37,13 @@ class Problem(NamedTuple):
         """Whether the fit must do without any p × p matrix."""
         return isinstance(self.solver, Optax) and self.cov is None
 
-    def used_rows(self) -> Bool[Array, " n"]:
-        """The rows that neither a weight nor a frequency of 0 removes."""
-        used = jnp.ones(len(self.y), bool)
-        for factor in (self.weights, self.frequency):
-            used = used if factor is None else used & (factor != 0)
-        return used
+    @property
+    def design(self) -> Design:
+        return Design(self.X, self.weights, self.frequency, self.penalty)
 
     def faults(self) -> dict[str, Bool[Array, "*rows"]]:
         """For each argument, which rows in use are invalid; or, if it has none, whether it is."""
-        used = self.used_rows()
+        used = self.design.used_rows()
         found = {"family": ~jnp.asarray(self.family.valid_parameters())}
         if self.penalty is not None:
             found["penalty"] = ~self.penalty.valid_parameters()

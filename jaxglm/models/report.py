@@ -37,7 +37,7 @@ def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar
     family, link = model.problem.family, model.problem.link
     deviances = jax.vmap(lambda y, eta: family.row_deviance(y, eta, link))(model.y, eta)
     squares = jnp.where(w > 0, score * (score / jnp.where(w > 0, w, 1)), 0)
-    return jnp.sum(model.weight * deviances).astype(eta.dtype), jnp.sum(squares)
+    return jnp.sum(model.weigh(deviances)).astype(eta.dtype), jnp.sum(squares)
 
 
 def measure(
@@ -51,8 +51,8 @@ def measure(
     No size of η enters, so a far point raises no alarm. With `doubt`, δ is widened by its rounding
     error, which is all that is left of it once separated rows have faded.
     """
-    Q, eps = objective.basis.Q, epsilon(x)
-    eta = model.predictors(dot(Q, x))
+    Qt, eps = objective.basis.Qt, epsilon(x)
+    eta = model.predictors(objective.linear(x))
     loss, score, w = model.terms_at(eta, True)
     low, high = model.geometry.at_edges(model.y)
     edge = (low | high) & model.used
@@ -61,19 +61,22 @@ def measure(
     gradient = objective.gradient(x, score)
     if objective.matrix_free:
         inverse, step = None, objective.exact_solver(w)(gradient)
-        left = objective.gradient(step, w * dot(Q, step)) - gradient
+        left = objective.gradient(step, w * objective.linear(step)) - gradient
         accurate = jnp.max(jnp.abs(left)) <= 0.01 * jnp.max(jnp.abs(gradient))
-        moves = jnp.abs(dot(Q, step))
+        moves = jnp.abs(objective.linear(step))
     else:
-        inverse, accurate = inverse_gram(Q, w, objective.quadratic, objective.basis.aliased, refine)
+        inverse, accurate = inverse_gram(
+            Qt, w, objective.quadratic, objective.basis.aliased, refine
+        )
         step = apply(inverse, gradient)
         noise = (
             eps * jnp.sqrt(jnp.sum(score**2)) * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
         )
-        moves = dot(jnp.abs(Q), jnp.abs(step) + noise)
+        moves = dot(jnp.abs(step) + noise, jnp.abs(Qt))
     interior = jnp.all(~edge | (w * moves <= jnp.abs(score) / 2))
     deviance, pearson = residual_sums(model, eta, score, w)
-    accurate &= model.problem.solver.accepts(objective, step) & objective.basis.sound
+    change = jnp.sum(gradient * step) / jnp.sum(w)
+    accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
     if not model.geometry.unconstrained:
         accurate &= jnp.isfinite(jnp.sum(loss))
     return Measures(deviance, pearson, inverse, accurate & (deviance < largest(x) ** 0.9), interior)
@@ -156,9 +159,9 @@ def has_full_rank(objective: Objective, used: Bool[Array, " n"]) -> Bool[Array, 
     """Whether a vector with no pattern can be recovered from its product with Qᵀ Q."""
     basis = jax.lax.stop_gradient(objective.basis)
     probe = jnp.where(
-        basis.aliased, 0, jnp.cos(jnp.arange(len(basis.aliased), dtype=basis.Q.dtype) ** 1.5)
+        basis.aliased, 0, jnp.cos(jnp.arange(len(basis.aliased), dtype=basis.Qt.dtype) ** 1.5)
     )
     back = replace(objective, basis=basis).exact_solver(used.astype(probe.dtype))(
-        dot(dot(basis.Q, probe), basis.Q)
+        dot(basis.Qt, dot(probe, basis.Qt))
     )
     return jnp.max(jnp.abs(back - probe)) < epsilon(probe) ** 0.33

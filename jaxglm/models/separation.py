@@ -47,14 +47,18 @@ def find_separation(X: Float[Array, "n p"], sides: Float[Array, " n"]) -> Separa
         free = jnp.any(real, axis=1)
         basis = orthogonalise(jnp.where(real, Z * sides[:, None], 0))
         # Rows are brought to one length, so that a far one hides no other.
-        basis = basis._replace(Q=_unit_rows(basis.Q), reach=jnp.ones_like(basis.reach))
+        sizes = jnp.max(jnp.abs(basis.Qt), axis=0)
+        Qt = basis.Qt / jnp.where(sizes > 0, sizes, 1)
+        basis = basis._replace(
+            Qt=Qt, reach=jnp.ones_like(basis.reach), squares=jnp.mean(Qt**2, axis=1)
+        )
 
         def rows(margins: Array, _: object) -> RowTerms:
             loss = jnp.where(free, jnp.exp(-margins), 0)
             return RowTerms(loss, -loss, loss)
 
         solution = Newton().minimise(Objective(basis, rows, enough=0.9), jnp.zeros_like(X[0]))
-        losses = rows(dot(basis.Q, solution.x), False).loss
+        losses = rows(dot(solution.x, Qt), False).loss
         separates = jnp.sum(losses) < 0.9
         found = Separation(free & separates, apply(null, apply(basis.T, solution.x)))
         return _Round(
@@ -66,9 +70,3 @@ def find_separation(X: Float[Array, "n p"], sides: Float[Array, " n"]) -> Separa
     return jax.lax.while_loop(
         lambda state: ~state.done & (state.count <= X.shape[1]), reduce, start
     ).found
-
-
-def _unit_rows(Z: Float[Array, "n p"]) -> Float[Array, "n p"]:
-    """Z with each row scaled to a largest entry of 1."""
-    sizes = jnp.max(jnp.abs(Z), axis=1, keepdims=True)
-    return Z / jnp.where(sizes > 0, sizes, 1)

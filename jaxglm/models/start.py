@@ -8,39 +8,48 @@ from jaxtyping import Array
 
 from jaxglm.models.geometry import Rows
 from jaxglm.models.model import Model
-from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.products import apply, dot, project
 from jaxglm.solvers.objective import Coefficients, Objective
+
+_FAR = 8.0  # in units of η: how far a start may be from the data before others are tried
 
 
 def starting_point(model: Model, objective: Objective) -> Coefficients:
-    """The best of a few candidates, each of which allows for the offset.
+    """One scoring step from means near the data, as in R, unless something else is better.
 
-    They are one scoring step from means near the data, as in R; the nearest thing to a constant
-    mean, which cannot overshoot at a far point; and the user's hint.
+    That step can overshoot at a far point or leave the domain. It then competes with the nearest
+    thing to a constant mean, as it always does with the user's hint. Each allows for the offset.
     """
-    geometry, Q = model.geometry, objective.basis.Q
-    eta = geometry.starting_predictors(model.y)
+    geometry, basis = model.geometry, objective.basis
+    eta = geometry.starting_predictors(model.y, objective.steering.dtype)
     _, score, w = model.terms_at(eta, True)
     solve = objective.rough_solver(w)
-
-    def project(weighted: Rows) -> Coefficients:
-        return solve(dot(weighted, Q))
-
-    candidates = [
-        project(w * (eta - model.offset) - score),
-        project(w * (geometry.typical_predictor - model.offset)),
-    ]
+    scored = solve(project(objective.steering, (w * (eta - model.offset) - score).astype(w.dtype)))
+    hints = []
     if (hint := model.problem.start) is not None and objective.matrix_free:
-        candidates.append(jnp.where(objective.basis.aliased, 0, hint / objective.basis.T))
+        hints.append(jnp.where(basis.aliased, 0, hint / basis.T))
     elif hint is not None:
-        pull = 0 if model.ridge is None else dot(apply(model.ridge, hint), objective.basis.T)
-        candidates.append(solve(dot(w * dot(model.X, hint), Q) + pull))
+        pull = 0 if model.ridge is None else dot(apply(model.ridge, hint), basis.T)
+        hints.append(solve(project(basis.Qt, w * dot(model.problem.design.cleaned(), hint)) + pull))
 
-    best, least = candidates[0], jnp.inf
-    for x in candidates:
+    def compare(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        k, best, least = state
+        level = solve(project(basis.Qt, w * (geometry.typical_predictor - model.offset)))
+        x = jnp.stack([scored, level, *hints])[k]
         loss = objective.value(x, objective.terms(x))
         better = jnp.isfinite(loss) & (loss < least)
-        best, least = jnp.where(better, x, best), jnp.where(better, loss, least)
+        return k + 1, jnp.where(better, x, best), jnp.where(better, loss, least)
+
+    # A loop, because under `vmap` a loop that no model enters is skipped and a branch is not.
+    wanted = model.valid
+    if geometry.unconstrained and not hints:
+        wanted &= ~jnp.all(
+            jnp.abs(model.predictors(objective.linear(scored)) - eta) < _FAR * geometry.unit
+        )
+    state = (jnp.int32(0), scored, jnp.full((), jnp.inf, scored.dtype))
+    _, best, least = jax.lax.while_loop(
+        lambda state: wanted & (state[0] < 2 + len(hints)), compare, state
+    )
     if geometry.unconstrained:
         return best
     return _enter_domain(model, objective, eta, best, jnp.isfinite(least) | ~model.valid)
@@ -55,14 +64,15 @@ def _enter_domain(
     two thirds of the way to any edge. A round that can go the whole way has found a point.
     """
     first, last = model.geometry.feasible_interval()
-    Q = objective.basis.Q
 
     def closer(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, eta, _, _ = state
         room = jnp.minimum(eta - first, last - eta)
         w = jnp.where(model.used, (jnp.min(room) / room) ** 2, 0)
-        x = replace(objective, quadratic=None).rough_solver(w)(dot(w * (eta - model.offset), Q))
-        move = model.predictors(dot(Q, x)) - eta
+        x = replace(objective, quadratic=None).rough_solver(w)(
+            project(objective.basis.Qt, w * (eta - model.offset))
+        )
+        move = model.predictors(objective.linear(x)) - eta
         limit = jnp.min(jnp.where(move < 0, eta - first, last - eta) / jnp.abs(move))
         return count + 1, eta + jnp.minimum(1, 2 / 3 * limit) * move, x, ~(limit < 1.1)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.elimination import diagonal, eliminate
-from jaxglm.numerics.products import dot
+from jaxglm.numerics.products import dot, inner_products
 from jaxglm.numerics.special import epsilon
 
 _ALIASED = 1e-11  # the relative residual under which a column depends on those before it
@@ -23,7 +23,8 @@ _ROUNDS = 12
 class Basis(NamedTuple):
     """Q = X T, with columns far from dependent. Coefficients γ on Q are β = T γ on X."""
 
-    Q: Float[Array, "n p"]
+    Qt: Float[Array, "p n"]
+    """Q, transposed."""
     T: Float[Array, "p p"] | Float[Array, " p"]
     """Upper triangular or only a diagonal, with zeros in the rows and columns of aliased terms."""
     aliased: Bool[Array, " p"]
@@ -33,11 +34,19 @@ class Basis(NamedTuple):
     """The largest absolute value in each column of Q."""
     sound: Bool[Array, ""]
     """Whether the rounds came to an end."""
+    squares: Float[Array, " p"]
+    """The mean square of each column of Q."""
+
+    def first_rows(self, n: int) -> "Basis":
+        return self._replace(Qt=self.Qt[:, :n])
 
 
 class _Round(NamedTuple):
     count: Array
     T: Array
+    Qt: Array
+    reach: Array
+    squares: Array
     aliased: Array
     upper: Array
     sound: Array
@@ -55,42 +64,57 @@ def reciprocal_scale(size: Array) -> Array:
 def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     """Find a basis for X. Of a dependent set of columns, the last is the aliased one."""
     eps, identity = epsilon(X), jnp.eye(X.shape[1], dtype=X.dtype)
-    scale = reciprocal_scale(jnp.max(jnp.abs(X), axis=0))
-    scaled = X * scale
-    first = dot(scaled.T, scaled)
+    # The barrier makes XLA transpose X once, and not read it across its rows ever after.
+    Xt = jax.lax.optimization_barrier(X.T.reshape(-1)).reshape(X.shape[::-1])
+    reach = jnp.max(jnp.abs(Xt), axis=1)
+    scale = reciprocal_scale(reach)
+    scaled = Xt * scale[:, None]
+    # Single precision is enough to show that a design is well conditioned as it stands.
+    first = inner_products(scaled.astype(jnp.float32)).astype(X.dtype)
     sizes = jnp.sqrt(diagonal(first))
 
-    def examine(count: Array, T: Array, G: Array, known: Array) -> _Round:
-        squares = diagonal(G)
-        rounding = 4 * eps * jnp.sum(jnp.abs(T) * sizes[:, None], axis=0)
-        aliased = known | (
-            jnp.sqrt(squares) <= jnp.maximum(_ALIASED * sizes * diagonal(T), rounding)
-        )
-        done = eliminate(G, jnp.where(aliased, 2, 1000 * eps).astype(X.dtype))
-        inflation = squares * jnp.sum(
-            done.lower**2 * jnp.where(aliased, 0, done.reciprocals)[:, None], axis=0
-        )
+    def examine(state: _Round, G: Array, precision: float) -> _Round:
+        squares, known = diagonal(G), state.aliased
+        rounding = 4 * eps * jnp.sum(jnp.abs(state.T) * sizes[:, None], axis=0)
+        aliased = known | (jnp.sqrt(squares) <= jnp.maximum(_ALIASED * sizes, rounding))
+        done = eliminate(G, jnp.where(aliased, 2, 1000 * precision).astype(X.dtype))
+        reciprocals = jnp.where(aliased, 0, done.reciprocals)
+        inflation = squares * jnp.sum(done.lower**2 * reciprocals[:, None], axis=0)
         # One more round after a new alias takes it out of the later columns, and sharpens `null`.
         sound = jnp.all(jnp.where(aliased, known, inflation < _INFLATION))
-        return _Round(count, T, aliased, done.lower.T, sound)
+        return state._replace(squares=squares, aliased=aliased, upper=done.lower.T, sound=sound)
+
+    def rescaling(state: _Round) -> Array:
+        return jnp.where(state.aliased, 0, reciprocal_scale(state.reach))
 
     def another(state: _Round) -> _Round:
         T = jnp.where(state.aliased[:, None], identity, dot(state.T, state.upper))
-        Q = dot(scaled, T)
-        return examine(state.count + 1, T, dot(Q.T, Q), state.aliased)
+        Qt = dot(T.T, scaled)
+        reach = jnp.max(jnp.abs(Qt), axis=1)
+        state = examine(
+            state._replace(count=state.count + 1, T=T, reach=reach), inner_products(Qt), eps
+        )
+        return state._replace(Qt=Qt * rescaling(state)[:, None])
 
-    start = examine(jnp.int32(0), identity, first, sizes == 0)
-    end = jax.lax.while_loop(lambda state: ~state.sound & (state.count < _ROUNDS), another, start)
-
-    T = jnp.where(end.aliased, 0, end.T)
-    Q = dot(scaled, T)
-    reach = jnp.max(jnp.abs(Q), axis=0)
-    rescale = reciprocal_scale(reach)
+    start = _Round(
+        jnp.int32(0), identity, scaled, reach * scale, sizes, sizes == 0, identity, jnp.array(False)
+    )
+    end = jax.lax.while_loop(
+        lambda state: ~state.sound & (state.count < _ROUNDS),
+        another,
+        examine(start, first, 2.0**-23),
+    )
+    rescale = rescaling(end)
     parts = jnp.abs(end.T) * sizes[:, None]
     real = (parts > eps**0.6 * jnp.max(parts, axis=0)) | (identity == 1)
-    null = jnp.where(end.aliased & real, end.T, 0) * scale[:, None]
     return Basis(
-        Q * rescale, T * scale[:, None] * rescale, end.aliased, null, reach * rescale, end.sound
+        Qt=end.Qt,
+        T=end.T * scale[:, None] * rescale,
+        aliased=end.aliased,
+        null=jnp.where(end.aliased & real, end.T, 0) * scale[:, None],
+        reach=end.reach * rescale,
+        sound=end.sound,
+        squares=end.squares * rescale**2 / len(X),
     )
 
 
@@ -101,6 +125,8 @@ def rescale_only(X: Float[Array, "n p"], extra: Float[Array, " p"] | float = 0.0
     """
     reach = jnp.max(jnp.abs(X), axis=0)
     scale = reciprocal_scale(reach)
-    sizes = jnp.sqrt(jnp.mean((X * scale) ** 2, axis=0) + extra * scale**2 / len(X))
-    T = jnp.where(sizes > 0, scale * reciprocal_scale(sizes), 0)
-    return Basis(X * T, T, sizes == 0, None, reach * T, jnp.array(True))
+    squares = jnp.mean((X * scale) ** 2, axis=0) + extra * scale**2 / len(X)
+    T = jnp.where(squares > 0, scale * reciprocal_scale(jnp.sqrt(squares)), 0)
+    return Basis(
+        (X * T).T, T, squares == 0, None, reach * T, jnp.array(True), squares * (T / scale) ** 2
+    )

@@ -11,13 +11,13 @@ from jaxglm.numerics.products import dot, gram
 from jaxglm.numerics.special import epsilon
 
 
-def _information(Q: Array, w: Array, extra: Array | None) -> Array:
-    return gram(Q, w) if extra is None else gram(Q, w) + extra
+def _information(Qt: Array, w: Array, extra: Array | None) -> Array:
+    return gram(Qt, w) if extra is None else gram(Qt, w) + extra
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(4,))
 def inverse_gram(
-    Q: Float[Array, "n p"],
+    Qt: Float[Array, "p n"],
     w: Float[Array, " n"],
     extra: Float[Array, "p p"] | None,
     aliased: Bool[Array, " p"],
@@ -29,7 +29,7 @@ def inverse_gram(
     `refine`, such a matrix is formed again in the basis that its first factorisation suggests,
     which halves the digits lost. Without, it is only reported.
     """
-    eps = epsilon(Q)
+    eps = epsilon(Qt)
     limit = 1e6 if eps < 1e-10 else 500.0
 
     def invert(G: Array) -> tuple[Array, Array, Array]:
@@ -41,10 +41,10 @@ def inverse_gram(
     def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, _, T, _ = state
         rotated = None if extra is None else dot(T.T, dot(extra, T))
-        inverse, upper, good = invert(_information(dot(Q, T), w, rotated))
+        inverse, upper, good = invert(_information(dot(T.T, Qt), w, rotated))
         return count + 1, dot(T, dot(inverse, T.T)), dot(T, upper), good
 
-    G = _information(Q, w, extra)
+    G = _information(Qt, w, extra)
     inverse, T, good = invert(G)
     if refine:
         state = (jnp.int32(0), inverse, T, good)

@@ -1,4 +1,7 @@
-"""Matrix products, all at the highest precision: the default is TF32 on a GPU, bfloat16 on a TPU."""
+"""Matrix products, all at the highest precision: the default is TF32 on a GPU, bfloat16 on a TPU.
+
+A design is held transposed, as Qt with shape (p, n), so that its long axis is the contiguous one.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -15,49 +18,85 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
-def _plain_gram(
-    X: Float[Array, "n p"], w: Float[Array, "*models n"]
-) -> Float[Array, "*models p p"]:
-    return dot(X.T * w[..., None, :], X)
-
-
-@custom_vmap
-def _gram(X: Float[Array, "n p"], w: Float[Array, "*models n"]) -> Float[Array, "*models p p"]:
-    n, p = X.shape
-    models = w.size // max(n, 1)
-    if 2 * models < p or n * p * p // 2 > max(_PACKED_LIMIT, models * n * p):
-        return _plain_gram(X, w)
-    rows, columns = np.triu_indices(p)
-    position = np.zeros((p, p), np.int32)
-    position[rows, columns] = position[columns, rows] = np.arange(rows.size)
-    return dot(w, X[:, rows] * X[:, columns])[..., position]
-
-
-@_gram.def_vmap
-def _gram_vmap(size: int, batched: list[bool], X: Array, w: Array) -> tuple[Array, bool]:
-    if not batched[0]:
-        return _gram(X, w), True
-    return jax.vmap(_plain_gram, (0, 0 if batched[1] else None))(X, w), True
-
-
-@jax.custom_jvp
-def gram(X: Float[Array, "n p"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
-    """Xᵀ diag(w) X.
-
-    Under a `vmap` that shares X, every model's matrix comes from one large product: the weights
-    times a table of the products of X's columns.
-    """
-    return _gram(X, w)
-
-
-def _gram_in_design(dX: Array, _: Array, X: Array, w: Array) -> Array:
-    half = dot(X.T * w, dX)
-    return half + half.T
-
-
-gram.defjvps(_gram_in_design, lambda dw, _, X, w: _plain_gram(X, dw))
-
-
 def apply(M: Float[Array, "p p"] | Float[Array, " p"], v: Float[Array, " p"]) -> Float[Array, " p"]:
     """M v, for a small matrix or the diagonal of one."""
     return M * v if M.ndim == 1 else jnp.sum(M * v, axis=1)
+
+
+def _over_rows(a: Float[Array, "*models n"], Qt: Float[Array, "p n"]) -> Float[Array, "*models p"]:
+    contraction = (((a.ndim - 1,), (1,)), ((), ()))
+    return jax.lax.dot_general(a, Qt, contraction, precision=jax.lax.Precision.HIGHEST)
+
+
+@custom_vmap
+def _project(Qt: Float[Array, "p n"], s: Float[Array, "*models n"]) -> Float[Array, "*models p"]:
+    return _over_rows(s, Qt)
+
+
+@_project.def_vmap
+def _project_vmap(size: int, batched: list[bool], Qt: Array, s: Array) -> tuple[Array, bool]:
+    if not batched[0]:
+        return _project(Qt, s), True
+    summed = jax.vmap(
+        lambda Qt, s: jnp.sum(Qt * s[..., None, :], axis=-1), (0, 0 if batched[1] else None)
+    )
+    return summed(Qt, s), True
+
+
+@jax.custom_jvp
+def project(Qt: Float[Array, "p n"], s: Float[Array, " n"]) -> Float[Array, " p"]:
+    """Qᵀ s. Under a `vmap` over designs it is a sum, which beats many small products."""
+    return _project(Qt, s)
+
+
+project.defjvps(lambda dQt, _, Qt, s: _over_rows(s, dQt), lambda ds, _, Qt, s: _over_rows(ds, Qt))
+
+
+def _plain_gram(
+    Qt: Float[Array, "p n"], w: Float[Array, "*models n"]
+) -> Float[Array, "*models p p"]:
+    return _over_rows(Qt * w[..., None, :], Qt)
+
+
+@custom_vmap
+def _gram(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array, "*models p p"]:
+    p, n = Qt.shape
+    models = w.size // n
+    if 2 * models < p or n * p * p // 2 > max(_PACKED_LIMIT, models * n * p):
+        return _plain_gram(Qt, w)
+    rows, columns = np.triu_indices(p)
+    position = np.zeros((p, p), np.int32)
+    position[rows, columns] = position[columns, rows] = np.arange(rows.size)
+    # A width that fills whole SIMD registers is faster than a smaller one that does not.
+    rows, columns = (np.pad(index, (0, -index.size % 8)) for index in (rows, columns))
+    return _over_rows(w, Qt[rows] * Qt[columns])[..., position]
+
+
+@_gram.def_vmap
+def _gram_vmap(size: int, batched: list[bool], Qt: Array, w: Array) -> tuple[Array, bool]:
+    if not batched[0]:
+        return _gram(Qt, w), True
+    return jax.vmap(_plain_gram, (0, 0 if batched[1] else None))(Qt, w), True
+
+
+@jax.custom_jvp
+def gram(Qt: Float[Array, "p n"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
+    """Qᵀ diag(w) Q.
+
+    Under a `vmap` that shares Q, every model's matrix comes from one large product: the weights
+    times a table of the products of Q's columns.
+    """
+    return _gram(Qt, w)
+
+
+def _gram_in_design(dQt: Array, _: Array, Qt: Array, w: Array) -> Array:
+    half = _over_rows(Qt * w, dQt)
+    return half + half.T
+
+
+gram.defjvps(_gram_in_design, lambda dw, _, Qt, w: _plain_gram(Qt, dw))
+
+
+def inner_products(Qt: Float[Array, "p n"]) -> Float[Array, "p p"]:
+    """Qᵀ Q."""
+    return _over_rows(Qt, Qt)

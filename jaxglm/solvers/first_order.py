@@ -98,7 +98,7 @@ class Optax(AbstractSolver):
             start + scale * z, count, jnp.isfinite(value) & small(gradient), jnp.array(False)
         )
 
-    def accepts(self, objective: Objective, step: Coefficients) -> Bool[Array, ""]:
+    def accepts(self, objective: Objective, step: Coefficients, change: Scalar) -> Bool[Array, ""]:
         # In a narrow valley a small gradient says little about the distance left.
         return (
             jnp.max(objective.basis.reach * jnp.abs(step))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import (
@@ -81,11 +81,9 @@ class _SecondOrder(AbstractSolver):
     def minimise(
         self, objective: Objective, start: Coefficients, crowd: Crowd | None = None
     ) -> Solution:
-        squares = jnp.sum(objective.basis.Q**2) / len(objective.basis.Q)
-
         def trip(state: _State) -> _State:
             expected = True if self.always_expected else state.expected
-            trial = _evaluate(objective, state.x + state.length * state.step, expected, squares)
+            trial = _evaluate(objective, state.x + state.length * state.step, expected)
             new = self._advance(objective, state, trial)
             if crowd is None:
                 return new
@@ -108,7 +106,7 @@ class _SecondOrder(AbstractSolver):
         # Armijo's rule; and where rounding hides the change in the loss, the same rule from slopes.
         decreased = trial.loss <= state.loss - 0.1 * state.length * state.decrement
         hidden = (moved <= 0.1 * objective.unit) | (
-            trial.loss <= state.loss + 16 * eps * jnp.abs(state.loss)
+            trial.loss <= state.loss + 16 * epsilon(objective.steering) * jnp.abs(state.loss)
         )
         flattened = jnp.sum(trial.gradient * state.step) <= 0.8 * state.decrement
         accepted = feasible & (fresh | decreased | (hidden & flattened))
@@ -158,7 +156,7 @@ class _SecondOrder(AbstractSolver):
         double = eps < 1e-10
         # A step that converges quadratically leaves an error of its own square.
         default = jnp.where(
-            exact & objective.uniform, 1e-12 if double else 1e-7, 1e-20 if double else 1e-11
+            exact & objective.uniform, 1e-11 if double else 1e-7, 1e-20 if double else 1e-11
         )
         tol = default if self.tol is None or self.stop != "decrement" else self.tol
         reach = objective.reach(trial.step)
@@ -182,17 +180,16 @@ class _SecondOrder(AbstractSolver):
         return flat, rounding | (norm(apply(T, trial.step)) <= tol * scale)
 
 
-def _evaluate(
-    objective: Objective, x: Coefficients, expected: Flag | bool, squares: Scalar
-) -> _Trial:
+def _evaluate(objective: Objective, x: Coefficients, expected: Flag | bool) -> _Trial:
     terms = objective.terms(x, expected)
     gradient, H = objective.gradient(x, terms.score), objective.hessian(terms.curvature)
-    factors = eliminate(H, 4 * epsilon(x))
+    factors = objective.factorise(H)
     step = -factors.solve(gradient)
     if objective.quadratic is None:
+        squares = jnp.sum(objective.basis.squares)
         mass = jnp.sum(diagonal(H)) / jnp.where(squares > 0, squares, 1)
     else:
-        mass = jnp.sum(terms.curvature)
+        mass = jnp.sum(terms.curvature).astype(x.dtype)
     definite = jnp.all(factors.kept | objective.basis.aliased)
     return _Trial(
         x,
@@ -226,6 +223,13 @@ class Newton(_SecondOrder):
     """
 
     always_expected = False
+
+    @property
+    def takes_coarse_steps(self) -> bool:
+        return self.tol is None and self.stop == "decrement"
+
+    def accepts(self, objective: Objective, step: Coefficients, change: Scalar) -> Flag | bool:
+        return objective.coarse is None or change <= (3e-10 * objective.unit) ** 2
 
 
 class IRLS(_SecondOrder):

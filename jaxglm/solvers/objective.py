@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
 from jaxglm.numerics.inverse import inverse_gram
-from jaxglm.numerics.products import apply, dot, gram
+from jaxglm.numerics.products import apply, dot, gram, project
 from jaxglm.numerics.special import epsilon
 
 Scalar = Float[Array, ""]
@@ -49,31 +49,46 @@ class Objective:
     """Given for a loss that may have no minimum: stop at this value, or when it no longer falls."""
     user_score: Callable[[Coefficients, Float[Array, " n"]], Coefficients] | None = None
     """The gradient in the user's own coefficients, from γ and the rows' scores."""
+    coarse: Float[Array, "p n"] | None = None
+    """Qᵀ in single precision, if `rows` gives its losses and curvatures in that."""
 
     @property
     def matrix_free(self) -> bool:
         """Whether no p × p matrix may be formed."""
         return self.basis.T.ndim == 1
 
+    @property
+    def steering(self) -> Float[Array, "p n"]:
+        """Qᵀ in the dtype of the rows' losses and curvatures."""
+        return self.basis.Qt if self.coarse is None else self.coarse
+
+    def factorise(self, H: Float[Array, "p p"]) -> Elimination:
+        return eliminate(H, 4 * epsilon(self.steering))
+
+    def linear(self, x: Coefficients) -> Float[Array, " n"]:
+        """Q x."""
+        return dot(x, self.basis.Qt)
+
     def terms(self, x: Coefficients, expected: Bool[Array, ""] | bool = False) -> RowTerms:
-        return self.rows(dot(self.basis.Q, x), expected)
+        return self.rows(self.linear(x), expected)
 
     def value(self, x: Coefficients, terms: RowTerms) -> Scalar:
-        total = jnp.sum(terms.loss)
+        total = jnp.sum(terms.loss).astype(x.dtype)
         return (
             total if self.quadratic is None else total + jnp.sum(x * apply(self.quadratic, x)) / 2
         )
 
     def gradient(self, x: Coefficients, score: Float[Array, " n"]) -> Coefficients:
-        total = dot(score, self.basis.Q)
+        total = project(self.basis.Qt, score)
         return total if self.quadratic is None else total + apply(self.quadratic, x)
 
     def hessian(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
-        G = gram(self.basis.Q, w)
+        """A Hessian to take steps with."""
+        G = gram(self.steering, w).astype(self.basis.Qt.dtype)
         return G if self.quadratic is None else G + self.quadratic
 
     def hessian_diagonal(self, w: Float[Array, " n"]) -> Coefficients:
-        total, P = dot(w, self.basis.Q**2), self.quadratic
+        total, P = project(self.basis.Qt**2, w), self.quadratic
         return total if P is None else total + (P if P.ndim == 1 else diagonal(P))
 
     def reach(self, step: Coefficients) -> Scalar:
@@ -84,22 +99,20 @@ class Objective:
         """b ↦ about H⁻¹ b, for the Hessian with row curvatures w."""
         if self.matrix_free:
             return lambda b: self._conjugate_gradients(w, b, 1e-3, 20)
-        return eliminate(self.hessian(w), 4 * epsilon(w)).solve
+        return self.factorise(self.hessian(w)).solve
 
     def exact_solver(self, w: Float[Array, " n"]) -> Callable[[Coefficients], Coefficients]:
         """b ↦ H⁻¹ b, linear in b and differentiable in everything."""
         if self.matrix_free:
             return lambda b: self._conjugate_gradients(w, b, epsilon(w) ** 0.75, None)
-        inverse, _ = inverse_gram(self.basis.Q, w, self.quadratic, self.basis.aliased, True)
+        inverse, _ = inverse_gram(self.basis.Qt, w, self.quadratic, self.basis.aliased, True)
         return lambda b: apply(inverse, b)
 
     def _conjugate_gradients(
         self, w: Array, b: Coefficients, tol: float, limit: int | None
     ) -> Coefficients:
-        Q = self.basis.Q
-
         def product(v: Coefficients) -> Coefficients:
-            return self.gradient(v, w * dot(Q, v))
+            return self.gradient(v, w * self.linear(v))
 
         def solve(_: Callable, b: Coefficients) -> Coefficients:
             # Scaled here, inside the linear solve, so that no square under- or overflows.
@@ -144,9 +157,19 @@ class AbstractSolver(eqx.Module):
     ) -> Solution:
         """Minimise from `start`. If that is infeasible, stop at once."""
 
-    def accepts(self, objective: Objective, step: Coefficients) -> Bool[Array, ""] | bool:
-        """Whether a point from which Newton's method would take this step counts as the optimum."""
+    def accepts(
+        self, objective: Objective, step: Coefficients, change: Scalar
+    ) -> Bool[Array, ""] | bool:
+        """Whether a point is the optimum, given the exact scoring step from it.
+
+        `change` is the mean square of that step in η, weighted by the rows' information.
+        """
         return True
+
+    @property
+    def takes_coarse_steps(self) -> bool:
+        """Whether it can steer by single-precision Hessians, which `accepts` then answers for."""
+        return False
 
 
 def check_limits(max_iter: int, tol: float | None) -> None:
