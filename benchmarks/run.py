@@ -1,0 +1,94 @@
+"""Time jaxglm beside each installed peer, and check that the answers agree.
+
+Each contender runs in a fresh process with every core, so a first call includes its compiling.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import platform
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+
+import numpy as np
+from contenders import CORES, available
+from studies import STUDIES
+from workloads import WORKLOADS
+
+# In standard errors. Peers stop at their default tolerances, which are looser than ours.
+AGREEMENT = 0.01
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def describe_device():
+    import jax
+
+    return jax.devices()[0].device_kind
+
+
+def measure(contender, work, dtype, repeats):
+    """The seconds of the first call, the median of the later ones, and the answer."""
+    times = []
+    with contextlib.ExitStack() as stack:
+        call = contender(work, *work.data(), dtype, stack)
+        # A slow peer is not run to the full count.
+        while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < 10):
+            start = time.perf_counter()
+            coef, stderr, *own_time = call()
+            times.append(own_time[0] if own_time else time.perf_counter() - start)
+    return times[0], float(np.median(times[1:])), coef, stderr
+
+
+def compare(work, dtype, repeats):
+    print(f"\n{work}\n  {'':24}{'first call':>12}{'later':>11}{'/ ours':>9}{'/ our first':>13}  difference")
+    ours, agree = None, True
+    for name, contender in available(work).items():
+        first, later, coef, stderr = found = apart(measure, contender, work, dtype, repeats)
+        our_first, our_later, our_coef, our_stderr = ours = ours or found
+        gaps = [coef - our_coef] if stderr is None else [coef - our_coef, stderr - our_stderr]
+        gap = np.max(np.abs(gaps) / our_stderr)
+        agree &= gap < AGREEMENT
+        print(
+            f"  {name:24}{first:10.2f} s{later:9.3f} s{later / our_later:8.1f}x{first / our_first:12.1f}x"
+            f"  {gap:.0e} se{'' if gap < AGREEMENT else '  DISAGREES'}",
+            flush=True,
+        )
+    return agree
+
+
+def main():
+    names = [*WORKLOADS, *STUDIES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "gpu", "tpu"], default="cpu")
+    parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of models")
+    parser.add_argument("--repeats", type=int, default=7)
+    options = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = {"gpu": "cuda"}.get(options.device, options.device)
+    try:
+        device = apart(describe_device)
+    except (RuntimeError, AssertionError) as error:
+        parser.error(f"JAX cannot use a {options.device} here. {error}")
+    print(f"{device}, {CORES} {platform.machine()} cores, JAX {version('jax')}, {options.dtype}")
+
+    agree = True
+    for name in options.only:
+        if name in STUDIES:
+            agree &= apart(STUDIES[name], options.dtype, options.scale, options.repeats)
+        else:
+            work = WORKLOADS[name]
+            work = work._replace(models=max(CORES, round(work.models * options.scale)))
+            agree &= compare(work, options.dtype, options.repeats)
+    return 0 if agree else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
