@@ -22,7 +22,11 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 def our_family(work):
     import jaxglm as jg
 
-    families = {"Poisson": jg.Poisson(), "logistic": jg.Bernoulli(), "NB": jg.NegativeBinomial(ALPHA)}
+    families = {
+        "Poisson": jg.Poisson(),
+        "logistic": jg.Bernoulli(),
+        "NB": jg.NegativeBinomial(ALPHA),
+    }
     return families[work.family]
 
 
@@ -88,14 +92,18 @@ def _start_worker(work, ready):
 
 def _fit_some(models):
     X, Y = _worker["data"]
-    fits = (_worker["GLM"](Y[i], X[i] if X.ndim == 3 else X, _worker["family"]).fit() for i in models)
+    fits = (
+        _worker["GLM"](Y[i], X[i] if X.ndim == 3 else X, _worker["family"]).fit() for i in models
+    )
     return [(fit.params, fit.bse) for fit in fits]
 
 
 def statsmodels_loop(work, X, Y, dtype, stack):
     """One process a core, each started and holding the data before the clock starts."""
     context = multiprocessing.get_context("spawn")
-    pool = stack.enter_context(ProcessPoolExecutor(CORES, context, _start_worker, (work, context.Barrier(CORES))))
+    pool = stack.enter_context(
+        ProcessPoolExecutor(CORES, context, _start_worker, (work, context.Barrier(CORES)))
+    )
     list(pool.map(_fit_some, [[0]] * CORES))
 
     def call():

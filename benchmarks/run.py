@@ -47,7 +47,9 @@ def measure(contender, work, dtype, repeats):
 
 
 def compare(work, dtype, repeats):
-    print(f"\n{work}\n  {'':24}{'first call':>12}{'later':>11}{'/ ours':>9}{'/ our first':>13}  difference")
+    print(
+        f"\n{work}\n  {'':24}{'first call':>12}{'later':>11}{'/ ours':>9}{'/ our first':>13}  difference"
+    )
     ours, agree = None, True
     for name, contender in available(work).items():
         first, later, coef, stderr = found = apart(measure, contender, work, dtype, repeats)

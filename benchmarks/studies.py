@@ -43,7 +43,9 @@ def bad_models(dtype, scale, repeats):
         def fit(Y, X=X, work=work):
             return jg.fit_many(X, Y, our_family(work), dtype=dtype, progress=False)
 
-        seconds = _medians({"clean": lambda Y=clean: fit(Y), "5% bad": lambda Y=spoilt: fit(Y)}, repeats)
+        seconds = _medians(
+            {"clean": lambda Y=clean: fit(Y), "5% bad": lambda Y=spoilt: fit(Y)}, repeats
+        )
         _table(f"\nBad models in {work}", seconds)
         others, fits = np.arange(work.models) % 20 != 0, fit(spoilt)
         change = np.abs(fits.coef - fit(clean).coef)[others].max()

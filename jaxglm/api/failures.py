@@ -33,7 +33,7 @@ def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
     return packed.unpack().faults()
 
 
-def raise_first(problem: Problem, faults: Mapping[str, Any]) -> None:
+def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) -> None:
     """Raise for the first fault, if there is one, naming its argument and its first bad row."""
     for name, rule in _RULES.items():
         if name not in faults or not np.any(bad := np.asarray(faults[name])):
@@ -50,5 +50,5 @@ def raise_first(problem: Problem, faults: Mapping[str, Any]) -> None:
             else ""
         )
         raise ValueError(
-            rule.format(row=row, value=value, dtype=problem.X.dtype, family=family, advice=advice)
+            rule.format(row=row, value=value, dtype=dtype, family=family, advice=advice)
         )

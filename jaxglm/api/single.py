@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin
 from jaxglm.api.failures import FitWarning, find_faults, raise_first
+from jaxglm.api.padding import padded, trimmed
 from jaxglm.api.result import Fit
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
@@ -23,8 +24,6 @@ from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating
 from jaxglm.solvers.objective import AbstractSolver
-
-_PADDED_CELLS = 2**18  # the largest design, in elements, that is padded to share a compiled program
 
 _traced = jax.jit(differentiable_fit)
 
@@ -105,41 +104,17 @@ def fit(
         return Fit.of(_traced(cast(problem, placement)), problem)
 
     with evaluating(placement.dtype):
-        packed = cast(_padded(problem) if placement.origin == Origin.HOST else problem, placement)
+        packed = cast(padded(problem) if placement.origin == Origin.HOST else problem, placement)
         found = _attempt(packed, find_basis(packed.unpack().design, problem.matrix_free))
         status = np.asarray(found.status)
         if status == Status.INVALID:
-            raise_first(packed.unpack(), find_faults(packed))
+            raise_first(problem, placement.dtype, find_faults(packed))
         if status != Status.CONVERGED and not problem.matrix_free:
             found = _diagnose(packed)
             status = np.asarray(found.status)
     if placement.origin == Origin.HOST:
-        found = jax.tree.map(lambda leaf: np.array(leaf)[()], found)
+        found = trimmed(found, problem.X.shape[1])
     result = Fit.of(found, problem)
     if status != Status.CONVERGED:
         warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=2)
     return result
-
-
-def _padded(problem: Problem) -> Problem:
-    """A small problem with rows of weight 0 added and every row argument present.
-
-    Compiling takes a thousand times as long as a small fit, and such problems then share a program.
-    """
-    n, p = problem.X.shape
-    rows = max(128, 1 << (n - 1).bit_length())
-    if rows * p > _PADDED_CELLS:
-        return problem
-
-    def pad(value: Any, default: float = 0) -> Any:
-        padded = np.zeros((rows, *np.shape(value)[1:]))
-        padded[:n] = default if value is None else value
-        return padded
-
-    return problem._replace(
-        X=pad(problem.X),
-        y=pad(problem.y),
-        offset=pad(problem.offset),
-        weights=pad(problem.weights, 1),
-        frequency=pad(problem.frequency, 1),
-    )

@@ -5,7 +5,7 @@ lost to a slow model, since a vmapped loop runs until its last member ends.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,13 +32,17 @@ def over_models(
     )
 
 
+def _default_device() -> Any:
+    return jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+
+
 def _on_cpu(problem: Problem) -> bool:
     arrays = [
         a
         for a in (problem.X, problem.y)
         if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)
     ]
-    device = next(iter(arrays[0].devices())) if arrays else jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    device = next(iter(arrays[0].devices())) if arrays else _default_device()
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
@@ -61,37 +65,40 @@ def thread_count(problem: Problem) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def in_this_context(fn: Callable[..., PyTree], dtype: np.dtype) -> Callable[..., PyTree]:
+    """`fn` for another thread, which would otherwise lose this one's precision and device."""
+    device = _default_device()
+
+    def wrapped(*args: Any) -> PyTree:
+        with evaluating(dtype), jax.default_device(device):
+            return fn(*args)
+
+    return wrapped
+
+
 def run_chunks(
     kernel: Callable[[np.ndarray | slice], PyTree],
     models: np.ndarray,
     chunk_size: int,
     dtype: np.dtype,
     threads: int,
-    deliver: Callable[[np.ndarray, PyTree], None],
-) -> None:
-    """Call `kernel` on chunks of `models`, and `deliver` each result, as NumPy, in this thread.
+) -> Generator[tuple[np.ndarray, PyTree]]:
+    """Each chunk of the sorted `models` in turn, with what `kernel` makes of it, as NumPy.
 
     Every chunk has the same size, so that there is one program: the last repeats its models.
     """
-    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
 
-    def work(chunk: np.ndarray) -> PyTree:
+    def work(chunk: np.ndarray) -> tuple[np.ndarray, PyTree]:
         whole = len(chunk) == chunk_size and chunk[-1] - chunk[0] == chunk_size - 1
-        with evaluating(dtype), jax.default_device(device):
-            found = kernel(
-                slice(chunk[0], chunk[-1] + 1) if whole else np.resize(chunk, chunk_size)
-            )
-            return jax.tree.map(lambda leaf: np.asarray(leaf)[: len(chunk)], found)
+        found = kernel(slice(chunk[0], chunk[-1] + 1) if whole else np.resize(chunk, chunk_size))
+        return chunk, jax.tree.map(lambda leaf: np.asarray(leaf)[: len(chunk)], found)
 
     chunks = [models[first : first + chunk_size] for first in range(0, len(models), chunk_size)]
-    if not chunks:
-        return
     # The first chunk compiles, and runs here so that only one thread does.
-    deliver(chunks[0], work(chunks[0]))
+    yield from map(work, chunks[:1])
     pool = ThreadPoolExecutor(threads, "jaxglm")
     try:
-        for chunk, found in zip(chunks[1:], pool.map(work, chunks[1:]), strict=True):
-            deliver(chunk, found)
+        yield from pool.map(in_this_context(work, dtype), chunks[1:])
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -58,7 +58,7 @@ def fit_many(
         in_axes: the axis of models by argument, or None for shared, where the shapes leave it open
             or it is not the first: `{"y": 1}`, `{"family": 0}`, `{"penalty": {"factors": None}}`.
         chunk_size: how many models are fitted together. Working memory follows it.
-        progress: whether to show a progress bar; by default only in a run of over five seconds.
+        progress: whether to show a progress bar; by default only in a run of over ten seconds.
     """
     given: tuple[Any, ...] = (
         X,

@@ -5,6 +5,8 @@ their time, in the same program. The third diagnoses the rest, and compiles only
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,15 @@ from jaxglm.api.arrays import Placement
 from jaxglm.api.failures import find_faults, raise_first
 from jaxglm.api.single import find_basis
 from jaxglm.batch.axes import Batch
-from jaxglm.batch.engine import MODELS, default_chunk_size, over_models, run_chunks, thread_count
+from jaxglm.batch.engine import (
+    MODELS,
+    default_chunk_size,
+    in_this_context,
+    over_models,
+    run_chunks,
+    thread_count,
+)
+from jaxglm.models.design import Design
 from jaxglm.models.diagnosis import diagnose
 from jaxglm.models.glm import attempt
 from jaxglm.models.problem import Estimates, Problem
@@ -26,6 +36,8 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.solvers.objective import Crowd
+
+_PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
 
 
 @partial(jax.jit, static_argnums=1)
@@ -46,75 +58,103 @@ def fit_in_passes(
     batch: Batch, placement: Placement, chunk_size: int | None, progress: bool | None
 ) -> Estimates:
     """Every model's estimates, as NumPy. Raises for a fault that all the models share."""
-    problem = batch.packed.unpack()
-    shared_design = batch.shares("X", "penalty") and (
+    problem, varies = batch.packed.unpack(), batch.varies
+    first = cast(batch.take(0).unpack(), placement)
+    take = _chunk_reader(batch, first)
+    shared = batch.shares("X", "penalty") and (
         batch.shares("weights", "frequency") or not problem.matrix_free
     )
-    # What is shared is converted and sent once; the rest stays as it is until its chunk is due.
-    first = cast(batch.take(0).unpack(), placement)
-    sent = (
-        a if own else jax.device_put(b)
-        for a, b, own in zip(batch.packed.leaves, first.leaves, batch.varies, strict=True)
+    size = min(
+        int(chunk_size or default_chunk_size(problem, shared)), 1 << (batch.size - 1).bit_length()
     )
-    batch = batch._replace(packed=batch.packed.holding(sent))
-    basis = (
-        find_basis(_with_common_rows(batch, first, np.any).unpack().design, problem.matrix_free)
-        if shared_design
-        else None
-    )
-
-    def take(index: Any) -> Packed[Problem]:
-        return first.holding(
-            a.astype(b.dtype, copy=False) if own else a
-            for a, b, own in zip(batch.take(index).leaves, first.leaves, batch.varies, strict=True)
+    basis = None
+    if shared:
+        design = _with_common_rows(batch, first, np.any).unpack().design
+        basis = _shared_basis(
+            design,
+            problem.matrix_free,
+            take(slice(size)) if batch.size >= 8 * size else None,
+            varies,
         )
 
     results: list[Any] = []
 
-    def deliver(models: np.ndarray, found: PyTree) -> None:
+    def store(chunk: np.ndarray, found: PyTree) -> None:
         if not results:
+            if np.all(found[0].status == Status.INVALID):
+                _raise_if_shared(batch, first)
             results.extend(
                 jax.tree.map(lambda a: np.empty((batch.size, *a.shape[1:]), a.dtype), found)
             )
-        jax.tree.map(lambda whole, part: whole.__setitem__(models, part), tuple(results), found)
-        if np.all(found[0].status == Status.INVALID) and models[0] == 0:
-            _raise_if_shared(batch, first)
-        bar.update(
-            len(models) if last else np.count_nonzero(found[0].status != Status.NOT_CONVERGED)
-        )
+        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+            whole[chunk] = part
 
-    def run(kernel: Callable[[Any], PyTree], models: np.ndarray, size: int) -> None:
-        run_chunks(kernel, models, size, placement.dtype, threads, deliver)
+    def run(kernel: Callable[[Any], PyTree], models: np.ndarray, size: int, final: bool) -> None:
+        with closing(
+            run_chunks(kernel, models, size, placement.dtype, thread_count(problem))
+        ) as chunks:
+            for chunk, found in chunks:
+                store(chunk, found)
+                bar.update(
+                    len(chunk) if final else int(np.sum(found[0].status != Status.NOT_CONVERGED))
+                )
 
-    threads, last = thread_count(problem), False
-    enough = 1 << (batch.size - 1).bit_length()
-    size = min(chunk_size or default_chunk_size(problem, shared_design), enough)
+    # Without a p × p matrix there is no diagnosis, and so only one pass.
+    single = problem.matrix_free
     with tqdm(
-        total=batch.size, unit="fit", disable=progress is False, delay=0 if progress else 5
+        total=batch.size, unit="fit", disable=progress is False, delay=0 if progress else _PATIENCE
     ) as bar:
         run(
-            lambda index: _attempt(
-                take(index), batch.varies, basis, np.bool_(not problem.matrix_free)
-            ),
+            lambda index: _attempt(take(index), varies, basis, np.bool_(not single)),
             np.arange(batch.size),
             size,
+            single,
         )
         found, promising = results
-        run(
-            lambda index: _attempt(take(index), batch.varies, basis, np.False_),
-            np.flatnonzero(promising),
-            size,
-        )
-        unproved, last = np.flatnonzero(found.status == Status.NOT_CONVERGED), True
-        if problem.matrix_free:
-            bar.update(len(unproved))
-        else:
+        if not single:
             run(
-                lambda index: _diagnose(take(index), batch.varies),
-                unproved,
-                min(size, max(default_chunk_size(problem, False) // 4, 1)),
+                lambda index: _attempt(take(index), varies, basis, np.False_),
+                np.flatnonzero(promising),
+                size,
+                False,
+            )
+            size = min(size, max(default_chunk_size(problem, False) // 2, 1))
+            run(
+                lambda index: _diagnose(take(index), varies),
+                np.flatnonzero(found.status == Status.NOT_CONVERGED),
+                size,
+                True,
             )
     return found
+
+
+def _chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packed[Problem]]:
+    """What is shared is converted and sent once; the rest stays as it is until its chunk is due."""
+    leaves = [
+        (whole, one.dtype) if own else (jax.device_put(one), None)
+        for whole, one, own in zip(batch.packed.leaves, first.leaves, batch.varies, strict=True)
+    ]
+
+    def take(index: Any) -> Packed[Problem]:
+        with np.errstate(over="ignore"):
+            return first.holding(
+                [a if dtype is None else a[index].astype(dtype, copy=False) for a, dtype in leaves]
+            )
+
+    return take
+
+
+def _shared_basis(
+    design: Design, matrix_free: bool, chunk: Packed[Problem] | None, varies: tuple[bool, ...]
+) -> Basis:
+    """The basis. Given a chunk, its program compiles meanwhile, which shortens a first call."""
+    if chunk is None:
+        return find_basis(design, matrix_free)
+    like = find_basis.eval_shape(design, matrix_free)
+    with ThreadPoolExecutor(1) as pool:
+        basis = pool.submit(in_this_context(find_basis, design.X.dtype), design, matrix_free)
+        _attempt.lower(chunk, varies, like, np.True_).compile()
+        return basis.result()
 
 
 def _with_common_rows(
@@ -137,4 +177,4 @@ def _raise_if_shared(batch: Batch, first: Packed[Problem]) -> None:
         for name, bad in find_faults(common).items()
         if batch.shares(*needs.get(name, (name,)))
     }
-    raise_first(common.unpack(), faults)
+    raise_first(common.unpack(), common.unpack().X.dtype, faults)

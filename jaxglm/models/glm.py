@@ -41,30 +41,34 @@ def attempt(
     basis: Basis | None = None,
     *,
     crowd: Crowd | None = None,
-    refine: bool = False,
+    hasty: bool = True,
 ) -> Attempt:
-    """Fit a model, in a basis that a batch shares or else in its own."""
-    model = Model.of(problem)
+    """Fit a model, in a basis that a batch shares or else in its own.
+
+    A `hasty` attempt takes short cuts that now and then leave an optimum unproved, so it is for
+    callers that can follow it with `diagnose`.
+    """
+    model, hasty = Model.of(problem), hasty and not problem.matrix_free
     basis = problem.design.basis(problem.matrix_free) if basis is None else basis
-    # An optimum that coarse steps leave short is not proved, which only a second pass can mend.
-    # Least squares is solved in one exact step, and gains nothing.
-    coarse = not refine and problem.y.dtype == jnp.float64 and problem.solver.takes_coarse_steps
+    # Least squares is solved in one exact step, and gains nothing from coarse ones.
+    coarse = hasty and problem.y.dtype == jnp.float64 and problem.solver.takes_coarse_steps
     coarse = coarse and model.geometry.unconstrained and not isinstance(problem.link, Identity)
     objective = model.objective(basis, coarse)
-    start = jnp.where(model.valid, starting_point(model, objective), jnp.nan)
+    start = jnp.where(model.valid, starting_point(model, objective, hasty), jnp.nan)
     solution = problem.solver.minimise(objective, start, crowd)
-    found = measure(model, objective, solution.x, refine=refine)
+    found = measure(model, objective, solution.x, refine=not hasty)
     proved = found.accurate & found.interior
     outcome = _outcome(basis, solution.converged & proved, solution.iterations)
-    result = estimates(model, objective, apply(basis.T, solution.x), found, outcome)
-    return Attempt(result, solution.interrupted & found.interior, solution.x, basis)
+    x = jnp.where(outcome.regular, solution.x - found.step, solution.x) if coarse else solution.x
+    result = estimates(model, objective, apply(basis.T, x), found, outcome)
+    return Attempt(result, solution.interrupted & found.interior, x, basis)
 
 
 def differentiable_fit(packed: Packed[Problem]) -> Estimates:
     """`attempt`, for use under any JAX transform."""
 
     def solve(packed: Packed[Problem]) -> Solved:
-        result, _, x, basis = attempt(packed.unpack(), refine=True)
+        result, _, x, basis = attempt(packed.unpack(), hasty=False)
         return Solved(
             x, basis._replace(Qt=None, null=None), result.status == Status.CONVERGED, result
         )

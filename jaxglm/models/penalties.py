@@ -35,8 +35,7 @@ class Ridge(eqx.Module):
     ) -> Float[Array, "p p"] | Float[Array, " p"]:
         """The penalty's Hessian, or its diagonal if it has nothing else."""
         if self.factors is None:
-            ones = jnp.all((X == 1) | ~used[:, None], axis=0)
-            return self.strength * (~ones | (jnp.cumsum(ones) > 1)).astype(X.dtype)
+            return self.strength * default_factors(X, used).astype(X.dtype)
         return self.strength * (self.factors + self.factors.T) / 2
 
     def valid_parameters(self) -> Bool[Array, ""]:
@@ -51,6 +50,12 @@ class Ridge(eqx.Module):
         return valid & jnp.all(
             jnp.abs(dot(R.T, R) - P) <= 10 * epsilon(P) ** 0.4 * sizes * sizes[:, None]
         )
+
+
+def default_factors(X: Any, used: Any) -> Any:
+    """Whether each column is penalised: all but the first that is 1 in every row in use."""
+    ones = ((X == 1) | ~used[:, None]).all(axis=0)
+    return ~ones | (ones.cumsum() > 1)
 
 
 def root(P: Float[Array, "p p"] | Float[Array, " p"]) -> Float[Array, "p p"]:

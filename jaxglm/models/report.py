@@ -27,6 +27,8 @@ class Measures(NamedTuple):
     pearson: Scalar
     inverse: Float[Array, "p p"] | None
     """The inverse of the expected information, in the objective's basis."""
+    step: Coefficients
+    """Minus the scoring step that is left to take."""
     accurate: Bool[Array, ""]
     interior: Bool[Array, ""]
     """Whether it is proved that a finite optimum exists, away from any edge."""
@@ -79,7 +81,9 @@ def measure(
     accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
     if not model.geometry.unconstrained:
         accurate &= jnp.isfinite(jnp.sum(loss))
-    return Measures(deviance, pearson, inverse, accurate & (deviance < largest(x) ** 0.9), interior)
+    return Measures(
+        deviance, pearson, inverse, step, accurate & (deviance < largest(x) ** 0.9), interior
+    )
 
 
 class Outcome(NamedTuple):

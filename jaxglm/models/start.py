@@ -14,17 +14,20 @@ from jaxglm.solvers.objective import Coefficients, Objective
 _FAR = 8.0  # in units of η: how far a start may be from the data before others are tried
 
 
-def starting_point(model: Model, objective: Objective) -> Coefficients:
+def starting_point(model: Model, objective: Objective, hasty: bool = False) -> Coefficients:
     """One scoring step from means near the data, as in R, unless something else is better.
 
     That step can overshoot at a far point or leave the domain. It then competes with the nearest
     thing to a constant mean, as it always does with the user's hint. Each allows for the offset.
+    A `hasty` caller, who has a second pass for whatever fails, is spared that where it is rare.
     """
     geometry, basis = model.geometry, objective.basis
     eta = geometry.starting_predictors(model.y, objective.steering.dtype)
     _, score, w = model.terms_at(eta, True)
     solve = objective.rough_solver(w)
     scored = solve(project(objective.steering, (w * (eta - model.offset) - score).astype(w.dtype)))
+    if hasty and geometry.unconstrained and model.problem.start is None:
+        return scored
     hints = []
     if (hint := model.problem.start) is not None and objective.matrix_free:
         hints.append(jnp.where(basis.aliased, 0, hint / basis.T))

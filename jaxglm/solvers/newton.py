@@ -154,10 +154,10 @@ class _SecondOrder(AbstractSolver):
         """Whether the loss has stopped falling, and whether the stopping rule is met."""
         eps, unit = epsilon(trial.x), objective.unit
         double = eps < 1e-10
-        # A step that converges quadratically leaves an error of its own square.
-        default = jnp.where(
-            exact & objective.uniform, 1e-11 if double else 1e-7, 1e-20 if double else 1e-11
-        )
+        # A step that converges quadratically leaves an error of its own square. Coarse steps are
+        # followed by an exact one, when the optimum is checked.
+        quadratic = 1e-10 if objective.coarse is not None else 1e-12 if double else 1e-7
+        default = jnp.where(exact & objective.uniform, quadratic, 1e-20 if double else 1e-11)
         tol = default if self.tol is None or self.stop != "decrement" else self.tol
         reach = objective.reach(trial.step)
         flat = trial.decrement <= trial.mass * (tol * unit**2 + (4 * eps * size) ** 2)
@@ -229,7 +229,7 @@ class Newton(_SecondOrder):
         return self.tol is None and self.stop == "decrement"
 
     def accepts(self, objective: Objective, step: Coefficients, change: Scalar) -> Flag | bool:
-        return objective.coarse is None or change <= (3e-10 * objective.unit) ** 2
+        return objective.coarse is None or change <= (1e-9 * objective.unit) ** 2
 
 
 class IRLS(_SecondOrder):

@@ -1,0 +1,152 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from support import FAMILIES, FromAlone, OwnBernoulli, OwnGamma, OwnPoisson, ZeroTruncated
+
+import jaxglm as jg
+from jaxglm.links import LINKS
+from jaxglm.models.model import row_terms
+
+every_family = pytest.mark.parametrize("known", FAMILIES.values(), ids=FAMILIES)
+
+
+def compiled(fn, *args):
+    """Run as one program: operation by operation, the generic derivation is slow."""
+    with jax.enable_x64(True):
+        return jax.device_get(jax.jit(fn)(*args))
+
+
+@every_family
+def test_moments_and_density_match_scipy(known):
+    family, means = known.family, np.array(known.means)
+    y, phi = np.array(known.responses)[:, None], 0.7 if family.has_dispersion else 1.0
+
+    def derived(family, means):
+        theta = family.natural(means)
+        return (
+            family.mean(theta),
+            family.covariance(theta),
+            family.variance(means),
+            family.log_prob(y, theta, phi),
+        )
+
+    mean, covariance, variance, log_prob = compiled(derived, family, means)
+    law = known.law and known.law(means, 1.0)
+    want = law.var() if law else means**family.power
+    np.testing.assert_allclose(mean, means, rtol=1e-10)
+    np.testing.assert_allclose([covariance, variance], [want, want], rtol=1e-9)
+    if isinstance(family, jg.Tweedie):
+        assert np.isnan(log_prob).all()
+    else:
+        law = known.law(means, phi)
+        np.testing.assert_allclose(
+            log_prob, law.logpmf(y) if hasattr(law, "logpmf") else law.logpdf(y), rtol=1e-8
+        )
+
+
+@every_family
+def test_closed_forms_match_the_derivation_from_A(known):
+    y, means = (a.ravel() for a in np.meshgrid(known.responses, known.means))
+    link = LINKS["identity"]
+
+    def forms(family, y, mean):
+        loss, score, curvature = row_terms(family, link, y, mean, False)
+        change = loss - family.row_loss(jnp.asarray(known.means[-2]), link)(y)
+        return (
+            family.natural(mean),
+            family.row_conjugate(y),
+            family.row_deviance(y, mean, link),
+            change,
+            score,
+            curvature,
+        )
+
+    both = jax.vmap(
+        lambda y, mean: (forms(known.family, y, mean), forms(FromAlone(known.family), y, mean))
+    )
+    for closed, generic in zip(*compiled(both, y, means), strict=True):
+        np.testing.assert_allclose(
+            closed, generic, rtol=1e-7, atol=1e-9 + 1e-15 / np.maximum(means**2, 1e-12)
+        )
+
+
+def test_binomial_density_takes_trials_as_a_dispersion():
+    got = jg.Binomial().log_prob(np.arange(8) / 7, 0.3, dispersion=1 / 7)
+    np.testing.assert_allclose(
+        got, stats.binom.logpmf(np.arange(8), 7, 1 / (1 + np.exp(-0.3))), rtol=1e-12
+    )
+
+
+class Shifted(jg.Family):
+    """A Gamma whose θ must be below −50."""
+
+    def log_partition(self, theta):
+        return -jnp.log(-50 - theta)
+
+
+class Narrow(jg.Family):
+    """θ lies in (3.05, 3.15), which only `initial` reveals."""
+
+    def log_partition(self, theta):
+        return -jnp.log(0.05**2 - (theta - 3.1) ** 2)
+
+    def initial(self, y):
+        return 3.1
+
+
+@pytest.mark.parametrize(
+    ("family", "means", "rtol"),
+    [
+        (OwnPoisson(), 10.0 ** np.arange(-100, 101, 12.5), 1e-12),
+        (OwnGamma(), 10.0 ** np.arange(-60, 61, 7.5), 1e-12),
+        (OwnBernoulli(), [1e-12, 0.01, 0.5, 0.99, 1 - 1e-9], 1e-12),
+        (ZeroTruncated(), [1 + 1e-8, 1.5, 20, 300], 1e-12),
+        (Shifted(), [1e-5, 1, 1e4], 1e-9),
+        (Narrow(), [-1e4, -3, 0.5, 200], 1e-9),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_natural_inverts_the_mean(family, means, rtol):
+    got = compiled(lambda means: family.mean(family.natural(means)), np.array(means))
+    np.testing.assert_allclose(got, means, rtol=rtol)
+
+
+@pytest.mark.parametrize(
+    ("family", "valid", "invalid"),
+    [
+        (OwnPoisson(), [0, 0.5, 3e9], [-1e-9, np.nan, np.inf]),
+        (OwnGamma(), [1e-12, 1e12], [0, -1]),
+        (OwnBernoulli(), [0, 0.3, 1], [-0.01, 1.01]),
+        (ZeroTruncated(), [1, 2, 90], [0, 0.99]),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_the_range_of_y_follows_from_A(family, valid, invalid):
+    got = compiled(jax.vmap(family.row_valid), np.array(valid + invalid, float))
+    assert got.tolist() == [True] * len(valid) + [False] * len(invalid)
+
+
+def test_the_ends_of_the_range():
+    theta, variance = compiled(
+        lambda m: (OwnBernoulli().natural(m), OwnBernoulli().variance(m)), np.array([-1.0, 0, 1, 2])
+    )
+    np.testing.assert_array_equal(theta, [np.nan, -np.inf, np.inf, np.nan])
+    np.testing.assert_array_equal(variance, [np.nan, 0, 0, np.nan])
+
+
+def test_host_values_stay_in_float64():
+    mean = jg.Poisson().mean([1, 2])
+    assert isinstance(mean, np.ndarray)
+    np.testing.assert_allclose(mean, np.exp([1, 2]), rtol=1e-15)
+    assert jg.Poisson().mean(jnp.ones(2)).dtype == jnp.float32
+    assert jg.Poisson().log_prob(-1, 0.0) == -np.inf
+
+
+def test_a_built_in_family_cannot_be_given_another_A():
+    with pytest.raises(TypeError, match="closed forms"):
+
+        class Changed(jg.Poisson):
+            def log_partition(self, theta):
+                return 2 * jnp.exp(theta)
