@@ -1,5 +1,6 @@
 """Generalized linear models in JAX: thousands at once, from a log-partition function alone."""
 
+from jaxglm import nn
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit
@@ -34,4 +35,5 @@ __all__ = [
     "Tweedie",
     "fit",
     "fit_many",
+    "nn",
 ]

@@ -51,24 +51,27 @@ def test_closed_forms_match_the_derivation_from_A(known):
     y, means = (a.ravel() for a in np.meshgrid(known.responses, known.means))
     link = LINKS["identity"]
 
-    def forms(family, y, mean):
-        loss, score, curvature = row_terms(family, link, y, mean, False)
-        change = loss - family.row_loss(jnp.asarray(known.means[-2]), link)(y)
+    def answers(family, y, mean):
+        forms = family.forms(y.dtype)
+        loss, score, curvature = row_terms(family, forms, link, y, mean, False)
+        change = loss - forms.row_loss(jnp.asarray(known.means[-2]), link)(y)
         return (
-            family.natural(mean),
-            family.row_conjugate(y),
-            family.row_deviance(y, mean, link),
+            forms.row_natural(mean),
+            forms.row_conjugate(y),
+            forms.row_deviance(y, mean, link),
             change,
             score,
             curvature,
         )
 
     both = jax.vmap(
-        lambda y, mean: (forms(known.family, y, mean), forms(FromAlone(known.family), y, mean))
+        lambda y, mean: (answers(known.family, y, mean), answers(FromAlone(known.family), y, mean))
     )
     for closed, generic in zip(*compiled(both, y, means), strict=True):
-        np.testing.assert_allclose(
-            closed, generic, rtol=1e-7, atol=1e-9 + 1e-15 / np.maximum(means**2, 1e-12)
+        # At y = 0 a curvature is the difference of terms that grow as the mean falls.
+        assert np.all(
+            np.abs(closed - generic)
+            <= 1e-7 * np.abs(closed) + 1e-9 + 1e-14 / np.abs(means).clip(1e-6)
         )
 
 
@@ -124,7 +127,9 @@ def test_natural_inverts_the_mean(family, means, rtol):
     ids=lambda value: type(value).__name__,
 )
 def test_the_range_of_y_follows_from_A(family, valid, invalid):
-    got = compiled(jax.vmap(family.row_valid), np.array(valid + invalid, float))
+    got = compiled(
+        jax.vmap(lambda y: family.forms(y.dtype).row_valid(y)), np.array(valid + invalid, float)
+    )
     assert got.tolist() == [True] * len(valid) + [False] * len(invalid)
 
 

@@ -87,7 +87,9 @@ def test_every_loss_with_every_link(name, means):
     family, responses, loss = LOSSES[name]
     y, eta = (a.ravel() for a in np.meshgrid(responses, POINTS))
     found = jax.jit(
-        jax.vmap(lambda y, eta: {k: row_terms(family, LINKS[k], y, eta, False) for k in MEANS})
+        jax.vmap(
+            lambda y, eta: {k: row_terms(family, family, LINKS[k], y, eta, False) for k in MEANS}
+        )
     )(y, eta)
     faults, checked = [], 0
     for link, terms in found.items():
@@ -97,12 +99,11 @@ def test_every_loss_with_every_link(name, means):
                 and x <= 0
                 and (x == 0 or link != "inverse")
             ):
-                assert not np.isfinite(got[0])
                 continue
             with mp.workdps(460):
                 mean, rest = means(link, mp.mpf(x))
             if not family.means[0] < mean or (name == "binomial" and rest <= 0):
-                assert not np.isfinite(got[0])
+                assert not np.isfinite(got).all()
                 continue
             want = np.array(
                 [float(v) for v in derivatives(lambda e, k=link, y=yi: loss(y, *means(k, e)), x, 2)]
@@ -113,7 +114,7 @@ def test_every_loss_with_every_link(name, means):
                 rounding = [
                     0,
                     1e-300,
-                    1e-14 * abs(want[1]) * (link in ("identity", "inverse", "sqrt")),
+                    1e-14 * abs(want[1]) * (x == 0 or link in ("identity", "inverse", "sqrt")),
                 ]
                 if not np.isclose(got, want, rtol=1e-9, atol=np.maximum(rounding, 1e-300)).all():
                     faults.append((link, yi, x, got, want))

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxglm.api.arrays import Placement, as_numbers
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.forms import mean_at
 from jaxglm.links import LINKS, AbstractLink, NamedLink, NaturalLink
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Problem
@@ -24,11 +25,7 @@ _DEFAULT_SOLVER = Newton()
 def resolve(given: Problem) -> Problem:
     """Fill in the defaults, and turn each array into numbers. `given` may hold anything."""
     family: Any = given.family
-    if not isinstance(family, Family):
-        advice = (
-            f"Call it: {family.__name__}(...)." if isinstance(family, type) else f"Got {family!r}."
-        )
-        raise TypeError(f"family must be a jaxglm.Family, such as jaxglm.Poisson(). {advice}")
+    link = resolve_link(family, given.link)
     for name, kind, example in (
         ("penalty", Ridge, "Ridge(0.1)"),
         ("solver", AbstractSolver, "IRLS()"),
@@ -51,13 +48,18 @@ def resolve(given: Problem) -> Problem:
         for name in ARRAYS
         if (value := getattr(given, name)) is not None or name in ("X", "y")
     }
-    link = _link(family, given.link)
     return given._replace(
         **arrays, dispersion=dispersion, link=link, solver=given.solver or _DEFAULT_SOLVER
     )
 
 
-def _link(family: Family, link: Any) -> AbstractLink:
+def resolve_link(family: Any, link: Any) -> AbstractLink:
+    """The link that a name, an object or None stands for."""
+    if not isinstance(family, Family):
+        advice = (
+            f"Call it: {family.__name__}(...)." if isinstance(family, type) else f"Got {family!r}."
+        )
+        raise TypeError(f"family must be a jaxglm.Family, such as jaxglm.Poisson(). {advice}")
     link = family.default_link if link is None else link
     if isinstance(link, str) and link in LINKS:
         link = LINKS[link]
@@ -111,13 +113,13 @@ def closed_over(one: Problem) -> list[Any]:
         family, link = parts.unpack()
         for name, value in (
             ("family's log_partition", lambda: family.log_partition(x)),
-            ("link", lambda: family.row_mean(x, link)),
+            ("link", lambda: mean_at(family, x, link)),
         ):
             if (shape := jnp.shape(value())) != ():
                 raise ValueError(
                     f"{name} must map one number to one number; it gave shape {shape}."
                 )
-        return family.row_mean(x, link), family.log_partition(x), family.log_base_measure(x, x)
+        return mean_at(family, x, link), family.log_partition(x), family.log_base_measure(x, x)
 
     traced = jax.make_jaxpr(probe)(Packed.of((one.family, one.link)), 1.0)
     return [const for const in traced.consts if isinstance(const, jax.core.Tracer)]

@@ -30,7 +30,8 @@ _RULES = {
 @jax.jit
 def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
     """`Problem.faults`, compiled."""
-    return packed.unpack().faults()
+    problem = packed.unpack()
+    return problem.faults(problem.family.forms(problem.y.dtype))
 
 
 def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) -> None:

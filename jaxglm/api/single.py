@@ -118,3 +118,10 @@ def fit(
     if status != Status.CONVERGED:
         warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=2)
     return result
+
+
+def fit_as_traced(X: Any, y: Any, family: Family, **options: Any) -> Fit:
+    """`fit` as it behaves under a transform, even on concrete data: it never raises for a value."""
+    given: dict[str, Any] = dict.fromkeys(Problem._fields) | {"cov": "expected"} | options
+    problem = resolve(Problem(**given | {"X": X, "y": y, "family": family}))
+    return Fit.of(_traced(cast(problem, place(problem, problem, None))), problem)

@@ -14,7 +14,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
-from jaxglm.families.base import Family, MeanRange, Scalar
+from jaxglm.families.base import Family
+from jaxglm.families.forms import Forms, MeanRange, Scalar, mean_at, natural_loss
 from jaxglm.links import LINKS, AbstractLink, Link, MeanLink, NaturalLink
 
 
@@ -32,6 +33,9 @@ class ClosedFormFamily(Family):
                 f"{cls.__name__} changes the log_partition of a built-in family, whose closed "
                 "forms would no longer match it. Subclass jaxglm.Family instead."
             )
+
+    def forms(self, dtype: DTypeLike) -> Forms:
+        return self
 
     @abc.abstractmethod
     def row_natural(self, mean: Scalar) -> Scalar: ...
@@ -55,11 +59,13 @@ class ClosedFormFamily(Family):
             return eta, link
         assert isinstance(link, NaturalLink)
         named = LINKS.get(self.canonical_link or "")
-        return link.natural(eta), named if isinstance(named, MeanLink) else Link(self._checked_mean)
+        return link.natural(eta), named if isinstance(named, MeanLink) else Link(
+            lambda theta: mean_at(self, theta, NaturalLink())
+        )
 
     def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
         if isinstance(link, NaturalLink) and self.canonical_link is None:
-            return Family.row_loss(self, eta, link)
+            return natural_loss(self, link.natural(eta))
         return lambda y: self._loss(y, *self._through_mean(eta, link))
 
     def row_deviance(self, y: Scalar, eta: Scalar, link: AbstractLink) -> Scalar:
@@ -68,7 +74,7 @@ class ClosedFormFamily(Family):
     def row_valid(self, y: Scalar) -> Bool[Array, ""]:
         return jnp.isfinite(y) & (y >= self.means[0]) & (y <= self.means[1]) & self.in_support(y)
 
-    def mean_range(self, dtype: DTypeLike) -> MeanRange:
+    def mean_range(self) -> MeanRange:
         return MeanRange(*self.means)
 
     def log_base_measure(self, y: Scalar, dispersion: Scalar) -> Scalar:

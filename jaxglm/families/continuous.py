@@ -6,8 +6,8 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 
-from jaxglm.families.base import Flag, Scalar
 from jaxglm.families.closed_form import ClosedFormFamily, parameter
+from jaxglm.families.forms import Flag, Scalar
 from jaxglm.links import MeanLink
 from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_poisson_peak
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxglm.families.base import Flag, Scalar
 from jaxglm.families.closed_form import ClosedFormFamily, parameter
+from jaxglm.families.forms import Flag, Scalar
 from jaxglm.links import MeanLink
 from jaxglm.numerics.special import log1p_remainder, log_poisson_peak, softpluses, xlogx
 

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.families.base import Family, Scalar
+from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.forms import Forms, Scalar
 
 Rows = Float[Array, " n"]
 
@@ -19,6 +20,7 @@ def _dispersion_is_free(family: Family, y: Scalar) -> Bool[Array, ""] | bool:
 
 def log_likelihood(
     family: Family,
+    forms: Forms,
     y: Rows,
     prior: Rows,
     frequency: Rows,
@@ -30,6 +32,8 @@ def log_likelihood(
     An estimated φ is taken as deviance / n. A family whose φ is fixed at 1 has only a
     quasi-likelihood at any other, so the result is then NaN.
     """
+    if type(family).log_base_measure is Family.log_base_measure:
+        return jnp.full_like(deviance, jnp.nan), jnp.array(False)
     power, precision = (
         (frequency, prior) if family.weights_are_precisions else (prior * frequency, 1.0)
     )
@@ -40,9 +44,9 @@ def log_likelihood(
     exists, exact = free | ((given == 1) & (not estimated)), given == 0
     phi = jnp.ones_like(deviance) if free is False else jnp.where(free & ~exact, given, 1)
     if family.weights_are_precisions:
-        peaks = jax.vmap(family.row_log_peak)(y, phi / precision)
+        peaks = jax.vmap(forms.row_log_peak)(y, phi / precision)
     else:
-        peaks = jax.vmap(family.row_log_peak, (0, None))(y, phi)
+        peaks = jax.vmap(forms.row_log_peak, (0, None))(y, phi)
     # NaN is put in last, where it cannot spoil the derivatives of anything else.
     known = jnp.sum(power * jnp.where(jnp.isfinite(peaks), peaks, 0)) - deviance / (2 * phi)
     unknown = jax.lax.stop_gradient(jnp.sum(jnp.where(used, peaks, 0)))

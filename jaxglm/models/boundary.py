@@ -23,7 +23,9 @@ class Path(NamedTuple):
     height: Scalar
     """The barrier's relative height at x."""
     closing: Bool[Array, ""]
-    """Whether some row's distance from an edge fell with the height, as it does at a boundary."""
+    """Whether some row's distance from an edge fell with the height, as it does at a boundary.
+
+    It is judged at the last height whose effect is well above rounding."""
     iterations: Int[Array, ""]
     done: Bool[Array, ""]
 
@@ -58,6 +60,7 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients, max_
 
         found = Newton(max_iter).minimise(replace(objective, rows=rows), path.x)
         closing = jnp.any(room(found.x) < room(path.x) / 3)
+        closing = jnp.where(height > epsilon(start) ** 0.65, closing, path.closing)
         good = found.converged & jnp.all(room(found.x) > 0)
         new = Path(
             found.x,

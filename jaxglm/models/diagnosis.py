@@ -31,18 +31,20 @@ def diagnose(problem: Problem) -> Estimates:
     rest = model.without(separated)
     objective = rest.objective(basis)
     x = starting_point(rest, objective)
-    if geometry.unconstrained:
-        x, iterations, converged, _ = problem.solver.minimise(objective, x)
-        on_boundary = jnp.array(False)
-    else:
-        path = follow_barrier(rest, objective, x, problem.solver.max_iter)
-        on_boundary = path.on_boundary
-        x, iterations, converged, _ = problem.solver.minimise(
-            objective, jnp.where(on_boundary, jnp.nan, path.x)
-        )
-        x, iterations = jnp.where(on_boundary, path.x, x), iterations + path.iterations
+    path = (
+        None
+        if geometry.unconstrained
+        else follow_barrier(rest, objective, x, problem.solver.max_iter)
+    )
+    x, iterations, converged, _ = problem.solver.minimise(objective, x if path is None else path.x)
     found = measure(rest, objective, x, refine=True, doubt=False)
-    regular = converged & found.accurate & found.interior
+    regular, on_boundary = converged & found.accurate & found.interior, jnp.array(False)
+    if path is not None:
+        on_boundary = path.on_boundary & ~regular
+        x = jnp.where(on_boundary, path.x, x)
+        iterations = jnp.where(
+            on_boundary, path.iterations, iterations + converged * path.iterations
+        )
 
     # Go along the separating direction until every separated row's mean is as good as its limit.
     assert basis.null is not None
@@ -56,10 +58,10 @@ def diagnose(problem: Problem) -> Estimates:
     beyond = (model.y < geometry.low.mean - geometry.low.slack) | (
         model.y > geometry.high.mean + geometry.high.slack
     )
-    left = model.without(~(separated & beyond))
-    eta = jnp.where(left.used, limit, geometry.typical_predictor)
+    left = model.without(separated & ~beyond)
+    eta = jnp.where(separated & beyond, limit, left.predictors(objective.linear(x)))
     deviance, pearson = residual_sums(left, eta, *left.terms_at(eta, True)[1:])
-    found = found._replace(deviance=found.deviance + deviance, pearson=found.pearson + pearson)
+    found = found._replace(deviance=deviance, pearson=pearson)
 
     status = jnp.select(
         [jnp.any(separated) & (regular | on_boundary), on_boundary, regular],

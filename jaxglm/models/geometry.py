@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.families.base import Family, Scalar, slope
+from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.forms import Derived, Forms, Scalar, mean_at, slope
 from jaxglm.links import AbstractLink, MeanLink, NamedLink, NaturalLink
 from jaxglm.numerics.monotone import Monotone, last_inside
 from jaxglm.numerics.special import epsilon
@@ -45,10 +46,10 @@ class Geometry:
     """The change in η that would carry the typical mean to its nearer edge, to first order."""
 
     @staticmethod
-    def of(family: Family, link: AbstractLink, y: Rows, weight: Rows) -> "Geometry":
+    def of(family: Family, forms: Forms, link: AbstractLink, y: Rows, weight: Rows) -> "Geometry":
         """`y` may hold any finite value where `weight` is 0."""
         y, weight = jax.lax.stop_gradient((y, weight))
-        low, high, predictor = _edges(family, link, y.dtype)
+        low, high, predictor = _edges(family, forms, link, y.dtype)
         total = jnp.sum(weight)
         average = jnp.sum(weight * y) / total
         positive = isinstance(family, ClosedFormFamily) and family.means[0] == 0
@@ -64,7 +65,7 @@ class Geometry:
         eta = predictor(typical)
         room = jnp.minimum(typical - low.mean, high.mean - typical)
         unit = jnp.where(jnp.isfinite(room), room, size) / jnp.abs(
-            slope(lambda e: family.row_mean(e, link))(eta)
+            slope(lambda e: mean_at(family, e, link))(eta)
         )
         typical, eta, unit = jax.lax.stop_gradient((typical, eta, unit.astype(y.dtype)))
         return Geometry(family, link, low, high, predictor, typical, eta, unit)
@@ -117,7 +118,7 @@ class Geometry:
         """The least and the greatest feasible η."""
 
         def inside(eta: Scalar) -> Bool[Array, ""]:
-            mean = self.family.row_mean(eta, self.link)
+            mean = mean_at(self.family, eta, self.link)
             allowed = self.link.allows(eta) if isinstance(self.link, MeanLink) else True
             return (
                 allowed
@@ -137,15 +138,15 @@ class Geometry:
 
 
 def _edges(
-    family: Family, link: AbstractLink, dtype: DTypeLike
+    family: Family, forms: Forms, link: AbstractLink, dtype: DTypeLike
 ) -> tuple[Edge, Edge, Callable[[Scalar], Scalar]]:
-    means = jax.lax.stop_gradient([jnp.asarray(value, dtype) for value in family.mean_range(dtype)])
+    means = jax.lax.stop_gradient([jnp.asarray(value, dtype) for value in forms.mean_range()])
     if isinstance(link, NamedLink):
         predictor, table = link.predictor, None
+    elif isinstance(forms, Derived) and isinstance(link, NaturalLink) and link.fn is None:
+        predictor, table = forms.table.solve, forms.table
     else:
-        canonical = isinstance(link, NaturalLink) and link.fn is None
-        hint = family.initial(jnp.ones((), dtype)) if canonical else None
-        table = Monotone(lambda eta: family.row_mean(eta, link), dtype, (means[0], means[1]), hint)
+        table = Monotone(lambda eta: mean_at(family, eta, link), dtype, (means[0], means[1]))
         predictor = table.solve
 
     def edge(upper: bool) -> Edge:
@@ -154,7 +155,7 @@ def _edges(
             assert isinstance(link, NamedLink)
             limit, error = jnp.asarray(link.means[upper], dtype), 0
         else:
-            limit, error, *_ = table.limit(upper)
+            limit, error, *_ = table.limits[upper]
         reaches = (limit - mean if upper else mean - limit) <= slack + error
         mean, slack = (
             jnp.where(reaches, limit, mean),

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.families.base import Family, Scalar
+from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.forms import Forms, Scalar, mean_at
 from jaxglm.links import LINKS, AbstractLink, MeanLink, NaturalLink
 from jaxglm.models.geometry import Geometry, Rows
 from jaxglm.models.problem import Problem
@@ -28,14 +29,19 @@ def is_canonical(family: Family, link: AbstractLink) -> bool:
 
 
 def row_terms(
-    family: Family, link: AbstractLink, y: Scalar, eta: Scalar, expected: Bool[Array, ""] | bool
+    family: Family,
+    forms: Forms,
+    link: AbstractLink,
+    y: Scalar,
+    eta: Scalar,
+    expected: Bool[Array, ""] | bool,
 ) -> RowTerms:
     """One row's loss and its derivatives. The expected curvature is the observed one at y = μ."""
     observed = expected is False or is_canonical(family, link)
-    other = y if observed else jnp.where(expected, family.row_mean(eta, link), y).astype(y.dtype)
+    other = y if observed else jnp.where(expected, mean_at(family, eta, link), y).astype(y.dtype)
 
     def losses(eta: Scalar) -> tuple[Scalar, Scalar]:
-        loss = family.row_loss(eta, link)
+        loss = forms.row_loss(eta, link)
         value = loss(y).astype(y.dtype)
         return value, value if observed else loss(other).astype(y.dtype)
 
@@ -53,6 +59,7 @@ class Model:
     """A `Problem` whose removed rows hold harmless values, so that no NaN reaches a derivative."""
 
     problem: Problem
+    forms: Forms
     geometry: Geometry
     valid: Bool[Array, ""]
     used: Bool[Array, " n"]
@@ -69,20 +76,23 @@ class Model:
 
     @staticmethod
     def of(problem: Problem) -> "Model":
+        forms = problem.family.forms(problem.y.dtype)
         used = problem.design.used_rows()
-        valid = ~functools.reduce(operator.or_, map(jnp.any, problem.faults().values()))
+        valid = ~functools.reduce(operator.or_, map(jnp.any, problem.faults(forms).values()))
         ones = jnp.ones_like(problem.y)
         prior = ones if problem.weights is None else jnp.where(used, problem.weights, 1)
         frequency = jnp.where(used, ones if problem.frequency is None else problem.frequency, 0)
         offset = 0.0 if problem.offset is None else jnp.where(used, problem.offset, 0)
         geometry = Geometry.of(
-            problem.family, problem.link, jnp.where(used, problem.y, 0), prior * frequency
+            problem.family, forms, problem.link, jnp.where(used, problem.y, 0), prior * frequency
         )
         y = jnp.where(used, problem.y, geometry.typical_mean)
         ridge, plain = None, problem.weights is None and problem.frequency is None
         if problem.penalty is not None:
             ridge = jnp.sum(prior * frequency) * problem.penalty.matrix(problem.X, used)
-        return Model(problem, geometry, valid, used, y, offset, prior, frequency, ridge, plain)
+        return Model(
+            problem, forms, geometry, valid, used, y, offset, prior, frequency, ridge, plain
+        )
 
     @property
     def weight(self) -> Rows:
@@ -112,7 +122,7 @@ class Model:
     def terms_at(self, eta: Rows, expected: Bool[Array, ""] | bool) -> RowTerms:
         """The rows' weighted losses and derivatives, in the dtype of η."""
         family, link = self.problem.family, self.problem.link
-        terms = jax.vmap(lambda y, eta: row_terms(family, link, y, eta, expected))(
+        terms = jax.vmap(lambda y, eta: row_terms(family, self.forms, link, y, eta, expected))(
             self.y.astype(eta.dtype), eta
         )
         return RowTerms(*map(self.weigh, terms))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.families.base import Family
+from jaxglm.families.forms import Forms
 from jaxglm.links import AbstractLink
 from jaxglm.models.design import Design
 from jaxglm.models.penalties import Ridge
@@ -41,7 +42,7 @@ class Problem(NamedTuple):
     def design(self) -> Design:
         return Design(self.X, self.weights, self.frequency, self.penalty)
 
-    def faults(self) -> dict[str, Bool[Array, "*rows"]]:
+    def faults(self, forms: Forms) -> dict[str, Bool[Array, "*rows"]]:
         """For each argument, which rows in use are invalid; or, if it has none, whether it is."""
         used = self.design.used_rows()
         found = {"family": ~jnp.asarray(self.family.valid_parameters())}
@@ -56,7 +57,7 @@ class Problem(NamedTuple):
         found["X"] = used & ~jnp.all(jnp.isfinite(self.X), axis=1)
         if self.offset is not None:
             found["offset"] = used & ~jnp.isfinite(self.offset)
-        found["y"] = used & ~jax.vmap(self.family.row_valid)(self.y)
+        found["y"] = used & ~jax.vmap(forms.row_valid)(self.y)
         return found
 
 

@@ -36,8 +36,8 @@ class Measures(NamedTuple):
 
 def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar, Scalar]:
     """The deviance and Pearson's statistic."""
-    family, link = model.problem.family, model.problem.link
-    deviances = jax.vmap(lambda y, eta: family.row_deviance(y, eta, link))(model.y, eta)
+    link = model.problem.link
+    deviances = jax.vmap(lambda y, eta: model.forms.row_deviance(y, eta, link))(model.y, eta)
     squares = jnp.where(w > 0, score * (score / jnp.where(w > 0, w, 1)), 0)
     return jnp.sum(model.weigh(deviances)).astype(eta.dtype), jnp.sum(squares)
 
@@ -71,11 +71,15 @@ def measure(
             Qt, w, objective.quadratic, objective.basis.aliased, refine
         )
         step = apply(inverse, gradient)
-        noise = (
-            eps * jnp.sqrt(jnp.sum(score**2)) * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
-        )
+        rounding = eps * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
+        noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
         moves = dot(jnp.abs(step) + noise, jnp.abs(Qt))
-    interior = jnp.all(~edge | (w * moves <= jnp.abs(score) / 2))
+    share = 0.5
+    if not model.geometry.unconstrained:
+        # Against an edge at a finite η, steps shrink with the room left, which is about score / w.
+        room = jnp.abs(score) / (w * objective.unit)
+        share = jnp.where(model.geometry.sides(model.y) == 0, jnp.fmin(room, share), share)
+    interior = jnp.all(~edge | (w * moves <= share * jnp.abs(score)))
     deviance, pearson = residual_sums(model, eta, score, w)
     change = jnp.sum(gradient * step) / jnp.sum(w)
     accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
@@ -121,7 +125,13 @@ def estimates(
     else:
         estimable, dispersion = True, problem.dispersion
     likelihood, extra = log_likelihood(
-        problem.family, model.y, model.prior, model.frequency, deviance, problem.dispersion
+        problem.family,
+        model.forms,
+        model.y,
+        model.prior,
+        model.frequency,
+        deviance,
+        problem.dispersion,
     )
 
     def where(defined: Array | bool, value: Array) -> Array:

@@ -61,6 +61,7 @@ def reciprocal_scale(size: Array) -> Array:
     return jax.lax.bitcast_convert_type(flipped << info.nmant, size.dtype)
 
 
+@jax.jit
 def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     """Find a basis for X. Of a dependent set of columns, the last is the aliased one."""
     eps, identity = epsilon(X), jnp.eye(X.shape[1], dtype=X.dtype)

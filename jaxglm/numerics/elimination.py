@@ -99,6 +99,7 @@ def diagonal(M: Float[Array, "p p"]) -> Float[Array, " p"]:
     return M.reshape(-1)[:: len(M) + 1]
 
 
+@jax.jit
 def eliminate(H: Float[Array, "p p"], tolerance: float | Float[Array, " p"]) -> Elimination:
     """Eliminate a symmetric H in order, passing over pivots below `tolerance` times their entry."""
     floor = tolerance * jnp.abs(diagonal(H))

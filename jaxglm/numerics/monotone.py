@@ -75,12 +75,13 @@ class Monotone:
         # Increasing throughout: infinite beyond the stretch, and times `sign` within it.
         self.values = jnp.where(index < first, -np.inf, jnp.where(index > last, np.inf, values))
         self.middle = values[anchor]
+        self.limits = self._limit(False), self._limit(True)
 
     def _with_slope(self, x: Scalar) -> tuple[Scalar, Scalar]:
         value, slope = jax.jvp(self.fn, (x,), (jnp.ones_like(x),))
         return value.astype(x.dtype), slope.astype(x.dtype)
 
-    def limit(self, upper: bool) -> Limit:
+    def _limit(self, upper: bool) -> Limit:
         """The limit at the end where the function is greatest, or least."""
         rightwards = (self.sign > 0) == upper
         grid, values = (jnp.where(rightwards, a, a[::-1]) for a in (self.grid, self.values))

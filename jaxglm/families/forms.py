@@ -1,0 +1,155 @@
+"""What a fit asks of a family about one row, and how all of it follows from A."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.links import AbstractLink, MeanLink, NaturalLink
+from jaxglm.numerics.monotone import Limit, Monotone
+from jaxglm.numerics.special import largest
+
+Scalar = Float[Array, ""]
+Flag = Bool[Array, ""] | bool
+
+
+class MeanRange(NamedTuple):
+    """The ends of the mean's range. A response within `slack` of an end counts as on it."""
+
+    low: Scalar | float
+    high: Scalar | float
+    low_slack: Scalar | float = 0.0
+    high_slack: Scalar | float = 0.0
+
+
+class Definition(Protocol):
+    """What the author of a family writes."""
+
+    def log_partition(self, theta: Scalar) -> Scalar: ...
+    def in_domain(self, theta: Scalar) -> Flag: ...
+    def in_support(self, y: Scalar) -> Flag: ...
+    def initial(self, y: Scalar) -> Scalar | None: ...
+    def log_base_measure(self, y: Scalar, dispersion: Scalar) -> Scalar: ...
+
+
+class Forms(Protocol):
+    """What a fit asks about one row. `Derived` answers for any family, a built-in one for itself."""
+
+    def row_natural(self, mean: Scalar) -> Scalar:
+        """θ(μ): infinite at an end of the mean's range, NaN beyond it."""
+        ...
+
+    def row_conjugate(self, y: Scalar) -> Scalar:
+        """A*(y) = sup over θ of y θ − A(θ)."""
+        ...
+
+    def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
+        """y ↦ A(θ(η)) − y θ(η), give or take a function of y. Not finite where η is infeasible.
+
+        It is curried because the expected information takes it at a second y, and θ may be costly.
+        """
+        ...
+
+    def row_deviance(self, y: Scalar, eta: Scalar, link: AbstractLink) -> Scalar:
+        """The unit deviance at η."""
+        ...
+
+    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        """The log-density of y when the mean is y."""
+        ...
+
+    def row_valid(self, y: Scalar) -> Bool[Array, ""]:
+        """Whether y is in the support and has a finite deviance."""
+        ...
+
+    def mean_range(self) -> MeanRange:
+        """The limits of A′."""
+        ...
+
+
+def slope(fn: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:
+    """The derivative of a scalar function, in forward mode."""
+    return lambda x: jax.jvp(fn, (x,), (jnp.ones_like(x),))[1]
+
+
+def mean_at(family: Definition, eta: Scalar, link: AbstractLink) -> Scalar:
+    """μ(η); NaN where θ is outside its domain."""
+    if isinstance(link, MeanLink):
+        return link.mean(eta)
+    assert isinstance(link, NaturalLink)
+    theta = link.natural(eta)
+    value, mean = jax.jvp(family.log_partition, (theta,), (jnp.ones_like(theta),))
+    return jnp.where(jnp.isfinite(value) & family.in_domain(theta), mean, jnp.nan)
+
+
+def natural_loss(family: Definition, theta: Scalar) -> Callable[[Scalar], Scalar]:
+    """y ↦ A(θ) − y θ."""
+    partition = jnp.where(family.in_domain(theta), family.log_partition(theta), jnp.nan)
+    return lambda y: partition - y * theta
+
+
+class Derived:
+    """`Forms` from A alone. It tabulates A′ once, for its limits and to bracket θ(μ)."""
+
+    def __init__(self, family: Definition, dtype: DTypeLike):
+        self.family = family
+        hint = family.initial(jnp.ones((), dtype))
+        self.table = Monotone(lambda theta: mean_at(family, theta, NaturalLink()), dtype, hint=hint)
+        self.low, self.high = self.table.limits
+
+    def row_natural(self, mean: Scalar) -> Scalar:
+        low, high = mean == self.low.value, mean == self.high.value
+        theta = self.table.solve(jnp.where(low | high, self.table.middle, mean))
+        return jnp.where(low, -jnp.inf, jnp.where(high, jnp.inf, theta))
+
+    def row_conjugate(self, y: Scalar) -> Scalar:
+        theta, _ = self._reaching(y, 0.0)
+        return y * theta - self.family.log_partition(theta)
+
+    def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
+        if isinstance(link, NaturalLink):
+            return natural_loss(self.family, link.natural(eta))
+        near = largest(eta) ** (-1 / 3)
+        theta, end = self._reaching(mean_at(self.family, eta, link).astype(eta.dtype), near)
+        partition = self.family.log_partition(theta)
+
+        def loss(y: Scalar) -> Scalar:
+            # A mean that has rounded to an end of its range can no longer feel a y away from it.
+            lost = jnp.abs(y - end.value) > end.error + near
+            return partition - y * theta + jnp.where(lost, largest(eta) / 100, 0)
+
+        return loss
+
+    def row_deviance(self, y: Scalar, eta: Scalar, link: AbstractLink) -> Scalar:
+        return 2 * (self.row_conjugate(y) + self.row_loss(eta, link)(y))
+
+    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        measure = self.family.log_base_measure(y, dispersion)
+        return self.row_conjugate(y) / dispersion + measure
+
+    def row_valid(self, y: Scalar) -> Bool[Array, ""]:
+        valid = jnp.isfinite(y) & self.family.in_support(y) & self.table.found
+        for sign, end in ((1, self.low), (-1, self.high)):
+            # An end itself is allowed if A* has a limit there: a Poisson's 0, but not a Gamma's.
+            last, before = (
+                end.value * t - self.family.log_partition(t) for t in (end.at, end.before)
+            )
+            closed = jnp.abs(last - before) < 1e-3 * (1 + jnp.abs(last))
+            inward = sign * (y - end.value)
+            valid &= jnp.where(closed, inward >= -end.error, inward > 0)
+        return valid
+
+    def mean_range(self) -> MeanRange:
+        return MeanRange(self.low.value, self.high.value, self.low.error, self.high.error)
+
+    def _reaching(self, mean: Scalar, near: float) -> tuple[Scalar, Limit]:
+        """A finite θ with this mean, and the end of the range that it is on (NaN if on neither)."""
+        low, high = (jnp.abs(mean - end.value) <= end.error + near for end in (self.low, self.high))
+        end = jax.tree.map(
+            lambda a, b: jnp.where(low, a, jnp.where(high, b, jnp.nan)), self.low, self.high
+        )
+        theta = self.table.solve(jnp.where(low | high, self.table.middle, mean))
+        return jnp.where(low | high, end.at, theta), end
