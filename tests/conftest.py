@@ -1,3 +1,4 @@
+import gc
 import os
 import warnings
 
@@ -6,15 +7,18 @@ import pytest
 
 import jaxglm as jg
 
+# The suite's time is nearly all tracing and compiling, and these halve it. XLA's own rewrites still
+# run. Set XLA_FLAGS, even to nothing, to test optimised machine code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+gc.set_threshold(100_000, 20, 100)
 
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Compiling is most of the suite's time, so tests that share programs go to one worker."""
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
-
-
-pytest_collection_modifyitems = pytest.hookimpl(tryfirst=True)(pytest_collection_modifyitems)
 
 
 @pytest.fixture(autouse=True)

@@ -173,20 +173,22 @@ def test_failed_models_and_removed_rows_contribute_zero():
 
 
 def test_vmap_and_grad_nest_either_way_and_twice_in_reverse():
-    X, Y = draw("counts", 30, models=3)
-    Y[1] = 0
+    X, Y = draw("counts", 30, models=4)
+    Y[1], Y[3, 0] = 0, np.nan
 
-    def one(strength, y):
+    def one(strength, X, y):
         return jg.fit(X, y, jg.Poisson(), penalty=jg.Ridge(strength)).coef[1]
 
-    def total(strength):
-        return jnp.sum(jax.vmap(one, (None, 0))(strength, Y))
+    def total(strength, X):
+        return jnp.sum(jax.vmap(one, (None, None, 0))(strength, X, Y))
 
-    each = jax.jit(jax.vmap(jax.grad(one), (None, 0)))
-    slope, curvature = jax.jit(jax.value_and_grad(jax.grad(total)))(0.5)
-    assert each(0.5, Y)[1] == 0
-    assert_near(slope, each(0.5, Y).sum())
-    assert_near(curvature, (each(0.5 + 1e-5, Y) - each(0.5 - 1e-5, Y)).sum() / 2e-5)
+    each = jax.jit(jax.vmap(jax.grad(one), (None, None, 0)))
+    slope, (curvature, mixed) = jax.jit(jax.value_and_grad(jax.grad(total), (0, 1)))(0.5, X)
+    np.testing.assert_array_equal(each(0.5, X, Y)[1::2], 0)
+    assert_near(slope, each(0.5, X, Y).sum())
+    assert_near(curvature, (each(0.5 + 1e-5, X, Y) - each(0.5 - 1e-5, X, Y)).sum() / 2e-5)
+    h = 1e-5 * np.random.default_rng(0).normal(size=X.shape) * [0, 1, 1]
+    assert_near(np.sum(mixed * h) * 1e5, (each(0.5, X + h, Y) - each(0.5, X - h, Y)).sum() / 2e-5)
 
 
 def test_float32_gradients_agree_with_float64():

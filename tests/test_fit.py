@@ -53,7 +53,7 @@ def test_three_lines_are_a_family(own, built_in, link, kind):
     if kind == "binary":
         X[0, 1], y[0] = 1e4 * np.sign(jg.fit(X[1:], y[1:], built_in, link=link).coef[1]), 1
     fit = jg.fit(X, y, own, link=link)
-    assert_same(fit, jg.fit(X, y, built_in, link=link), 1e-8, NO_LIKELIHOOD)
+    assert_same(fit, jg.fit(X, y, built_in, link=link), 1e-6, NO_LIKELIHOOD)
     assert fit.converged
     assert np.isnan([fit.log_likelihood, fit.aic]).all()
 

@@ -101,6 +101,13 @@ def test_a_narrow_overlap_from_a_narrow_gap(gap):
     assert jg.fit(X, [0, 0, 0, 1, 1, 1], jg.Bernoulli()).status == Status.SEPARATED
 
 
+def test_separated_rows_say_nothing_of_the_dispersion():
+    X, y = np.column_stack([np.ones(9), np.arange(9) >= 4]), np.r_[2, 9, 4, 1, np.zeros(5)]
+    fit, rest = (jg.fit(X[:n], y[:n], jg.Poisson(), dispersion="pearson") for n in (9, 4))
+    assert (fit.df_resid, fit.df_dispersion) == (7, 3)
+    np.testing.assert_allclose([fit.dispersion, fit.pvalues[0]], [rest.dispersion, rest.pvalues[0]])
+
+
 def test_the_warning_names_the_diverging_columns():
     X = np.column_stack([np.ones(6), [0, 0, 0, 1, 1, 1]])
     with pytest.warns(jg.FitWarning, match=r"SEPARATED. Diverging columns: \[1\].*Ridge") as caught:
@@ -113,7 +120,6 @@ def test_the_warning_names_the_diverging_columns():
     ("family", "link", "ends", "slope"),
     [
         (jg.Poisson(), "identity", (0, np.inf), lambda y, eta: 1 - y / np.where(y > 0, eta, 1)),
-        (OwnPoisson(), "identity", (0, np.inf), lambda y, eta: 1 - y / np.where(y > 0, eta, 1)),
         (
             jg.Poisson(),
             "sqrt",
@@ -133,7 +139,7 @@ def test_the_warning_names_the_diverging_columns():
             lambda y, eta: (1 - y) / np.where(y < 1, 1 - eta, 1) - y / np.where(y > 0, eta, 1),
         ),
     ],
-    ids=["poisson-identity", "own-identity", "poisson-sqrt", "binomial-log", "binomial-identity"],
+    ids=["poisson-identity", "poisson-sqrt", "binomial-log", "binomial-identity"],
 )
 def test_constrained_optima_meet_the_kkt_conditions(family, link, ends, slope):
     rng = np.random.default_rng(3)

@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -41,6 +42,9 @@ class Fit(eqx.Module):
     df_model: Float[Array, "*models"]
     """The rank of the design; under a penalty, the effective degrees of freedom."""
     df_resid: Float[Array, "*models"]
+    df_dispersion: Float[Array, "*models"]
+    """The degrees of freedom of an estimated dispersion and of t tests. It is `df_resid`, except
+    that a `SEPARATED` fit counts only the remaining rows and their rank."""
     aliased: Bool[Array, "*models p"]
     """The columns that depend on those before them. Their coefficients are 0."""
     diverging: Bool[Array, "*models p"]
@@ -101,7 +105,7 @@ class Fit(eqx.Module):
 
     @property
     def _test_df(self) -> Float[Array, "*models 1"] | None:
-        return self.df_resid[..., None] if self._uses_t else None
+        return self.df_dispersion[..., None] if self._uses_t else None
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*models p 2"]:
         """Wald intervals, from the same distribution as `pvalues`."""
@@ -121,7 +125,7 @@ class Fit(eqx.Module):
         """The mean at each row of X, which is (n, p). No offset means an offset of 0."""
         return self._predict(X, offset, True)
 
-    def _predict(self, X: ArrayLike, offset: ArrayLike | None, as_mean: bool) -> Array:
+    def _predict(self, X: Any, offset: Any, as_mean: bool) -> Array:
         X, (*models, p) = as_numbers("X", X), self.coef.shape
         if X.ndim < 2 or X.shape[-1] != p or list(X.shape[:-2]) not in ([], models):
             either = f" or {(*models, 'rows', p)}" if models else ""

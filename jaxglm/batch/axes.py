@@ -80,7 +80,11 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any] | None) -> Batch:
 
 
 def _to_front(value: Any, axis: int) -> Any:
-    return (jnp if isinstance(value, jax.Array) else np).moveaxis(value, axis, 0)
+    return (
+        jnp.moveaxis(value, axis, 0)
+        if isinstance(value, jax.Array)
+        else np.moveaxis(value, axis, 0)
+    )
 
 
 def _read(problem: Problem, name: str, in_axes: Mapping[str, Any]) -> list[_Leaf]:

@@ -68,6 +68,11 @@ def diagnose(problem: Problem) -> Estimates:
         [Status.SEPARATED, Status.BOUNDARY, Status.CONVERGED],
         Status.NOT_CONVERGED,
     )
+    lost_df = jnp.sum(model.frequency - rest.frequency) - jnp.sum(basis.aliased & ~aliased)
     return estimates(
-        model, objective, coef, found, Outcome(status, iterations, aliased, diverging, regular)
+        model,
+        objective,
+        coef,
+        found,
+        Outcome(status, iterations, aliased, diverging, regular, lost_df),
     )

@@ -3,6 +3,7 @@
 Whatever it cannot prove it leaves `NOT_CONVERGED`, for `diagnosis` to look into.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -64,40 +65,51 @@ def attempt(
     return Attempt(result, solution.interrupted & found.interior, x, basis)
 
 
+class _Frame(NamedTuple):
+    """A basis without its rows, and whether the fit in it converged."""
+
+    basis: Basis
+    ok: Bool[Array, ""]
+
+
+def _solve(packed: Packed[Problem]) -> Solved:
+    result, _, x, basis = attempt(packed.unpack(), hasty=False)
+    ok = result.status == Status.CONVERGED
+    return Solved(x, _Frame(basis._replace(Qt=None, null=None), ok), ok, result)
+
+
+def _rebuild(frame: _Frame, packed: Packed[Problem]) -> tuple[Model, Objective]:
+    """The objective again, now differentiable. A failed model has all its rows removed."""
+    problem, T = packed.unpack(), frame.basis.T
+    X = problem.design.cleaned()
+    Qt = (X * T).T if T.ndim == 1 else dot(T.T, X.T)
+    frequency = jnp.ones_like(problem.y) if problem.frequency is None else problem.frequency
+    model = Model.of(problem._replace(frequency=jnp.where(frame.ok, frequency, 0)))
+    return model, model.objective(frame.basis._replace(Qt=Qt))
+
+
+def _gradient(x: Coefficients, frame: _Frame, packed: Packed[Problem]) -> Coefficients:
+    _, objective = _rebuild(frame, packed)
+    return objective.gradient(x, objective.terms(x).score)
+
+
+def _divide(
+    x: Coefficients, frame: _Frame, packed: Packed[Problem], b: Coefficients
+) -> Coefficients:
+    _, objective = _rebuild(frame, packed)
+    return objective.exact_solver(objective.terms(x).curvature)(b)
+
+
+def _report(x: Coefficients, frame: _Frame, packed: Packed[Problem]) -> Estimates:
+    model, objective = _rebuild(frame, packed)
+    found = measure(model, objective, x, refine=True)
+    # A fit that converged is valid, and looking at every element again would cost a pass.
+    outcome = _outcome(frame.basis, frame.ok, jnp.int32(0))
+    return estimates(
+        replace(model, valid=frame.ok), objective, apply(frame.basis.T, x), found, outcome
+    )
+
+
 def differentiable_fit(packed: Packed[Problem]) -> Estimates:
     """`attempt`, for use under any JAX transform."""
-
-    def solve(packed: Packed[Problem]) -> Solved:
-        result, _, x, basis = attempt(packed.unpack(), hasty=False)
-        return Solved(
-            x, basis._replace(Qt=None, null=None), result.status == Status.CONVERGED, result
-        )
-
-    def rebuild(frame: Basis, packed: Packed[Problem]) -> tuple[Model, Objective]:
-        model = Model.of(packed.unpack())
-        X = model.problem.design.cleaned()
-        Qt = (X * frame.T).T if frame.T.ndim == 1 else dot(frame.T.T, X.T)
-        return model, model.objective(frame._replace(Qt=Qt))
-
-    def gradient(x: Coefficients, frame: Basis, packed: Packed[Problem]) -> Coefficients:
-        _, objective = rebuild(frame, packed)
-        return objective.gradient(x, objective.terms(x).score)
-
-    def divide(
-        x: Coefficients, frame: Basis, packed: Packed[Problem], b: Coefficients
-    ) -> Coefficients:
-        _, objective = rebuild(frame, packed)
-        return objective.exact_solver(objective.terms(x).curvature)(b)
-
-    def report(x: Coefficients, frame: Basis, packed: Packed[Problem]) -> Estimates:
-        model, objective = rebuild(frame, packed)
-        found = measure(model, objective, x, refine=True)
-        return estimates(
-            model,
-            objective,
-            apply(frame.T, x),
-            found,
-            _outcome(frame, jnp.array(True), jnp.int32(0)),
-        )
-
-    return implicit(solve, gradient, divide, report, packed)
+    return implicit(_solve, _gradient, _divide, _report, packed)

@@ -158,7 +158,7 @@ class Model:
             rows,
             quadratic,
             unit=self.geometry.unit,
-            shift=jnp.max(jnp.abs(self.offset)),
+            shift=0.0 if self.problem.offset is None else jnp.max(jnp.abs(self.offset)),
             canonical=is_canonical(self.problem.family, self.problem.link),
             uniform=self.geometry.unconstrained,
             user_score=user_score,

@@ -73,6 +73,7 @@ class Estimates(NamedTuple):
     aic: Scalar
     df_model: Scalar
     df_resid: Scalar
+    df_dispersion: Scalar
     aliased: Bool[Array, " p"]
     diverging: Bool[Array, " p"]
     iterations: Int[Array, ""]

@@ -99,6 +99,8 @@ class Outcome(NamedTuple):
     diverging: Bool[Array, " p"]
     regular: Bool[Array, ""]
     """Whether standard errors hold, for the coefficients that are neither of the above."""
+    lost_df: Scalar | float = 0.0
+    """The residual degrees of freedom in separated rows, which say nothing of the dispersion."""
 
 
 def estimates(
@@ -116,12 +118,13 @@ def estimates(
     elif objective.matrix_free:
         counted = objective.quadratic is None and has_full_rank(objective, model.used)
     df_resid = jnp.sum(model.frequency) - df_model
+    df_dispersion = df_resid - outcome.lost_df
 
     deviance = jnp.where(found.deviance < 0, 0, found.deviance)
     if isinstance(problem.dispersion, str):
-        estimable = counted & (df_resid > 0)
+        estimable = counted & (df_dispersion > 0)
         total = found.pearson if problem.dispersion == "pearson" else deviance
-        dispersion = total / jnp.where(estimable, df_resid, 1)
+        dispersion = total / jnp.where(estimable, df_dispersion, 1)
     else:
         estimable, dispersion = True, problem.dispersion
     likelihood, extra = log_likelihood(
@@ -157,6 +160,7 @@ def estimates(
         aic=where(counted, 2 * (df_model + extra - likelihood)),
         df_model=where(counted, df_model),
         df_resid=where(counted, df_resid),
+        df_dispersion=where(counted, df_dispersion),
         aliased=outcome.aliased & model.valid,
         diverging=outcome.diverging & model.valid,
         iterations=jnp.where(model.valid, outcome.iterations, 0),

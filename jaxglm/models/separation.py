@@ -29,7 +29,7 @@ class Separation(NamedTuple):
 
 
 class _Round(NamedTuple):
-    count: Array
+    number: Array
     held: Bool[Array, " n"]
     found: Separation
     done: Bool[Array, ""]
@@ -62,11 +62,11 @@ def find_separation(X: Float[Array, "n p"], sides: Float[Array, " n"]) -> Separa
         separates = jnp.sum(losses) < 0.9
         found = Separation(free & separates, apply(null, apply(basis.T, solution.x)))
         return _Round(
-            state.count + 1, ~free | (losses > 0.01), found, separates | ~solution.converged
+            state.number + 1, ~free | (losses > 0.01), found, separates | ~solution.converged
         )
 
     nothing = Separation(jnp.zeros(len(X), bool), jnp.zeros_like(X[0]))
     start = _Round(jnp.int32(0), sides == 0, nothing, jnp.all(sides == 0))
     return jax.lax.while_loop(
-        lambda state: ~state.done & (state.count <= X.shape[1]), reduce, start
+        lambda state: ~state.done & (state.number <= X.shape[1]), reduce, start
     ).found

@@ -42,7 +42,7 @@ class Basis(NamedTuple):
 
 
 class _Round(NamedTuple):
-    count: Array
+    number: Array
     T: Array
     Qt: Array
     reach: Array
@@ -93,7 +93,7 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
         Qt = dot(T.T, scaled)
         reach = jnp.max(jnp.abs(Qt), axis=1)
         state = examine(
-            state._replace(count=state.count + 1, T=T, reach=reach), inner_products(Qt), eps
+            state._replace(number=state.number + 1, T=T, reach=reach), inner_products(Qt), eps
         )
         return state._replace(Qt=Qt * rescaling(state)[:, None])
 
@@ -101,7 +101,7 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
         jnp.int32(0), identity, scaled, reach * scale, sizes, sizes == 0, identity, jnp.array(False)
     )
     end = jax.lax.while_loop(
-        lambda state: ~state.sound & (state.count < _ROUNDS),
+        lambda state: ~state.sound & (state.number < _ROUNDS),
         another,
         examine(start, first, 2.0**-23),
     )

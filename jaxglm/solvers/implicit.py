@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
@@ -27,24 +28,17 @@ class Solved(NamedTuple):
     report: PyTree
 
 
-@jax.custom_jvp
 def _gate(ok: Bool[Array, ""], value: Array) -> Array:
-    """The identity, with a zero derivative unless `ok`.
+    """A parameter that, unless `ok`, is finite and has no derivative.
 
-    It selects rather than multiplies, so in reverse mode too a NaN on one side stays there.
+    Larger arrays are left to the caller: selecting one would give every model of a `vmap` a copy.
     """
-    return value
+    if value.ndim > 0 or not eqx.is_inexact_array(value):
+        return value
+    return jnp.where(ok, value, jax.lax.stop_gradient(jnp.where(jnp.isfinite(value), value, 1)))
 
 
-@partial(_gate.defjvp, symbolic_zeros=True)
-def _gate_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]):
-    (ok, value), (_, tangent) = primals, tangents
-    if isinstance(tangent, SymbolicZero):
-        return value, tangent
-    return _gate(ok, value), jnp.where(ok, tangent, 0)
-
-
-def _zero(value: Array) -> SymbolicZero:
+def _zero(value: Array) -> Any:
     return SymbolicZero(jax.typeof(value).to_tangent_aval())
 
 
@@ -58,14 +52,15 @@ def implicit(
     """`solve(args).report`, with derivatives that are exact where `ok` and zero elsewhere.
 
     `gradient(x, frame, args)` is g, `divide(x, frame, args, b)` is H⁻¹ b, and `report(x, frame,
-    args)` gives the report again, differentiably. Any of them may close over tracers.
+    args)` gives the report again, differentiably. Any of them may close over tracers. For second
+    derivatives to be free of NaN they must stay finite, at x = 0, where the solve has failed.
     """
     # A tracer closed over by a user's function would escape the rule, so each becomes an argument.
-    solve, solve_consts = _hoist(solve, args)
-    like = jax.eval_shape(solve, solve_consts, args)
-    gradient, gradient_consts = _hoist(gradient, like.x, like.frame, args)
-    divide, divide_consts = _hoist(divide, like.x, like.frame, args, like.x)
-    report, report_consts = _hoist(report, like.x, like.frame, args)
+    solve_with, solve_consts = _hoist(solve, args)
+    like = jax.eval_shape(solve_with, solve_consts, args)
+    gradient_with, gradient_consts = _hoist(gradient, like.x, like.frame, args)
+    divide_with, divide_consts = _hoist(divide, like.x, like.frame, args, like.x)
+    report_with, report_consts = _hoist(report, like.x, like.frame, args)
     leaves, structure = jax.tree.flatten(
         (args, solve_consts, gradient_consts, divide_consts, report_consts)
     )
@@ -73,12 +68,18 @@ def implicit(
     @jax.custom_jvp
     def run(*leaves: Array) -> Solved:
         args, consts, *_ = structure.unflatten(leaves)
-        return solve(consts, args)
+        solved = solve_with(consts, args)
+        # Every derivative depends on `ok`, so every value must. If `vmap` batches the one and not
+        # the other, JAX's second derivatives are silently wrong.
+        x, report = jax.tree.map(lambda a: jnp.where(solved.ok, a, a), (solved.x, solved.report))
+        return solved._replace(x=x, report=report)
 
     @partial(run.defjvp, symbolic_zeros=True)
     def _(primals: tuple[Array, ...], tangents: tuple[Any, ...]):
         solved = x, frame, ok, _ = run(*primals)
-        primals = tuple(_gate(ok, leaf) for leaf in primals)
+        x = jnp.where(ok, x, 0)
+        # Selected, not multiplied, so that in reverse mode too a failed model's NaN goes no further.
+        primals = tuple(_gate(ok, jnp.asarray(leaf)) for leaf in primals)
         moving = {
             i: jnp.where(ok, t, 0)
             for i, t in enumerate(tangents)
@@ -91,14 +92,14 @@ def implicit(
 
         def g(part: dict[int, Array]) -> Array:
             args, _, consts, *_ = whole(part)
-            return gradient(consts, x, frame, args)
+            return gradient_with(consts, x, frame, args)
 
         def reported(x: Array, part: dict[int, Array]) -> PyTree:
             args, *_, consts = whole(part)
-            return report(consts, x, frame, args)
+            return report_with(consts, x, frame, args)
 
         args, _, _, consts, _ = whole({})
-        dx = -divide(consts, x, frame, args, jax.jvp(g, (at,), (moving,))[1])
+        dx = -divide_with(consts, x, frame, args, jax.jvp(g, (at,), (moving,))[1])
         _, dreport = jax.jvp(reported, (x, at), (dx, moving))
 
         def leaving(value: Array, tangent: Array) -> Any:

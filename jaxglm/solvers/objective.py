@@ -121,7 +121,7 @@ class Objective:
             jacobi = self.hessian_diagonal(jnp.abs(w))
             jacobi = jnp.where(jacobi > 0, 1 / jacobi, 0)
             limit_or_default = limit or 10 * len(b) + 100
-            found, _ = jax.scipy.sparse.linalg.cg(
+            found, __ = jax.scipy.sparse.linalg.cg(
                 product, b / size, tol=tol, maxiter=limit_or_default, M=lambda v: jacobi * v
             )
             return found * size

@@ -1,0 +1,129 @@
+"""The manual's code, the examples and the benchmark, run as a user would."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import DATA, ROOT
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_manual_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert any("assert" in block for block in blocks)
+    exec(compile("\n".join(blocks), page, "exec"), {"__name__": __name__})
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def in_a_new_process(*arguments):
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True, text=True
+    ).stdout
+
+
+def numbers(pattern, text):
+    return [
+        float(found.replace(",", "")) for found in re.findall(pattern + r" *([-\d.e]*\d)", text)
+    ]
+
+
+@pytest.mark.skipif(not DATA.exists(), reason="needs the pasilla counts")
+def test_count_table_on_pasilla(example):
+    out = example("count_table.py", DATA / "pasilla_gene_counts.tsv", DATA / "pasilla_samples.csv")
+    assert "14,599 genes" in out
+    assert " 0 NOT_CONVERGED" in out
+    assert "FBgn0025111" in out
+
+
+def test_count_table_recovers_a_simulation(example):
+    out = example("count_table.py")
+    assert numbers("true changes:", out)[0] > 0.95
+    assert 94 < numbers("hold the truth:", out)[0] < 96
+
+
+@pytest.fixture
+def read_tables(tmp_path):
+    read = runpy.run_path(ROOT / "examples/count_table.py")["read"]
+
+    def from_text(counts, samples="sample,condition\nb,on\na,off\n"):
+        for name, text in (("counts", counts), ("samples", samples)):
+            (tmp_path / name).write_text(text, "utf-8")
+        return read(tmp_path / "counts", tmp_path / "samples")
+
+    return from_text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gene\ta\tb\nNA\t1\t2\n007\t3\tNA\n",
+        "\ufeffgene;b;a\r\nNA;2;1\r\n;;\r\n007;;3\r\n",
+        '"","length","b","a"\n"NA",900,2,1\n"007",800, NA ,3.0\n',
+    ],
+)
+def test_count_tables_as_people_save_them(read_tables, text):
+    counts, samples = read_tables(text)
+    pd.testing.assert_frame_equal(
+        counts,
+        pd.DataFrame([[1.0, 2], [3, np.nan]], ["NA", "007"], ["a", "b"]),
+        check_index_type=False,
+        check_column_type=False,
+    )
+    assert samples["condition"].tolist() == ["off", "on"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gene,a,c\ng,1,2\n", r"no column for the samples \['b'\]"),
+        ("gene,a,b,a\ng,1,2,3\n", "repeated or empty: 'a'"),
+        ("gene;a;b\ng;1,5;2\n", r"'1,5' \(gene g, sample a\)"),
+    ],
+)
+def test_an_ambiguous_count_table_is_refused(read_tables, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_tables(text)
+
+
+@pytest.mark.xdist_group("few-shot")
+def test_learned_features_beat_raw_ones(example):
+    raw, learned = numbers("features:", example("few_shot.py", "--steps", 200))
+    assert learned < 0.8 * raw
+
+
+@pytest.mark.xdist_group("few-shot")
+def test_tuned_penalties_beat_a_single_one(example):
+    single, tuned = numbers("test deviance", example("tune_penalties.py"))
+    assert tuned < 0.8 * single
+
+
+@pytest.mark.xdist_group("processes")
+def test_influence_matches_refits():
+    assert numbers("nudged weight:", in_a_new_process("examples/influence.py"))[0] < 1e-7
+
+
+@pytest.mark.xdist_group("processes")
+def test_the_benchmark_checks_its_answers():
+    out = in_a_new_process(
+        "benchmarks/run.py", "--only", "nb", "--scale", "0.001", "--repeats", "1"
+    )
+    assert out.count(" se\n") >= 2
