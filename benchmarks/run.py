@@ -48,7 +48,8 @@ def measure(contender, work, dtype, repeats):
 
 def compare(work, dtype, repeats):
     print(
-        f"\n{work}\n  {'':24}{'first call':>12}{'later':>11}{'/ ours':>9}{'/ our first':>13}  difference"
+        f"\n{work}\n  "
+        f"{'':24}{'first call':>12}{'later':>11}{'/ ours':>9}{'/ our first':>13}  difference"
     )
     ours, agree = None, True
     for name, contender in available(work).items():
@@ -58,7 +59,8 @@ def compare(work, dtype, repeats):
         gap = np.max(np.abs(gaps) / our_stderr)
         agree &= gap < AGREEMENT
         print(
-            f"  {name:24}{first:10.2f} s{later:9.3f} s{later / our_later:8.1f}x{first / our_first:12.1f}x"
+            f"  {name:24}{first:10.2f} s{later:9.3f} "
+            f"s{later / our_later:8.1f}x{first / our_first:12.1f}x"
             f"  {gap:.0e} se{'' if gap < AGREEMENT else '  DISAGREES'}",
             flush=True,
         )

@@ -45,7 +45,8 @@ def read_table(path):
     for kind, names in (("row", table.index), ("column", table.columns)):
         if names.has_duplicates or "" in names:
             raise ValueError(
-                f"{path} has a {kind} name that is repeated or empty: {names[names.duplicated() | (names == '')][0]!r}."
+                f"{path} has a {kind} name that is repeated or empty: "
+                f"{names[names.duplicated() | (names == '')][0]!r}."
             )
     return table
 
@@ -55,7 +56,8 @@ def read(counts_path, samples_path):
     text, samples = read_table(counts_path), read_table(samples_path).sort_index()
     if absent := samples.index.difference(text.columns).tolist():
         raise ValueError(
-            f"{counts_path} has no column for the samples {absent}; its columns are {text.columns.tolist()}."
+            f"{counts_path} has no column for the samples {absent}; "
+            f"its columns are {text.columns.tolist()}."
         )
     if unused := text.columns.difference(samples.index).tolist():
         print(f"Not in {samples_path}, and left out: columns {unused}")
@@ -63,7 +65,8 @@ def read(counts_path, samples_path):
     counts = text.apply(pd.to_numeric, errors="coerce").astype(float)
     for row, column in np.argwhere(counts.isna() & ~text.isin(MISSING))[:1]:
         raise ValueError(
-            f"{counts_path}: {text.iat[row, column]!r} (gene {text.index[row]}, sample {text.columns[column]}) "
+            f"{counts_path}: {text.iat[row, column]!r} (gene {text.index[row]}, "
+            f"sample {text.columns[column]}) "
             "is not a plain number such as 1234 or 12.5."
         )
     for row, column in np.argwhere(samples.isin(MISSING))[:1]:
@@ -77,7 +80,8 @@ def design(samples, tested):
     """An intercept and every covariate, the tested one last. A column of numbers is one slope."""
     if tested not in samples:
         raise ValueError(
-            f"There is no covariate {tested!r} to test; choose --test from {samples.columns.tolist()}."
+            f"There is no covariate {tested!r} to test; "
+            f"choose --test from {samples.columns.tolist()}."
         )
     terms = {"intercept": np.ones(len(samples))}
     for name in [*samples.columns.drop(tested), tested]:
@@ -97,7 +101,8 @@ def design(samples, tested):
     rank = np.linalg.matrix_rank(X)
     if rank == np.linalg.matrix_rank(X.iloc[:, :-1]) or rank == len(X):
         raise ValueError(
-            f"{len(X)} samples cannot tell the last of {X.columns.tolist()} from the rest and leave any error."
+            f"{len(X)} samples cannot tell the last of {X.columns.tolist()} from the rest and "
+            "leave any error."
         )
     return X
 
@@ -192,10 +197,12 @@ def main():
         low, high = fits.conf_int()[good, -1].T
         changed, null = good & (truth != 0), good & (truth == 0)
         print(
-            f"Correlation with the true changes: {np.corrcoef(fits.coef[changed, -1], truth[changed])[0, 1]:.3f}"
+            "Correlation with the true changes: "
+            f"{np.corrcoef(fits.coef[changed, -1], truth[changed])[0, 1]:.3f}"
         )
         print(
-            f"95% intervals that hold the truth: {np.mean((low < truth[good]) & (truth[good] < high)):.1%}"
+            "95% intervals that hold the truth: "
+            f"{np.mean((low < truth[good]) & (truth[good] < high)):.1%}"
         )
         print(f"Unchanged genes with p < 0.05: {np.mean(results['p'][null] < 0.05):.1%}")
 

@@ -64,12 +64,14 @@ def main():
     steps = parser.parse_args().steps
     network = eqx.nn.MLP(1, 8, 32, 2, jnp.tanh, key=jax.random.key(0))
     print(
-        f"Deviance of a held-out count on 1,600 new tasks of {SHOTS} shots (the true rates give about 1.1)"
+        f"Deviance of a held-out count on 1,600 new tasks of {SHOTS} shots (the true rates "
+        "give about 1.1)"
     )
     for name, features in (("raw features", eqx.nn.Identity()), ("learned features", network)):
         deviance, converged, strength = train(features, steps)
         print(
-            f"{name:>18}: {deviance:.2f}  (learned strength {strength:.2g}, {converged:.1%} converged)"
+            f"{name:>18}: {deviance:.2f}  (learned strength {strength:.2g}, "
+            f"{converged:.1%} converged)"
         )
 
 

@@ -211,5 +211,6 @@ def _check_rows(X: Array, **others: Array | None) -> None:
     for name, value in others.items():
         if value is not None and jnp.shape(value) != jnp.shape(X)[:-1]:
             raise ValueError(
-                f"{name} must have shape {jnp.shape(X)[:-1]}, one value for each row of X; got {jnp.shape(value)}."
+                f"{name} must have shape {jnp.shape(X)[:-1]}, one value for each row of X; "
+                f"got {jnp.shape(value)}."
             )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.scipy.special import gammaln
 from scipy import optimize, stats
 
@@ -13,6 +14,13 @@ import jaxglm as jg
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 NUMBERS = ("coef", "stderr", "cov", "dispersion", "deviance", "log_likelihood", "aic", "df_resid")
+
+
+def exhaustive(*values, **options):
+    """A parameter set that only the exhaustive run takes."""
+    return pytest.param(
+        *values, marks=[pytest.mark.exhaustive, *options.pop("marks", [])], **options
+    )
 
 
 class OwnPoisson(jg.Family):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import DATA, ROOT
+from support import DATA, ROOT, exhaustive
 
 import jaxglm as jg
 
@@ -58,6 +58,7 @@ def test_alone(case):
         check(jg.fit(family=family_of(case), **arguments(case)), case)
 
 
+USUAL = ("Bernoulli", "Poisson", "Normal", "Binomial-log")
 BATCHES = defaultdict(list)
 for case in HARD:
     if len(case["y"]) == len(case["X"]):
@@ -66,7 +67,11 @@ for case in HARD:
 
 
 @pytest.mark.parametrize(
-    "cases", [pytest.param(v, id=k, marks=by_family(v[0])) for k, v in BATCHES.items()]
+    "cases",
+    [
+        (pytest.param if k in USUAL else exhaustive)(v, id=k, marks=[by_family(v[0])])
+        for k, v in BATCHES.items()
+    ],
 )
 def test_as_members_of_a_batch(cases):
     """Cases of one family and link go together, beside a model that is all NaN."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import OwnNegativeBinomial, draw
+from support import OwnNegativeBinomial, draw, exhaustive
 
 import jaxglm as jg
 
@@ -93,9 +93,20 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in MODELS]
-)
+def models(*usual, others=MODELS):
+    """Each goes to whichever worker is free."""
+    return pytest.mark.parametrize(
+        "name",
+        [
+            (pytest.param if name in usual else exhaustive)(
+                name, marks=[pytest.mark.xdist_group(name)]
+            )
+            for name in dict.fromkeys([*usual, *others])
+        ],
+    )
+
+
+@models("binomial-ridge", "poisson-module", "nb", "own-log")
 def test_every_float_in_every_input(name):
     kind, options = MODELS[name]
     at = inputs(kind)
@@ -113,13 +124,7 @@ def test_every_float_in_every_input(name):
         assert_near(got, (high - low) / 2e-5)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xdist_group(name))
-        for name in ("gamma-log", "own-log", "exponential-closure")
-    ],
-)
+@models("gamma-log", "exponential-closure", others=["own-log", "bernoulli-probit", "nb"])
 def test_reverse_mode_and_second_order(name):
     kind, options = MODELS[name]
     at = inputs(kind)

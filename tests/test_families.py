@@ -47,6 +47,7 @@ def test_moments_and_density_match_scipy(known):
 
 
 @every_family
+@pytest.mark.xdist_group("closed-forms")
 def test_closed_forms_match_the_derivation_from_A(known):
     y, means = (a.ravel() for a in np.meshgrid(known.responses, known.means))
     link = LINKS["identity"]

@@ -77,6 +77,17 @@ def test_float32_stays_float32_in_64_bit_mode(x64):
     assert like.coef.dtype == like.deviance.dtype == like.log_likelihood.dtype == jnp.float32
 
 
+def test_a_float32_diagnosis_in_64_bit_mode(x64):
+    design, y = (
+        jnp.array([[1, 0], [1, 0], [1, 1.0]], "float32"),
+        jnp.array([3 * 10**9, 5 * 10**9, 0]),
+    )
+    fit = jg.fit(design, y, jg.Poisson())
+    assert fit.status == jg.Status.SEPARATED
+    assert fit.coef.dtype == fit.stderr.dtype == fit.df_dispersion.dtype == jnp.float32
+    np.testing.assert_allclose(fit.coef[0], np.log(4e9), rtol=1e-6)
+
+
 def test_new_values_and_small_changes_of_shape_do_not_compile():
     jg.fit(X, Y[0], jg.NegativeBinomial(0.1), penalty=jg.Ridge(0.5))
     with compilations() as seen:

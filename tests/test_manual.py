@@ -28,7 +28,7 @@ def test_the_manual_runs(page):
 def example(monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
 
     return run
@@ -47,6 +47,7 @@ def numbers(pattern, text):
 
 
 @pytest.mark.skipif(not DATA.exists(), reason="needs the pasilla counts")
+@pytest.mark.exhaustive
 def test_count_table_on_pasilla(example):
     out = example("count_table.py", DATA / "pasilla_gene_counts.tsv", DATA / "pasilla_samples.csv")
     assert "14,599 genes" in out
@@ -62,7 +63,7 @@ def test_count_table_recovers_a_simulation(example):
 
 @pytest.fixture
 def read_tables(tmp_path):
-    read = runpy.run_path(ROOT / "examples/count_table.py")["read"]
+    read = runpy.run_path(str(ROOT / "examples/count_table.py"))["read"]
 
     def from_text(counts, samples="sample,condition\nb,on\na,off\n"):
         for name, text in (("counts", counts), ("samples", samples)):
@@ -104,6 +105,7 @@ def test_an_ambiguous_count_table_is_refused(read_tables, text, message):
         read_tables(text)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("few-shot")
 def test_learned_features_beat_raw_ones(example):
     raw, learned = numbers("features:", example("few_shot.py", "--steps", 200))
@@ -116,11 +118,13 @@ def test_tuned_penalties_beat_a_single_one(example):
     assert tuned < 0.8 * single
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("processes")
 def test_influence_matches_refits():
     assert numbers("nudged weight:", in_a_new_process("examples/influence.py"))[0] < 1e-7
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("processes")
 def test_the_benchmark_checks_its_answers():
     out = in_a_new_process(

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 from scipy import stats
-from support import OwnGamma, draw
+from support import OwnGamma, draw, exhaustive
 
 import jaxglm as jg
 
@@ -45,7 +45,9 @@ def test_a_layer_does_not_raise_on_concrete_bad_data():
     np.testing.assert_allclose(eta, np.log(2), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("family", "kind"), [(jg.Poisson(), "counts"), (OwnGamma(), "positive")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [(jg.Poisson(), "counts"), exhaustive(OwnGamma(), "positive")]
+)
 def test_a_trained_head_is_the_fit(family, kind):
     X, y = draw(kind, 80)
     weights = np.r_[0, np.ones(79)]

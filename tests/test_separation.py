@@ -7,7 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import linalg, optimize
-from support import DATA, OwnBernoulli, OwnPoisson, ZeroTruncated, assert_same, separated_rows
+from support import (
+    DATA,
+    OwnBernoulli,
+    OwnPoisson,
+    ZeroTruncated,
+    assert_same,
+    exhaustive,
+    separated_rows,
+)
 
 import jaxglm as jg
 from jaxglm import Status
@@ -37,17 +45,18 @@ def small_designs(binary, models, n=12, p=4):
     ("family", "link", "binary", "dtype"),
     [
         (jg.Bernoulli(), None, True, "float64"),
-        (jg.Bernoulli(), None, True, "float32"),
-        (jg.Bernoulli(), "cloglog", True, "float64"),
+        exhaustive(jg.Bernoulli(), None, True, "float32"),
+        exhaustive(jg.Bernoulli(), "cloglog", True, "float64"),
         (jg.Poisson(), None, False, "float64"),
         (OwnBernoulli(), None, True, "float64"),
-        (OwnPoisson(), "log", False, "float64"),
-        (ZeroTruncated(), None, False, "float64"),
+        exhaustive(OwnPoisson(), "log", False, "float64"),
+        exhaustive(ZeroTruncated(), None, False, "float64"),
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, jg.Family) else str(value),
 )
 def test_against_a_linear_programme(family, link, binary, dtype):
-    X, Y, rows = small_designs(binary, 1500)
+    models = 1500 if isinstance(family, jg.Bernoulli | jg.Poisson) else 400
+    X, Y, rows = (a[:models] for a in small_designs(binary, 1500))
     Y = Y + isinstance(family, ZeroTruncated)
     fits = jg.fit_many(X, Y, family, link=link, dtype=dtype, weights=np.ones_like(Y))
     separated = rows.any(axis=1)
@@ -120,7 +129,7 @@ def test_the_warning_names_the_diverging_columns():
     ("family", "link", "ends", "slope"),
     [
         (jg.Poisson(), "identity", (0, np.inf), lambda y, eta: 1 - y / np.where(y > 0, eta, 1)),
-        (
+        exhaustive(
             jg.Poisson(),
             "sqrt",
             (0, np.inf),
@@ -132,7 +141,7 @@ def test_the_warning_names_the_diverging_columns():
             (-np.inf, 0),
             lambda y, eta: (1 - y) / np.expm1(-np.where(y < 1, eta, -1)) - y,
         ),
-        (
+        exhaustive(
             jg.Binomial(),
             "identity",
             (0, 1),

@@ -78,7 +78,8 @@ def check_shapes(one: Problem) -> None:
     if len(one.X.shape) != 2 or 0 in one.X.shape:
         advice = " For a single column use X[:, None]." if len(one.X.shape) == 1 else ""
         raise ValueError(
-            f"X must have shape (rows, columns), with at least one of each; got {one.X.shape}.{advice}"
+            "X must have shape (rows, columns), with at least one of each; "
+            f"got {one.X.shape}.{advice}"
         )
     n, p = one.X.shape
     for name in ARRAYS[1:]:
@@ -104,7 +105,7 @@ def check_shapes(one: Problem) -> None:
 
 
 def closed_over(one: Problem) -> list[Any]:
-    """The tracers that a user's family or link closes over. Also checks that each gives a scalar."""
+    """The tracers that a user's family or link closes over. Checks that each gives a scalar."""
     if isinstance(one.family, ClosedFormFamily) and (
         isinstance(one.link, NamedLink) or one.link is LINKS["canonical"]
     ):

@@ -13,7 +13,7 @@ from jaxglm.numerics.precision import host_dtype
 
 
 def as_numbers(name: str, value: Any) -> Any:
-    """A real array, NumPy's or JAX's, not copied if it is one already. Missing values become NaN."""
+    """A real array, NumPy's or JAX's, not copied if it is one already. Gaps become NaN."""
     if isinstance(value, list | tuple) and any(
         isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
     ):
@@ -26,8 +26,9 @@ def as_numbers(name: str, value: Any) -> Any:
         array = value if isinstance(value, jax.Array) else np.asarray(value)
         if array.dtype == object:
             # A frame with nullable or mixed columns. Only it knows its own marker for a gap.
+            frame: Any = value
             items = (
-                value.to_numpy(object, na_value=np.nan)
+                frame.to_numpy(object, na_value=np.nan)
                 if hasattr(value, "isna")
                 else np.asarray(array)
             )

@@ -15,15 +15,26 @@ class FitWarning(UserWarning):
 
 
 _RULES = {
-    "family": "family has a parameter outside its range: {value}. An alpha must be at least 0, a power at least 1.",
-    "penalty": "penalty must have a finite strength of at least 0, and factors of at least 0 or a positive semi-definite matrix.",
+    "family": (
+        "family has a parameter outside its range: {value}. An alpha must be at least 0, "
+        "a power at least 1."
+    ),
+    "penalty": (
+        "penalty must have a finite strength of at least 0, "
+        "and factors of at least 0 or a positive semi-definite matrix."
+    ),
     "dispersion": "dispersion must be positive and finite; got {value}.",
     "weights": "weights must be finite and not negative, but row {row} is {value}.",
     "frequency": "frequency must be finite and not negative, but row {row} is {value}.",
     "rows": "No row is left to fit: weights or frequency is 0 in every one.",
     "X": "X must be finite in {dtype}, but row {row} is {value}. A weight of 0 removes a row.",
-    "offset": "offset must be finite in {dtype}, but row {row} is {value}. A weight of 0 removes a row.",
-    "y": "y must be finite and in the range of the {family} family, but row {row} is {value}.{advice}",
+    "offset": (
+        "offset must be finite in {dtype}, but row {row} is {value}. A weight of 0 removes a row."
+    ),
+    "y": (
+        "y must be finite and in the range of the {family} family, "
+        "but row {row} is {value}.{advice}"
+    ),
 }
 
 

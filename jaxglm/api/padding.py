@@ -7,6 +7,7 @@ columns added are zeros, which are aliased.
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from jaxglm.models.penalties import default_factors
@@ -59,4 +60,4 @@ def padded(problem: Problem) -> Problem:
 
 def trimmed(found: Estimates, p: int) -> Estimates:
     """The estimates as NumPy, for the first p columns. Every axis that they have is of columns."""
-    return Estimates(*(None if a is None else np.array(a)[(slice(p),) * a.ndim] for a in found))
+    return jax.tree.map(lambda a: np.array(a)[(slice(p),) * a.ndim], found)

@@ -33,7 +33,7 @@ class Fit(eqx.Module):
 
     coef: Float[Array, "*models p"]
     cov: Float[Array, "*models p p"] | None
-    """The covariance of `coef`: φ times the inverse of the expected information plus any penalty."""
+    """The covariance of `coef`: φ (expected information + any penalty)⁻¹."""
     stderr: Float[Array, "*models p"]
     dispersion: Float[Array, "*models"]
     deviance: Float[Array, "*models"]
@@ -136,7 +136,8 @@ class Fit(eqx.Module):
             offset, n = as_numbers("offset", offset), X.shape[-2]
             if offset.shape not in ((n,), (*models, n)):
                 raise ValueError(
-                    f"offset must have one value for each of X's {n} rows; got shape {offset.shape}."
+                    f"offset must have one value for each of X's {n} rows; "
+                    f"got shape {offset.shape}."
                 )
         return _predict(self.coef, X, offset, self._parts if as_mean else None)
 

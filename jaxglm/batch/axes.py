@@ -49,7 +49,8 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any] | None) -> Batch:
     in_axes = {} if in_axes is None else in_axes
     if not isinstance(in_axes, Mapping) or not set(in_axes) <= {*_RANKS, *_OBJECTS}:
         raise ValueError(
-            f"in_axes must be a dict with keys among {', '.join([*_RANKS, *_OBJECTS])}; got {in_axes!r}."
+            f"in_axes must be a dict with keys among {', '.join([*_RANKS, *_OBJECTS])}; "
+            f"got {in_axes!r}."
         )
     leaves = [leaf for name in Problem._fields for leaf in _read(problem, name, in_axes)]
     sizes = {
@@ -70,8 +71,10 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any] | None) -> Batch:
         if leaf.open and np.shape(leaf.value)[:1] == (size,):
             raise ValueError(
                 f"{leaf.label} has shape {np.shape(leaf.value)}, which could be shared or hold one "
-                f"value for each of the {size} models. Say which, with in_axes={{'{leaf.argument}': None}} "
-                f"or in_axes={{'{leaf.argument}': 0}}; a dict in place of the axis names single fields."
+                f"value for each of the {size} models. Say which, "
+                f"with in_axes={{'{leaf.argument}': None}} "
+                f"or in_axes={{'{leaf.argument}': 0}}; "
+                "a dict in place of the axis names single fields."
             )
     moved = (_to_front(leaf.value, leaf.axis) if leaf.axis else leaf.value for leaf in leaves)
     return Batch(

@@ -66,9 +66,9 @@ def thread_count(problem: Problem) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_this_context(fn: Callable[..., PyTree], dtype: np.dtype) -> Callable[..., PyTree]:
+def in_this_context(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`fn` for another thread, which would otherwise lose this one's precision and device."""
-    device = _default_device()
+    device, dtype = _default_device(), jax.dtypes.canonicalize_dtype(float)
 
     def wrapped(*args: Any) -> PyTree:
         with evaluating(dtype), jax.default_device(device):
@@ -81,7 +81,6 @@ def run_chunks(
     kernel: Callable[[np.ndarray | slice], PyTree],
     models: np.ndarray,
     chunk_size: int,
-    dtype: np.dtype,
     threads: int,
 ) -> Generator[tuple[np.ndarray, PyTree]]:
     """Each chunk of the sorted `models` in turn, with what `kernel` makes of it, as NumPy.
@@ -99,7 +98,7 @@ def run_chunks(
     yield from map(work, chunks[:1])
     pool = ThreadPoolExecutor(threads, "jaxglm")
     try:
-        yield from pool.map(in_this_context(work, dtype), chunks[1:])
+        yield from pool.map(in_this_context(work), chunks[1:])
     finally:
         pool.shutdown(cancel_futures=True)
 

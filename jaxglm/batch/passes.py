@@ -81,8 +81,6 @@ def fit_in_passes(
 
     def store(chunk: np.ndarray, found: PyTree) -> None:
         if not results:
-            if np.all(found[0].status == Status.INVALID):
-                _raise_if_shared(batch, first)
             results.extend(
                 jax.tree.map(lambda a: np.empty((batch.size, *a.shape[1:]), a.dtype), found)
             )
@@ -90,9 +88,7 @@ def fit_in_passes(
             whole[chunk] = part
 
     def run(kernel: Callable[[Any], PyTree], models: np.ndarray, size: int, final: bool) -> None:
-        with closing(
-            run_chunks(kernel, models, size, placement.dtype, thread_count(problem))
-        ) as chunks:
+        with closing(run_chunks(kernel, models, size, thread_count(problem))) as chunks:
             for chunk, found in chunks:
                 store(chunk, found)
                 bar.update(
@@ -111,6 +107,8 @@ def fit_in_passes(
             single,
         )
         found, promising = results
+        if np.all(found.status == Status.INVALID):
+            _raise_if_shared(batch, first)
         if not single:
             run(
                 lambda index: _attempt(take(index), varies, basis, np.False_),
@@ -152,7 +150,7 @@ def _shared_basis(
         return find_basis(design, matrix_free)
     like = find_basis.eval_shape(design, matrix_free)
     with ThreadPoolExecutor(1) as pool:
-        basis = pool.submit(in_this_context(find_basis, design.X.dtype), design, matrix_free)
+        basis = pool.submit(in_this_context(find_basis), design, matrix_free)
         _attempt.lower(chunk, varies, like, np.True_).compile()
         return basis.result()
 
@@ -171,7 +169,7 @@ def _with_common_rows(
 
 def _raise_if_shared(batch: Batch, first: Packed[Problem]) -> None:
     common = _with_common_rows(batch, first, np.all)
-    needs = {"rows": ("weights", "frequency"), "y": ("y", "family")}
+    needs = {"rows": ("weights", "frequency")}
     faults = {
         name: bad
         for name, bad in find_faults(common).items()

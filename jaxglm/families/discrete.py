@@ -39,7 +39,7 @@ class Bernoulli(_Proportion):
 
 
 class Binomial(_Proportion):
-    """A proportion y of `weights` trials, with the Bernoulli's A. In `log_prob`, φ is 1 / trials."""
+    """A proportion of `weights` trials, with the Bernoulli's A. In `log_prob`, φ = 1 / trials."""
 
     weights_are_precisions = True
 
@@ -50,7 +50,7 @@ class Binomial(_Proportion):
             + log_poisson_peak(trials * (1 - y))
             - log_poisson_peak(trials)
         )
-        # The slope of x log x at 0 is taken as 0 here and in the deviance, whose x lacks the trials.
+        # The slope of x log x at 0 is taken as 0 here and in the deviance, whose x has no trials.
         at_edge = jnp.where(y == 0, y, 0) + jnp.where(y == 1, 1 - y, 0)
         return peak - xlogx(trials) * at_edge
 

@@ -36,7 +36,7 @@ class Definition(Protocol):
 
 
 class Forms(Protocol):
-    """What a fit asks about one row. `Derived` answers for any family, a built-in one for itself."""
+    """What a fit asks about one row. A built-in family answers itself, `Derived` for any other."""
 
     def row_natural(self, mean: Scalar) -> Scalar:
         """θ(μ): infinite at an end of the mean's range, NaN beyond it."""

@@ -1,6 +1,6 @@
 """Which rows are separated: a question of geometry alone, whatever the family and the link.
 
-Row i has a side sᵢ, ±1 if its loss keeps falling as its η runs that way and 0 otherwise. A direction
+Row i has a side sᵢ, ±1 if its loss keeps falling as its η runs that way, else 0. A direction
 d separates if sᵢ xᵢ·d ≥ 0 in every row with a side, xᵢ·d = 0 in the rest, and some inequality is
 strict. This linear programme is solved by facial reduction. Rows known to have xᵢ·d = 0 are held;
 in their null space the Newton loop minimises Σ exp(−sᵢ xᵢ·d) over the others. Either that sum falls

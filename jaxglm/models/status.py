@@ -22,12 +22,14 @@ _MESSAGES = {
     Status.CONVERGED: "The fit is at the optimum, and needs nothing more.",
     Status.SEPARATED: (
         "No finite optimum exists: some rows are fitted ever better as the coefficients marked in "
-        "`diverging` grow, so those have no estimate. Compare deviances to test them, merge or drop "
+        "`diverging` grow, so those have no estimate. Compare deviances to test them, "
+        "merge or drop "
         "the terms concerned, or add penalty=jaxglm.Ridge(strength)."
     ),
     Status.BOUNDARY: (
         "At the optimum a mean is on the edge of its range, where standard errors do not hold. "
-        "Use a link that cannot reach the edge (log for counts, logit for proportions), or bootstrap."
+        "Use a link that cannot reach the edge (log for counts, logit for proportions), "
+        "or bootstrap."
     ),
     Status.NOT_CONVERGED: (
         "The solver stopped short of an optimum. Raise max_iter, give a start, use float64, or try "

@@ -167,7 +167,7 @@ def _split(low: Scalar, high: Scalar) -> Scalar:
 
 
 def last_inside(inside: Callable[[Scalar], Bool[Array, ""]], start: Scalar, step: Scalar) -> Scalar:
-    """Where `inside` stops holding on the way from `start` along `step`; infinite if it never does."""
+    """Where `inside` stops holding, going from `start` along `step`; infinite if it never does."""
     ladder = start + step * (2.0 ** np.arange(-4, 44)).astype(start.dtype)
     holds = jax.vmap(inside)(ladder)
 

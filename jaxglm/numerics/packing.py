@@ -10,7 +10,7 @@ Tree = TypeVar("Tree")
 
 
 def is_numeric(leaf: Any) -> bool:
-    """Whether a leaf is data: an array or a float. Integers, strings and functions are structure."""
+    """Whether a leaf is an array or a float. Integers, strings and functions are structure."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biuf"
     return isinstance(leaf, jax.Array | float)

@@ -20,10 +20,12 @@ def host_dtype() -> np.dtype:
 
 @contextlib.contextmanager
 def evaluating(dtype: DTypeLike) -> Iterator[None]:
-    """Compute now, even under an outer `jit`, and in `dtype`. This holds for one thread alone."""
+    """Compute now, even under an outer `jit`, with `dtype` available. This holds for one thread alone."""
     with (
         jax.core.eval_context(),
-        jax.enable_x64(np.dtype(dtype) == np.float64),
+        jax.enable_x64(
+            np.dtype(dtype) == np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64
+        ),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
@@ -43,7 +45,7 @@ def as_floats(*values: Any) -> list[jax.Array]:
 
 
 def numpy_in_numpy_out(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Run a JAX function on host data in float64 and return NumPy. Given JAX arrays, just call it."""
+    """Run a JAX function on host data in float64 and return NumPy; on JAX arrays, as it is."""
 
     @functools.wraps(fn)
     def wrapped(*args: Any) -> Any:

@@ -42,7 +42,8 @@ class Optax(AbstractSolver):
         check_limits(self.max_iter, self.tol)
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise TypeError(
-                f"optimizer must be an optax optimiser, such as optax.lbfgs(); got {self.optimizer!r}."
+                "optimizer must be an optax optimiser, such as optax.lbfgs(); "
+                f"got {self.optimizer!r}."
             )
 
     def _tolerance(self, x: Coefficients) -> Any:

@@ -78,7 +78,7 @@ def implicit(
     def _(primals: tuple[Array, ...], tangents: tuple[Any, ...]):
         solved = x, frame, ok, _ = run(*primals)
         x = jnp.where(ok, x, 0)
-        # Selected, not multiplied, so that in reverse mode too a failed model's NaN goes no further.
+        # Selected, not multiplied, so that in reverse mode too a failed model's NaN stays put.
         primals = tuple(_gate(ok, jnp.asarray(leaf)) for leaf in primals)
         moving = {
             i: jnp.where(ok, t, 0)

@@ -75,7 +75,7 @@ class _SecondOrder(AbstractSolver):
             raise ValueError(f"stop must be one of {', '.join(_RULES)}; got {self.stop!r}.")
         if not (callable(self.norm) or (isinstance(self.norm, int | float) and self.norm >= 1)):
             raise ValueError(
-                f"norm must be an order of at least 1 (2, math.inf) or a function; got {self.norm!r}."
+                f"norm must be an order (1, 2, math.inf) or a function; got {self.norm!r}."
             )
 
     def minimise(
