@@ -114,12 +114,17 @@ def scan_chunks(
     size = len(own[0])
     if size <= chunk_size:
         return over_models(fn, packed, varies)
-    count = -(-size // chunk_size)
+    # Padding copies the data, so a somewhat smaller chunk that divides the batch is better.
+    fewest = -(-size // chunk_size)
+    count = next((k for k in range(fewest, 2 * fewest + 1) if size % k == 0), fewest)
     chunk_size = -(-size // count)
 
     def split(leaf: Any) -> Any:
-        padding = [(0, count * chunk_size - size)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding, "edge").reshape(count, chunk_size, *leaf.shape[1:])
+        if spare := count * chunk_size - size:
+            leaf = jnp.concatenate(
+                [leaf, jnp.repeat(jax.lax.stop_gradient(leaf[-1:]), spare, axis=0)]
+            )
+        return leaf.reshape(count, chunk_size, *leaf.shape[1:])
 
     def work(chunk: list[Any]) -> PyTree:
         parts = iter(chunk)

@@ -36,9 +36,12 @@ def row_terms(
     eta: Scalar,
     expected: Bool[Array, ""] | bool,
 ) -> RowTerms:
-    """One row's loss and its derivatives. The expected curvature is the observed one at y = μ."""
+    """One row's loss and its derivatives. The expected curvature is the observed one at y = μ.
+
+    `expected` is as in `Objective.rows`.
+    """
     observed = expected is False or is_canonical(family, link)
-    other = y if observed else jnp.where(expected, mean_at(family, eta, link), y).astype(y.dtype)
+    other = y if observed else mean_at(family, eta, link).astype(y.dtype)
 
     def losses(eta: Scalar) -> tuple[Scalar, Scalar]:
         loss = forms.row_loss(eta, link)
@@ -46,9 +49,13 @@ def row_terms(
         return value, value if observed else loss(other).astype(y.dtype)
 
     one = (jnp.ones_like(eta),)
-    ((loss, _), (score, _)), (_, (_, curvature)) = jax.jvp(
+    ((loss, _), (score, _)), (_, (curvature, information)) = jax.jvp(
         lambda eta: jax.jvp(losses, (eta,), one), (eta,), one
     )
+    if expected is True:
+        curvature = information
+    elif not observed:
+        curvature = jnp.where(expected, jnp.maximum(curvature, information), curvature)
     if isinstance(link, MeanLink):
         loss = jnp.where(link.allows(eta), loss, jnp.nan)
     return RowTerms(loss, score, curvature)

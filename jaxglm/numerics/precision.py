@@ -20,7 +20,7 @@ def host_dtype() -> np.dtype:
 
 @contextlib.contextmanager
 def evaluating(dtype: DTypeLike) -> Iterator[None]:
-    """Compute now, even under an outer `jit`, with `dtype` available. This holds for one thread alone."""
+    """Compute now, even under an outer `jit`, with `dtype` available. It holds in one thread."""
     with (
         jax.core.eval_context(),
         jax.enable_x64(

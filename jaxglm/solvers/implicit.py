@@ -90,10 +90,13 @@ def implicit(
         def whole(part: dict[int, Array]) -> PyTree:
             return structure.unflatten([part.get(i, leaf) for i, leaf in enumerate(primals)])
 
+        # Recomputing these in the backward pass is faster than keeping arrays the size of the data.
+        @partial(jax.checkpoint, prevent_cse=False)
         def g(part: dict[int, Array]) -> Array:
             args, _, consts, *_ = whole(part)
             return gradient_with(consts, x, frame, args)
 
+        @partial(jax.checkpoint, prevent_cse=False)
         def reported(x: Array, part: dict[int, Array]) -> PyTree:
             args, *_, consts = whole(part)
             return report_with(consts, x, frame, args)

@@ -38,8 +38,10 @@ class _State(NamedTuple):
     """Minus the slope of the loss along `step`."""
     length: Scalar
     """The multiple of `step` to try next; 0 evaluates x itself."""
+    stride: Scalar
+    """The multiple of the last step that was taken."""
     expected: Flag
-    """Whether the next trip uses the expected information."""
+    """Whether the next trip falls back to the expected information."""
     iterations: Int[Array, ""]
     trips: Int[Array, ""]
     converged: Flag
@@ -89,11 +91,13 @@ class _SecondOrder(AbstractSolver):
                 return new
             # The longer the batch has run, the larger the share of it that it may leave behind.
             running = jax.lax.pmean((~(state.done | new.done)).astype(start.dtype), crowd.axis)
-            leave = crowd.hurry & ~new.done & (running * 20 <= new.trips - 2)
+            leave = crowd.hurry & ~new.done & (running * 12 <= new.trips - 2)
             return new._replace(interrupted=leave, done=new.done | leave)
 
         zero, no, count = jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)
-        first = _State(start, zero, jnp.zeros_like(start), zero, zero, no, count, count, no, no, no)
+        first = _State(
+            start, zero, jnp.zeros_like(start), zero, zero, zero, no, count, count, no, no, no
+        )
         end = jax.lax.while_loop(lambda state: ~state.done, trip, first)
         return Solution(end.x, end.iterations, end.converged, end.interrupted)
 
@@ -124,12 +128,11 @@ class _SecondOrder(AbstractSolver):
             accepted, ~redo & ~jnp.isfinite(trial.decrement), fresh | ~(moved > eps * size)
         )
 
-        # Down an exponential slope Newton's method repeats one step: lengthen it while that lasts.
-        reach = objective.reach(trial.step)
-        repeats = (state.length >= 1) & (objective.reach(trial.step - state.step) < 0.1 * reach)
-        length = jnp.where(
-            repeats & (reach > 0.1 * objective.unit), jnp.minimum(2 * state.length, 32), 1
-        )
+        # Down an exponential slope, or scoring along a ridge, the same step comes again and again:
+        # lengthen it while that lasts.
+        reach, stride = objective.reach(trial.step), jnp.where(fresh, state.stride, state.length)
+        repeats = (stride >= 1) & (objective.reach(trial.step - state.step) < 0.2 * reach)
+        length = jnp.where(repeats & (reach > eps**0.5 * size), jnp.minimum(2 * stride, 32), 1)
         length = jnp.where(redo, 0, jnp.minimum(length, 16 * size / reach))
         # The last step is too short to need a line search, so it saves one evaluation.
         polish = converged & (objective.enough is None)
@@ -139,6 +142,7 @@ class _SecondOrder(AbstractSolver):
             step=jnp.where(accepted & ~redo, trial.step, state.step),
             decrement=jnp.where(accepted & ~redo, trial.decrement, state.decrement),
             length=jnp.where(accepted, length, jnp.minimum(state.length / 2, 1)),
+            stride=stride,
             # The expected information grows towards the edge of the domain, and so steers away.
             expected=(redo | (~accepted & (state.expected | ~feasible))) & has_fallback,
             iterations=jnp.minimum(iterations + converged, self.max_iter),
@@ -206,8 +210,8 @@ def _evaluate(objective: Objective, x: Coefficients, expected: Flag | bool) -> _
 class Newton(_SecondOrder):
     """Newton's method with a line search. This is the default solver.
 
-    It uses the observed information, and the expected information wherever that is not positive
-    definite or a step has left the domain.
+    It uses the observed information. Where that is not positive definite, or a step has left the
+    domain, each row falls back to its expected information if that is greater.
 
     `stop` picks the rule, which is tested on the step about to be taken:
 

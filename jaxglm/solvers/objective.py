@@ -34,7 +34,9 @@ class Objective:
 
     basis: Basis
     rows: Callable[[Float[Array, " n"], Bool[Array, ""] | bool], RowTerms]
-    """Takes Q γ, and whether the curvature is to be the expected one and not the observed."""
+    """Takes Q γ and a choice of curvature: False for the observed, True for the expected, or a
+    traced flag that raises each row's observed curvature to its expected one where that is greater.
+    The expected alone, far below the observed in a few rows, would make the steps zigzag."""
     quadratic: Float[Array, "p p"] | Float[Array, " p"] | None = None
     """P, or its diagonal."""
     unit: Scalar | float = 1.0
