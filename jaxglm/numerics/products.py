@@ -30,7 +30,7 @@ def _over_rows(a: Float[Array, "*models n"], Qt: Float[Array, "p n"]) -> Float[A
 
 @custom_vmap
 def _project(Qt: Float[Array, "p n"], s: Float[Array, "*models n"]) -> Float[Array, "*models p"]:
-    return _over_rows(s, Qt)
+    return jnp.sum(Qt * s, axis=1) if s.ndim == 1 else _over_rows(s, Qt)
 
 
 @_project.def_vmap
@@ -45,7 +45,7 @@ def _project_vmap(size: int, batched: list[bool], Qt: Array, s: Array) -> tuple[
 
 @jax.custom_jvp
 def project(Qt: Float[Array, "p n"], s: Float[Array, " n"]) -> Float[Array, " p"]:
-    """Qᵀ s. Under a `vmap` over designs it is a sum, which beats many small products."""
+    """Qᵀ s: one product for the models that share Q, and otherwise a sum, which is faster."""
     return _project(Qt, s)
 
 
