@@ -53,8 +53,14 @@ def compare(work, dtype, repeats):
     )
     ours, agree = None, True
     for name, contender in available(work).items():
-        first, later, coef, stderr = found = apart(measure, contender, work, dtype, repeats)
-        our_first, our_later, our_coef, our_stderr = ours = ours or found
+        first, later, coef, stderr = apart(measure, contender, work, dtype, repeats)
+        if ours is None:
+            # One process has only one first call, and one sample is noisy.
+            more = [
+                apart(measure, contender, work, dtype, 1)[0] for _ in range(min(repeats - 1, 4))
+            ]
+            first = float(np.median([first, *more]))
+        our_first, our_later, our_coef, our_stderr = ours = ours or (first, later, coef, stderr)
         gaps = [coef - our_coef] if stderr is None else [coef - our_coef, stderr - our_stderr]
         gap = np.max(np.abs(gaps) / our_stderr)
         agree &= gap < AGREEMENT

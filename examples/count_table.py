@@ -35,7 +35,7 @@ def read_table(path):
         raise ValueError(
             f"{path} is not a UTF-8 table whose first line names every column: {error}"
         ) from None
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
+    cells = cells.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
     cells = cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]
     if min(cells.shape) < 2:
         raise ValueError(f"{path} needs a header, a row and two columns.")
@@ -43,15 +43,15 @@ def read_table(path):
         cells.iloc[1:, 1:].to_numpy(), cells.iloc[1:, 0].to_numpy(), cells.iloc[0, 1:].to_numpy()
     )
     for kind, names in (("row", table.index), ("column", table.columns)):
-        if names.has_duplicates or "" in names:
+        for name in names[names.duplicated() | (names == "")][:1]:
             raise ValueError(
-                f"{path} has a {kind} name that is repeated or empty: "
-                f"{names[names.duplicated() | (names == '')][0]!r}."
+                f"{path} has a {kind} name that is repeated or empty: {name!r}. The first line "
+                "must name the columns, and the first column the rows."
             )
     return table
 
 
-def read(counts_path, samples_path):
+def read(counts_path, samples_path, fractional=False):
     """Counts and covariates, with the samples matched by name."""
     text, samples = read_table(counts_path), read_table(samples_path).sort_index()
     if absent := samples.index.difference(text.columns).tolist():
@@ -69,6 +69,18 @@ def read(counts_path, samples_path):
             f"sample {text.columns[column]}) "
             "is not a plain number such as 1234 or 12.5."
         )
+    for row, column in np.argwhere((counts % 1 > 0) & (not fractional))[:1]:
+        raise ValueError(
+            f"{counts_path}: {text.iat[row, column]!r} (gene {text.index[row]}) is not whole. "
+            "If the point marks decimals and not thousands, pass --fractional."
+        )
+    if (
+        len(counts) > 2
+        and counts.iloc[-1].any()
+        and np.allclose(counts.iloc[-1], counts.iloc[:-1].sum())
+    ):
+        print(f"The sum of the other rows, and left out: {counts.index[-1]}")
+        counts = counts.iloc[:-1]
     for row, column in np.argwhere(samples.isin(MISSING))[:1]:
         raise ValueError(
             f"{samples_path}: sample {samples.index[row]} has no {samples.columns[column]}."
@@ -78,6 +90,8 @@ def read(counts_path, samples_path):
 
 def design(samples, tested):
     """An intercept and every covariate, the tested one last. A column of numbers is one slope."""
+    usual = [name for name in samples if name.lower() == "condition"]
+    tested = tested or [*usual, samples.columns[-1]][0]
     if tested not in samples:
         raise ValueError(
             f"There is no covariate {tested!r} to test; "
@@ -89,10 +103,18 @@ def design(samples, tested):
             pd.to_numeric(samples[name], errors="coerce"),
             sorted(set(samples[name])),
         )
-        if samples[name].str.lower().nunique() <= len(others):
-            raise ValueError(f"The levels of {name} differ only in case: {[first, *others]}.")
+        if numbers.isna().any() and samples[name].str.lower().str.strip(".").nunique() <= len(
+            others
+        ):
+            raise ValueError(
+                f"The levels of {name} differ only in case or a full stop: {[first, *others]}."
+            )
         if name == tested and not others:
             raise ValueError(f"Every sample has the same {name}, so it cannot be tested.")
+        if numbers.notna().any() and numbers.isna().any():
+            raise ValueError(
+                f"{name} mixes numbers and text: {[first, *others]}. Use one or the other."
+            )
         if numbers.notna().all():
             terms[name] = numbers
         else:
@@ -155,17 +177,20 @@ def main():
     parser.add_argument(
         "--test", help="the covariate to test; by default `condition`, or else the last"
     )
+    parser.add_argument("--fractional", action="store_true", help="allow counts that are not whole")
     options = parser.parse_args()
     if options.counts and not options.samples:
         parser.error("give both COUNTS and SAMPLES, or neither")
     warnings.simplefilter("ignore", jg.FitWarning)  # the statuses are printed below
     try:
         counts, samples, truth = (
-            (*read(options.counts, options.samples), None) if options.counts else simulate()
+            (*read(options.counts, options.samples, options.fractional), None)
+            if options.counts
+            else simulate()
         )
         X = design(
             samples,
-            options.test or ("condition" if "condition" in samples else samples.columns[-1]),
+            options.test,
         )
         start = time.perf_counter()
         fits = analyse(X.to_numpy(), counts.to_numpy())

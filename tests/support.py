@@ -55,6 +55,13 @@ class ZeroTruncated(jg.Family):
         return jnp.log(jnp.expm1(jnp.exp(theta)))
 
 
+class ContinuousBernoulli(jg.Family):
+    """Smooth through θ = 0, but 0 / 0 there as written."""
+
+    def log_partition(self, theta):
+        return jnp.log(jnp.expm1(theta) / theta)
+
+
 class FromAlone(jg.Family):
     """Any family, stripped of all but its log-partition function."""
 

@@ -3,7 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
-from support import FAMILIES, FromAlone, OwnBernoulli, OwnGamma, OwnPoisson, ZeroTruncated
+from support import (
+    FAMILIES,
+    ContinuousBernoulli,
+    FromAlone,
+    OwnBernoulli,
+    OwnGamma,
+    OwnPoisson,
+    ZeroTruncated,
+)
 
 import jaxglm as jg
 from jaxglm.links import LINKS
@@ -107,6 +115,7 @@ class Narrow(jg.Family):
         (OwnGamma(), 10.0 ** np.arange(-60, 61, 7.5), 1e-12),
         (OwnBernoulli(), [1e-12, 0.01, 0.5, 0.99, 1 - 1e-9], 1e-12),
         (ZeroTruncated(), [1 + 1e-8, 1.5, 20, 300], 1e-12),
+        (ContinuousBernoulli(), [1e-9, 0.2, 0.499, 0.50001, 0.9, 0.995], 1e-9),
         (Shifted(), [1e-5, 1, 1e4], 1e-9),
         (Narrow(), [-1e4, -3, 0.5, 200], 1e-9),
     ],
@@ -123,6 +132,7 @@ def test_natural_inverts_the_mean(family, means, rtol):
         (OwnPoisson(), [0, 0.5, 3e9], [-1e-9, np.nan, np.inf]),
         (OwnGamma(), [1e-12, 1e12], [0, -1]),
         (OwnBernoulli(), [0, 0.3, 1], [-0.01, 1.01]),
+        (ContinuousBernoulli(), [1e-9, 0.5, 0.99], [0, 1]),
         (ZeroTruncated(), [1, 2, 90], [0, 0.99]),
     ],
     ids=lambda value: type(value).__name__,
@@ -132,6 +142,14 @@ def test_the_range_of_y_follows_from_A(family, valid, invalid):
         jax.vmap(lambda y: family.forms(y.dtype).row_valid(y)), np.array(valid + invalid, float)
     )
     assert got.tolist() == [True] * len(valid) + [False] * len(invalid)
+
+
+def test_a_derived_deviance_survives_cancellation():
+    y, theta = 3e12 + np.array([0, 1e6, -4e6]), np.log(3e12 + 1e5)
+    got, want = compiled(
+        lambda y: (OwnPoisson().deviance(y, theta), jg.Poisson().deviance(y, theta)), y
+    )
+    np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
 def test_the_ends_of_the_range():

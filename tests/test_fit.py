@@ -10,7 +10,15 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy import optimize, sparse, stats
-from support import OwnBernoulli, OwnGamma, OwnPoisson, OwnPoissonWithMeasure, assert_same, draw
+from support import (
+    ContinuousBernoulli,
+    OwnBernoulli,
+    OwnGamma,
+    OwnPoisson,
+    OwnPoissonWithMeasure,
+    assert_same,
+    draw,
+)
 
 import jaxglm as jg
 
@@ -56,6 +64,15 @@ def test_three_lines_are_a_family(own, built_in, link, kind):
     assert_same(fit, jg.fit(X, y, built_in, link=link), 1e-6, NO_LIKELIHOOD)
     assert fit.converged
     assert np.isnan([fit.log_likelihood, fit.aic]).all()
+
+
+def test_a_family_with_a_hole_at_zero():
+    X, y = draw("positive")
+    y = np.r_[0.5, y[1:] / (2 + y[1:])]
+    fit = jg.fit(X, y, ContinuousBernoulli())
+    theta = X @ fit.coef
+    assert fit.converged
+    np.testing.assert_allclose(X.T @ (y + 1 / np.expm1(-theta) + 1 / theta), 0, atol=1e-8)
 
 
 def test_a_base_measure_gives_the_likelihood():

@@ -88,6 +88,15 @@ def test_a_float32_diagnosis_in_64_bit_mode(x64):
     np.testing.assert_allclose(fit.coef[0], np.log(4e9), rtol=1e-6)
 
 
+def test_strict_promotion_rules_are_for_the_users_own_code():
+    def f(X, y):
+        fit = jg.fit(X, y, jg.Gamma())
+        return jnp.sum(fit.pvalues) + jnp.sum(fit.predict(X))
+
+    with jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(jax.vmap(jax.grad(f), (None, 0)), X, Y).shape == (4, *X.shape)
+
+
 def test_new_values_and_small_changes_of_shape_do_not_compile():
     jg.fit(X, Y[0], jg.NegativeBinomial(0.1), penalty=jg.Ridge(0.5))
     with compilations() as seen:

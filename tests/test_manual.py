@@ -76,6 +76,7 @@ def read_tables(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
+        "gene,a,b\nNA,1,2\n007,3,\nTotal,4,2\n",
         "gene\ta\tb\nNA\t1\t2\n007\t3\tNA\n",
         "\ufeffgene;b;a\r\nNA;2;1\r\n;;\r\n007;;3\r\n",
         '"","length","b","a"\n"NA",900,2,1\n"007",800, NA ,3.0\n',
@@ -97,6 +98,7 @@ def test_count_tables_as_people_save_them(read_tables, text):
     [
         ("gene,a,c\ng,1,2\n", r"no column for the samples \['b'\]"),
         ("gene,a,b,a\ng,1,2,3\n", "repeated or empty: 'a'"),
+        ("gene;a;b\ng;6.205;2\n", "'6.205' .* --fractional"),
         ("gene;a;b\ng;1,5;2\n", r"'1,5' \(gene g, sample a\)"),
     ],
 )

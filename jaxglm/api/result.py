@@ -20,7 +20,7 @@ from jaxglm.links import AbstractLink
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import numpy_in_numpy_out
+from jaxglm.numerics.precision import numpy_in_numpy_out, permissive
 from jaxglm.numerics.products import dot
 
 
@@ -141,6 +141,9 @@ class Fit(eqx.Module):
                 )
         return _predict(self.coef, X, offset, self._parts if as_mean else None)
 
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
     def __len__(self) -> int:
         if self.status.ndim == 0:
             raise TypeError("This Fit is one model, not a batch.")
@@ -165,6 +168,7 @@ class Fit(eqx.Module):
 
 @numpy_in_numpy_out
 @jax.jit
+@permissive()
 def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
     good = stderr > 0
     statistic = jnp.where(good, coef, 0) / jnp.where(good, stderr, 1)
@@ -173,6 +177,7 @@ def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
 
 @numpy_in_numpy_out
 @jax.jit
+@permissive()
 def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> Array:
     known = ~jnp.isnan(stderr)
     critical = critical_value(jnp.asarray(tail, coef.dtype), df)
@@ -182,6 +187,7 @@ def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> Arr
 
 @numpy_in_numpy_out
 @jax.jit
+@permissive()
 def _predict(
     coef: Array, X: Array, offset: Array | None, parts: Packed[tuple[Family, AbstractLink]] | None
 ) -> Array:

@@ -22,10 +22,10 @@ from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import evaluating
+from jaxglm.numerics.precision import evaluating, permissive
 from jaxglm.solvers.objective import AbstractSolver
 
-_traced = jax.jit(differentiable_fit)
+_traced = jax.jit(permissive()(differentiable_fit))
 
 find_basis = jax.jit(Design.basis, static_argnums=1)
 """Compiled apart, so that every family shares it."""

@@ -23,7 +23,7 @@ from jaxglm.models.glm import differentiable_fit
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import evaluating
+from jaxglm.numerics.precision import evaluating, permissive
 from jaxglm.solvers.objective import AbstractSolver
 
 
@@ -129,5 +129,6 @@ def _assemble(found: Estimates, batch: Batch, xp: Any) -> Fit:
 
 
 @partial(jax.jit, static_argnums=(1, 2))
+@permissive()
 def _traced(packed: Packed[Problem], varies: tuple[bool, ...], chunk_size: int) -> Estimates:
     return scan_chunks(differentiable_fit, packed, varies, chunk_size)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.numerics.monotone import Limit, Monotone
-from jaxglm.numerics.special import largest
+from jaxglm.numerics.special import epsilon, largest
 
 Scalar = Float[Array, ""]
 Flag = Bool[Array, ""] | bool
@@ -91,6 +91,11 @@ def natural_loss(family: Definition, theta: Scalar) -> Callable[[Scalar], Scalar
     return lambda y: partition - y * theta
 
 
+def _vanishing(x: Scalar) -> float:
+    """A mean so small that the derivatives of θ(μ) would soon overflow."""
+    return largest(x) ** (-1 / 3)
+
+
 class Derived:
     """`Forms` from A alone. It tabulates A′ once, for its limits and to bracket θ(μ)."""
 
@@ -98,7 +103,13 @@ class Derived:
         self.family = family
         hint = family.initial(jnp.ones((), dtype))
         self.table = Monotone(lambda theta: mean_at(family, theta, NaturalLink()), dtype, hint=hint)
-        self.low, self.high = self.table.limits
+        # An end itself is allowed if A* has a limit there: a Poisson's 0, but not a Gamma's.
+        self.closed, ends = [], []
+        for end in self.table.limits:
+            last, before = (end.value * t - family.log_partition(t) for t in (end.at, end.before))
+            self.closed.append(jnp.abs(last - before) < 1e-3 * (1 + jnp.abs(last)))
+            ends.append(end._replace(error=jnp.where(self.closed[-1], end.error, 0)))
+        self.low, self.high = self.table.limits = (ends[0], ends[1])
 
     def row_natural(self, mean: Scalar) -> Scalar:
         low, high = mean == self.low.value, mean == self.high.value
@@ -112,19 +123,28 @@ class Derived:
     def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
         if isinstance(link, NaturalLink):
             return natural_loss(self.family, link.natural(eta))
-        near = largest(eta) ** (-1 / 3)
-        theta, end = self._reaching(mean_at(self.family, eta, link).astype(eta.dtype), near)
+        theta, end = self._from_mean(eta, link)
         partition = self.family.log_partition(theta)
 
         def loss(y: Scalar) -> Scalar:
             # A mean that has rounded to an end of its range can no longer feel a y away from it.
-            lost = jnp.abs(y - end.value) > end.error + near
+            lost = jnp.abs(y - end.value) > end.error + _vanishing(eta)
             return partition - y * theta + jnp.where(lost, largest(eta) / 100, 0)
 
         return loss
 
     def row_deviance(self, y: Scalar, eta: Scalar, link: AbstractLink) -> Scalar:
-        return 2 * (self.row_conjugate(y) + self.row_loss(eta, link)(y))
+        A, (saturated, end) = self.family.log_partition, self._reaching(y, 0.0)
+        half = y * saturated - A(saturated) + self.row_loss(eta, link)(y)
+        # Where that sum has cancelled, θ is near θ(y), and one point of A″ between them gives it.
+        theta = (
+            link.natural(eta) if isinstance(link, NaturalLink) else self._from_mean(eta, link)[0]
+        )
+        size = jnp.abs(y * saturated) + jnp.abs(A(saturated))
+        cancelled = jnp.isnan(end.value) & (half < epsilon(y) ** 0.55 * size)
+        gap = jnp.where(cancelled, theta - saturated, 0)
+        between = jnp.where(cancelled, saturated + gap / 3, self.table.anchor)
+        return jnp.where(cancelled, gap**2 * slope(slope(A))(between), 2 * half)
 
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
         measure = self.family.log_base_measure(y, dispersion)
@@ -132,18 +152,16 @@ class Derived:
 
     def row_valid(self, y: Scalar) -> Bool[Array, ""]:
         valid = jnp.isfinite(y) & self.family.in_support(y) & self.table.found
-        for sign, end in ((1, self.low), (-1, self.high)):
-            # An end itself is allowed if A* has a limit there: a Poisson's 0, but not a Gamma's.
-            last, before = (
-                end.value * t - self.family.log_partition(t) for t in (end.at, end.before)
-            )
-            closed = jnp.abs(last - before) < 1e-3 * (1 + jnp.abs(last))
+        for sign, end, closed in zip((1, -1), (self.low, self.high), self.closed, strict=True):
             inward = sign * (y - end.value)
             valid &= jnp.where(closed, inward >= -end.error, inward > 0)
         return valid
 
     def mean_range(self) -> MeanRange:
         return MeanRange(self.low.value, self.high.value, self.low.error, self.high.error)
+
+    def _from_mean(self, eta: Scalar, link: AbstractLink) -> tuple[Scalar, Limit]:
+        return self._reaching(mean_at(self.family, eta, link).astype(eta.dtype), _vanishing(eta))
 
     def _reaching(self, mean: Scalar, near: float) -> tuple[Scalar, Limit]:
         """A finite θ with this mean, and the end of the range that it is on (NaN if on neither)."""

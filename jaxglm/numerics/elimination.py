@@ -53,9 +53,9 @@ def _sweep(H: Float[Array, "p p *models"], floor: Float[Array, "p *models"]) -> 
 
     def step(j: Array, M: Array) -> Array:
         row = M[j]
-        multipliers = jnp.where((index > j) & (row[j] > floor[j]), row / row[j], 0)
-        cleared = jnp.where((index > j)[:, None] & (index == j), 0, M)
-        return cleared - multipliers[:, None] * jnp.where(index == j, 1, row)
+        multipliers = jnp.where((index > j) & (row[j] > floor[j])[None], row / row[j][None], 0)
+        cleared = jnp.where((index > j)[:, None] & (index == j)[None], 0, M)
+        return cleared - multipliers[:, None] * jnp.where(index == j, 1, row)[None]
 
     return jax.lax.fori_loop(0, len(H), step, H)
 

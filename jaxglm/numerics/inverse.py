@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.precision import permissive
 from jaxglm.numerics.products import dot, gram
 from jaxglm.numerics.special import epsilon
 
@@ -16,6 +17,7 @@ def _information(Qt: Array, w: Array, extra: Array | None) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(4,))
+@permissive()
 def inverse_gram(
     Qt: Float[Array, "p n"],
     w: Float[Array, " n"],

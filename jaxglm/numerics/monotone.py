@@ -60,6 +60,7 @@ class Monotone:
         if hint is not None:
             grid = grid.at[jnp.argmin(jnp.abs(grid - hint))].set(jax.lax.stop_gradient(hint))
         values, slopes = jax.lax.stop_gradient(jax.vmap(self._with_slope)(grid))
+        grid, values, slopes, self.gap = _bridge_zero(points, grid, values, slopes)
         usable = (values > bounds[0]) & (values < bounds[1]) & jnp.isfinite(slopes) & (slopes != 0)
         anchor = jnp.argmin(jnp.where(usable, rank, np.inf))
 
@@ -154,9 +155,30 @@ class Monotone:
             high,
             jnp.where((guess > low) & (guess < high), guess, _split(low, high)),
         )
-        state = (jnp.int32(0), guess, low, high, 2 * (high - low), hopeless)
+        bridged = (self.gap > 0) & (low == -self.gap) & (high == self.gap)
+        guess = jnp.where(bridged & (jnp.abs(guess) < self.gap / 100), self.gap / 100, guess)
+        state = (jnp.int32(0), guess, low, high, 2 * (high - low), hopeless | bridged)
         _, x, *_, done = jax.lax.while_loop(lambda s: ~s[-1] & (s[0] < 120), step, state)
         return jnp.where(done & ~hopeless & self.found, x, np.nan)
+
+
+def _bridge_zero(
+    points: np.ndarray, grid: Array, values: Array, slopes: Array
+) -> tuple[Array, Array, Array, Scalar]:
+    """The table with its points near 0 moved out to ±gap, if it has a hole at 0; and the gap.
+
+    A function such as log(sinh θ / θ) is smooth through 0, but as written is 0 / 0 there and mostly
+    rounding error nearby. Within the gap, which is 0 if there is none, roots are interpolated.
+    """
+    gap = 2.0**-10 if epsilon(grid) < 1e-10 else 2.0**-4
+    left, right = np.searchsorted(points, [-gap, gap])
+    rise = values[right] - values[left]
+    smooth = jnp.abs(rise - gap * (slopes[left] + slopes[right])) < 0.1 * jnp.abs(rise)
+    bridged = smooth & ~jnp.isfinite(values[len(points) // 2])
+    index = np.arange(len(points))
+    moved = np.where(np.abs(points) < gap, np.where(points < 0, left, right), index)
+    grid, values, slopes = (jnp.where(bridged, a[moved], a) for a in (grid, values, slopes))
+    return grid, values, slopes, jnp.where(bridged, gap, 0).astype(grid.dtype)
 
 
 def _split(low: Scalar, high: Scalar) -> Scalar:

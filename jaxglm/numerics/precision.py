@@ -19,6 +19,13 @@ def host_dtype() -> np.dtype:
 
 
 @contextlib.contextmanager
+def permissive() -> Iterator[None]:
+    """JAX's default promotion rules, whatever stricter ones the user has set for their own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextlib.contextmanager
 def evaluating(dtype: DTypeLike) -> Iterator[None]:
     """Compute now, even under an outer `jit`, with `dtype` available. It holds in one thread."""
     with (
@@ -26,8 +33,7 @@ def evaluating(dtype: DTypeLike) -> Iterator[None]:
         jax.enable_x64(
             np.dtype(dtype) == np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64
         ),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
+        permissive(),
     ):
         yield
 

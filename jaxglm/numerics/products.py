@@ -23,6 +23,10 @@ def apply(M: Float[Array, "p p"] | Float[Array, " p"], v: Float[Array, " p"]) ->
     return M * v if M.ndim == 1 else jnp.sum(M * v, axis=1)
 
 
+def _weighted(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array, "*models p n"]:
+    return Qt[(None,) * (w.ndim - 1)] * w[..., None, :]
+
+
 def _over_rows(a: Float[Array, "*models n"], Qt: Float[Array, "p n"]) -> Float[Array, "*models p"]:
     contraction = (((a.ndim - 1,), (1,)), ((), ()))
     return jax.lax.dot_general(a, Qt, contraction, precision=jax.lax.Precision.HIGHEST)
@@ -30,7 +34,7 @@ def _over_rows(a: Float[Array, "*models n"], Qt: Float[Array, "p n"]) -> Float[A
 
 @custom_vmap
 def _project(Qt: Float[Array, "p n"], s: Float[Array, "*models n"]) -> Float[Array, "*models p"]:
-    return jnp.sum(Qt * s, axis=1) if s.ndim == 1 else _over_rows(s, Qt)
+    return jnp.sum(_weighted(Qt, s), axis=1) if s.ndim == 1 else _over_rows(s, Qt)
 
 
 @_project.def_vmap
@@ -38,7 +42,7 @@ def _project_vmap(size: int, batched: list[bool], Qt: Array, s: Array) -> tuple[
     if not batched[0]:
         return _project(Qt, s), True
     summed = jax.vmap(
-        lambda Qt, s: jnp.sum(Qt * s[..., None, :], axis=-1), (0, 0 if batched[1] else None)
+        lambda Qt, s: jnp.sum(_weighted(Qt, s), axis=-1), (0, 0 if batched[1] else None)
     )
     return summed(Qt, s), True
 
@@ -55,7 +59,7 @@ project.defjvps(lambda dQt, _, Qt, s: _over_rows(s, dQt), lambda ds, _, Qt, s: _
 def _plain_gram(
     Qt: Float[Array, "p n"], w: Float[Array, "*models n"]
 ) -> Float[Array, "*models p p"]:
-    return _over_rows(Qt * w[..., None, :], Qt)
+    return _over_rows(_weighted(Qt, w), Qt)
 
 
 @custom_vmap
@@ -90,7 +94,7 @@ def gram(Qt: Float[Array, "p n"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
 
 
 def _gram_in_design(dQt: Array, _: Array, Qt: Array, w: Array) -> Array:
-    half = _over_rows(Qt * w, dQt)
+    half = _over_rows(_weighted(Qt, w), dQt)
     return half + half.T
 
 
