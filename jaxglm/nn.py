@@ -170,7 +170,9 @@ class GLMHead(eqx.Module):
         self, X: Float[Array, "*rows p"], offset: Float[Array, "*rows"] | None = None
     ) -> Float[Array, "*rows"]:
         """The mean."""
-        return jnp.vectorize(lambda eta: mean_at(self.family, eta, self.link))(self(X, offset))
+        eta = self(X, offset)
+        forms = self.family.forms(eta.dtype)
+        return jnp.vectorize(lambda eta: forms.row_mean(eta, self.link))(eta)
 
     def loss(
         self,

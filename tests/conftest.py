@@ -9,7 +9,8 @@ import jaxglm as jg
 
 # The suite's time is nearly all tracing and compiling, and these halve it. XLA's own rewrites still
 # run. Set XLA_FLAGS, even to nothing, to test optimised machine code.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLD_EMITTERS)
 gc.set_threshold(100_000, 20, 100)
 
 

@@ -48,6 +48,13 @@ def test_weights_may_alias_or_excuse_part_of_a_shared_design():
         assert_same(fits[i], jg.fit(design, Y[i], jg.Poisson(), weights=weights[i]))
 
 
+def test_a_wild_row_that_one_model_uses_aliases_nothing_for_the_others():
+    design, weights = X.copy(), np.ones_like(Y)
+    design[0, 1:], weights[1:, 0] = 1e15, 0
+    fits = jg.fit_many(design, Y, jg.Poisson(), weights=weights)
+    assert_same(fits[1], jg.fit(X[1:], Y[1, 1:], jg.Poisson()))
+
+
 def test_bad_models_leave_the_others_alone():
     design = np.column_stack([X[:, :2], X[:, 2] > 0])
     bad = Y.copy()

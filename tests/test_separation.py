@@ -77,8 +77,6 @@ def test_against_a_linear_programme(family, link, binary, dtype):
     np.testing.assert_allclose(fits.coef[kept], rest.coef[kept], rtol=tolerance, atol=tolerance)
     np.testing.assert_allclose(fits.stderr[kept], rest.stderr[kept], rtol=tolerance)
     np.testing.assert_allclose(fits.deviance, np.where(some, rest.deviance, 0), atol=tolerance)
-    if not isinstance(family, jg.Bernoulli | jg.Poisson):
-        return
     np.testing.assert_allclose(
         fits.predict(X), np.where(rows, Y, rest.predict(X)), atol=10 * tolerance
     )
@@ -91,16 +89,19 @@ def test_a_transform_never_calls_a_separated_fit_converged(x64):
     assert np.isnan(fits.stderr[~fits.converged]).all()
 
 
+@pytest.mark.parametrize(
+    "family", [jg.Bernoulli(), exhaustive(OwnBernoulli())], ids=["built-in", "own"]
+)
 @pytest.mark.parametrize("far", [1e3, 1e6, 1e10])
-def test_a_far_point_is_no_alarm_and_hides_none(far):
+def test_a_far_point_is_no_alarm_and_hides_none(far, family):
     x, y = np.array([-2, -1, -0.5, 0.5, 1, 2, far]), np.array([0, 0, 1, 0, 1, 1, 1.0])
     X = np.column_stack([np.ones(7), x])
     assert_same(
-        jg.fit(X, y, jg.Bernoulli()),
+        jg.fit(X, y, family),
         jg.fit(X[:6], y[:6], jg.Bernoulli()),
         names=("coef", "stderr", "deviance"),
     )
-    assert jg.fit(X, x > 0, jg.Bernoulli()).status == Status.SEPARATED
+    assert jg.fit(X, x > 0, family).status == Status.SEPARATED
 
 
 @pytest.mark.parametrize("gap", [1e-3, 1e-6, 1e-9])

@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.api.arrays import as_numbers
 from jaxglm.families.base import Family
-from jaxglm.families.forms import mean_at
 from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.links import AbstractLink
 from jaxglm.models.problem import Estimates, Problem
@@ -198,7 +197,8 @@ def _predict(
 
     def means(parts: Packed[tuple[Family, AbstractLink]], eta: Array) -> Array:
         family, link = parts.unpack()
-        return jax.vmap(lambda eta: mean_at(family, eta, link))(eta)
+        forms = family.forms(eta.dtype)
+        return jax.vmap(lambda eta: forms.row_mean(eta, link))(eta)
 
     for _ in coef.shape[:-1]:
         means = jax.vmap(means)

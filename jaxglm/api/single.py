@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin
+from jaxglm.api.compiling import host_jit
 from jaxglm.api.failures import FitWarning, find_faults, raise_first
 from jaxglm.api.padding import padded, trimmed
 from jaxglm.api.result import Fit
@@ -27,16 +28,16 @@ from jaxglm.solvers.objective import AbstractSolver
 
 _traced = jax.jit(permissive()(differentiable_fit))
 
-find_basis = jax.jit(Design.basis, static_argnums=1)
+find_basis = host_jit(Design.basis, static_argnums=1)
 """Compiled apart, so that every family shares it."""
 
 
-@jax.jit
+@host_jit
 def _attempt(packed: Packed[Problem], basis: Basis) -> Estimates:
     return attempt(packed.unpack(), basis).estimates
 
 
-@jax.jit
+@host_jit
 def _diagnose(packed: Packed[Problem]) -> Estimates:
     return diagnose(packed.unpack())
 

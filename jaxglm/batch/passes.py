@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Placement
+from jaxglm.api.compiling import host_jit
 from jaxglm.api.failures import find_faults, raise_first
 from jaxglm.api.single import find_basis
 from jaxglm.batch.axes import Batch
@@ -28,7 +29,6 @@ from jaxglm.batch.engine import (
     run_chunks,
     thread_count,
 )
-from jaxglm.models.design import Design
 from jaxglm.models.diagnosis import diagnose
 from jaxglm.models.glm import attempt
 from jaxglm.models.problem import Estimates, Problem
@@ -40,7 +40,7 @@ from jaxglm.solvers.objective import Crowd
 _PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(host_jit, static_argnums=1)
 def _attempt(
     packed: Packed[Problem], varies: tuple[bool, ...], basis: Basis | None, hurry: Any
 ) -> PyTree:
@@ -49,9 +49,22 @@ def _attempt(
     )
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(host_jit, static_argnums=1)
 def _diagnose(packed: Packed[Problem], varies: tuple[bool, ...]) -> PyTree:
     return over_models(lambda one: (diagnose(one.unpack()), False), packed, varies)
+
+
+class _Results:
+    """Every model's latest estimates, and whether more time alone would finish it."""
+
+    def __init__(self, size: int, like: tuple[Estimates, np.ndarray]):
+        empty = jax.tree.map(lambda a: np.empty((size, *a.shape[1:]), a.dtype), like)
+        self.estimates, self.promising = empty
+        self._leaves = jax.tree.leaves(empty)
+
+    def store(self, models: np.ndarray, found: tuple[Estimates, np.ndarray]) -> None:
+        for whole, part in zip(self._leaves, jax.tree.leaves(found), strict=True):
+            whole[models] = part
 
 
 def fit_in_passes(
@@ -61,69 +74,50 @@ def fit_in_passes(
     problem, varies = batch.packed.unpack(), batch.varies
     first = cast(batch.take(0).unpack(), placement)
     take = _chunk_reader(batch, first)
-    shared = batch.shares("X", "penalty") and (
-        batch.shares("weights", "frequency") or not problem.matrix_free
+
+    def chunk_for(shared_design: bool) -> int:
+        enough = 1 << (batch.size - 1).bit_length()
+        return min(int(chunk_size or default_chunk_size(problem, shared_design)), enough)
+
+    basis = _shared_basis(batch, first, take, chunk_for(True))
+    size = chunk_for(basis is not None)
+    bar = tqdm(
+        total=batch.size, unit="fit", disable=progress is False, delay=0 if progress else _PATIENCE
     )
-    size = min(
-        int(chunk_size or default_chunk_size(problem, shared)), 1 << (batch.size - 1).bit_length()
-    )
-    basis = None
-    if shared:
-        design = _with_common_rows(batch, first, np.any).unpack().design
-        basis = _shared_basis(
-            design,
-            problem.matrix_free,
-            take(slice(size)) if batch.size >= 8 * size else None,
-            varies,
-        )
 
-    results: list[Any] = []
+    def attempts(hurry: bool) -> Callable[[Any], PyTree]:
+        return lambda index: _attempt(take(index), varies, basis, np.bool_(hurry))
 
-    def store(chunk: np.ndarray, found: PyTree) -> None:
-        if not results:
-            results.extend(
-                jax.tree.map(lambda a: np.empty((batch.size, *a.shape[1:]), a.dtype), found)
-            )
-        for whole, part in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
-            whole[chunk] = part
+    def diagnoses(index: Any) -> PyTree:
+        return _diagnose(take(index), varies)
 
-    def run(kernel: Callable[[Any], PyTree], models: np.ndarray, size: int, final: bool) -> None:
+    def run(
+        kernel: Callable[[Any], PyTree],
+        models: np.ndarray,
+        size: int,
+        results: _Results | None,
+        last: bool,
+    ) -> _Results:
         with closing(run_chunks(kernel, models, size, thread_count(problem))) as chunks:
             for chunk, found in chunks:
-                store(chunk, found)
-                bar.update(
-                    len(chunk) if final else int(np.sum(found[0].status != Status.NOT_CONVERGED))
-                )
+                results = results or _Results(batch.size, found)
+                results.store(chunk, found)
+                bar.update(int(np.sum(last | (found[0].status != Status.NOT_CONVERGED))))
+        assert results is not None
+        return results
 
     # Without a p × p matrix there is no diagnosis, and so only one pass.
-    single = problem.matrix_free
-    with tqdm(
-        total=batch.size, unit="fit", disable=progress is False, delay=0 if progress else _PATIENCE
-    ) as bar:
-        run(
-            lambda index: _attempt(take(index), varies, basis, np.bool_(not single)),
-            np.arange(batch.size),
-            size,
-            single,
-        )
-        found, promising = results
-        if np.all(found.status == Status.INVALID):
+    only = problem.matrix_free
+    with bar:
+        results = run(attempts(not only), np.arange(batch.size), size, None, only)
+        status = results.estimates.status
+        if np.all(status == Status.INVALID):
             _raise_if_shared(batch, first)
-        if not single:
-            run(
-                lambda index: _attempt(take(index), varies, basis, np.False_),
-                np.flatnonzero(promising),
-                size,
-                False,
-            )
+        if not only:
+            run(attempts(False), np.flatnonzero(results.promising), size, results, False)
             size = min(size, max(default_chunk_size(problem, False) // 2, 1))
-            run(
-                lambda index: _diagnose(take(index), varies),
-                np.flatnonzero(found.status == Status.NOT_CONVERGED),
-                size,
-                True,
-            )
-    return found
+            run(diagnoses, np.flatnonzero(status == Status.NOT_CONVERGED), size, results, True)
+    return results.estimates
 
 
 def _chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packed[Problem]]:
@@ -143,16 +137,26 @@ def _chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packe
 
 
 def _shared_basis(
-    design: Design, matrix_free: bool, chunk: Packed[Problem] | None, varies: tuple[bool, ...]
-) -> Basis:
-    """The basis. Given a chunk, its program compiles meanwhile, which shortens a first call."""
-    if chunk is None:
-        return find_basis(design, matrix_free)
-    like = find_basis.eval_shape(design, matrix_free)
+    batch: Batch, first: Packed[Problem], take: Callable[[Any], Packed[Problem]], size: int
+) -> Basis | None:
+    """One basis for all the models, if one will serve.
+
+    Models that remove different rows can share one too: where that costs a model its rank, its
+    optimum is not proved and it is diagnosed in a basis of its own.
+    """
+    matrix_free, same_rows = first.unpack().matrix_free, batch.shares("weights", "frequency")
+    if not batch.shares("X", "penalty") or (matrix_free and not same_rows):
+        return None
+    design = _with_common_rows(batch, first, np.any).unpack().design
     with ThreadPoolExecutor(1) as pool:
-        basis = pool.submit(in_this_context(find_basis), design, matrix_free)
-        _attempt.lower(chunk, varies, like, np.True_).compile()
-        return basis.result()
+        like = find_basis.eval_shape(design, matrix_free)
+        pending = pool.submit(in_this_context(find_basis), design, matrix_free)
+        if same_rows and batch.size >= 8 * size:
+            # Compiling the two programs side by side shortens a first call.
+            _attempt.lower(take(slice(size)), batch.varies, like, np.True_).compile()
+        basis = pending.result()
+    # One vast row can make a column look aliased that is not, for a model without that row.
+    return basis if same_rows or not np.any(basis.aliased) else None
 
 
 def _with_common_rows(

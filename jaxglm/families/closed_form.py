@@ -8,9 +8,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
@@ -63,6 +61,9 @@ class ClosedFormFamily(Family):
             lambda theta: mean_at(self, theta, NaturalLink())
         )
 
+    def row_mean(self, eta: Scalar, link: AbstractLink) -> Scalar:
+        return mean_at(self, eta, link)
+
     def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
         if isinstance(link, NaturalLink) and self.canonical_link is None:
             return natural_loss(self, link.natural(eta))
@@ -79,11 +80,3 @@ class ClosedFormFamily(Family):
 
     def log_base_measure(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return self.row_log_peak(y, dispersion) - self.row_conjugate(y) / dispersion
-
-
-def parameter(value: Any) -> Any:
-    """A number as a float and a sequence as a NumPy array, so that no value is static."""
-    if value is None or isinstance(value, jax.Array):
-        return value
-    array = np.asarray(value, float)
-    return float(array) if array.ndim == 0 else array

@@ -38,6 +38,10 @@ class Definition(Protocol):
 class Forms(Protocol):
     """What a fit asks about one row. A built-in family answers itself, `Derived` for any other."""
 
+    def row_mean(self, eta: Scalar, link: AbstractLink) -> Scalar:
+        """μ(η); NaN where θ is outside its domain."""
+        ...
+
     def row_natural(self, mean: Scalar) -> Scalar:
         """θ(μ): infinite at an end of the mean's range, NaN beyond it."""
         ...
@@ -111,6 +115,11 @@ class Derived:
             ends.append(end._replace(error=jnp.where(self.closed[-1], end.error, 0)))
         self.low, self.high = self.table.limits = (ends[0], ends[1])
 
+    def row_mean(self, eta: Scalar, link: AbstractLink) -> Scalar:
+        if isinstance(link, NaturalLink):
+            eta, link = self._held(link.natural(eta))[0], NaturalLink()
+        return mean_at(self.family, eta, link)
+
     def row_natural(self, mean: Scalar) -> Scalar:
         low, high = mean == self.low.value, mean == self.high.value
         theta = self.table.solve(jnp.where(low | high, self.table.middle, mean))
@@ -122,7 +131,7 @@ class Derived:
 
     def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
         if isinstance(link, NaturalLink):
-            return natural_loss(self.family, link.natural(eta))
+            return self._natural_loss(link.natural(eta))
         theta, end = self._from_mean(eta, link)
         partition = self.family.log_partition(theta)
 
@@ -159,6 +168,26 @@ class Derived:
 
     def mean_range(self) -> MeanRange:
         return MeanRange(self.low.value, self.high.value, self.low.error, self.high.error)
+
+    def _held(self, theta: Scalar) -> tuple[Scalar, Scalar]:
+        """θ, stopped where the mean reaches an end of its range; and that end's error."""
+        low = self.closed[0] & (theta < self.low.at)
+        high = self.closed[1] & (theta > self.high.at)
+        held = jnp.where(low, self.low.at, jnp.where(high, self.high.at, theta))
+        return held, jnp.where(low, self.low.error, self.high.error)
+
+    def _natural_loss(self, theta: Scalar) -> Callable[[Scalar], Scalar]:
+        """Past those stops A is a straight line, where as written it may overflow or be noise."""
+        held, error = self._held(theta)
+        within = natural_loss(self.family, held)
+        past = theta != held
+        mean = slope(self.family.log_partition)(held)
+
+        def loss(y: Scalar) -> Scalar:
+            pull = jnp.where(past & (jnp.abs(mean - y) > error), mean - y, 0)
+            return within(y) + pull * (theta - held)
+
+        return loss
 
     def _from_mean(self, eta: Scalar, link: AbstractLink) -> tuple[Scalar, Limit]:
         return self._reaching(mean_at(self.family, eta, link).astype(eta.dtype), _vanishing(eta))

@@ -7,9 +7,10 @@ on a boundary.
 import jax.numpy as jnp
 
 from jaxglm.models.boundary import follow_barrier
+from jaxglm.models.measures import measure, residual_sums
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates, Problem
-from jaxglm.models.report import Outcome, estimates, measure, residual_sums
+from jaxglm.models.report import Outcome, estimates
 from jaxglm.models.separation import find_separation
 from jaxglm.models.start import starting_point
 from jaxglm.models.status import Status

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxglm.links import Identity
+from jaxglm.models.measures import measure
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates, Problem
-from jaxglm.models.report import Outcome, estimates, measure
+from jaxglm.models.report import Outcome, estimates
 from jaxglm.models.start import starting_point
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
-from jaxglm.families.forms import Forms, Scalar, mean_at
+from jaxglm.families.forms import Forms, Scalar
 from jaxglm.links import LINKS, AbstractLink, MeanLink, NaturalLink
 from jaxglm.models.geometry import Geometry, Rows
 from jaxglm.models.problem import Problem
@@ -41,7 +41,7 @@ def row_terms(
     `expected` is as in `Objective.rows`.
     """
     observed = expected is False or is_canonical(family, link)
-    other = y if observed else mean_at(family, eta, link).astype(y.dtype)
+    other = y if observed else forms.row_mean(eta, link).astype(y.dtype)
 
     def losses(eta: Scalar) -> tuple[Scalar, Scalar]:
         loss = forms.row_loss(eta, link)

@@ -6,8 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.families.closed_form import parameter
 from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.special import epsilon
 

@@ -49,3 +49,11 @@ class Packed(Generic[Tree]):
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "Packed[Tree]":
         return cls(leaves, static)
+
+
+def parameter(value: Any) -> Any:
+    """A number as a float and a sequence as a NumPy array, so that no value is static."""
+    if value is None or isinstance(value, jax.Array):
+        return value
+    array = np.asarray(value, float)
+    return float(array) if array.ndim == 0 else array

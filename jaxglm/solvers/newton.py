@@ -27,6 +27,7 @@ from jaxglm.solvers.objective import (
 )
 
 Flag = Bool[Array, ""]
+_TRIPS_PER_STEP = 64  # more than any line search can need, so that the loop ends whatever happens
 _RULES = ("decrement", "score", "step", "relative_step")
 
 
@@ -124,9 +125,6 @@ class _SecondOrder(AbstractSolver):
         if objective.enough is not None:
             converged = accepted & (flat | (trial.loss < objective.enough))
         singular = accepted & ~redo & ~trial.definite & flat
-        stuck = jnp.where(
-            accepted, ~redo & ~jnp.isfinite(trial.decrement), fresh | ~(moved > eps * size)
-        )
 
         # Down an exponential slope, or scoring along a ridge, the same step comes again and again:
         # lengthen it while that lasts.
@@ -134,6 +132,9 @@ class _SecondOrder(AbstractSolver):
         repeats = (stride >= 1) & (objective.reach(trial.step - state.step) < 0.2 * reach)
         length = jnp.where(repeats & (reach > eps**0.5 * size), jnp.minimum(2 * stride, 32), 1)
         length = jnp.where(redo, 0, jnp.minimum(length, 16 * size / reach))
+        usable = redo | (jnp.isfinite(trial.decrement) & (length > 0))
+        stuck = jnp.where(accepted, ~usable, fresh | ~(moved > eps * size))
+        spent = (iterations >= self.max_iter) | (state.trips // _TRIPS_PER_STEP > self.max_iter)
         # The last step is too short to need a line search, so it saves one evaluation.
         polish = converged & (objective.enough is None)
         return _State(
@@ -149,7 +150,7 @@ class _SecondOrder(AbstractSolver):
             trips=state.trips + 1,
             converged=converged,
             interrupted=state.interrupted,
-            done=converged | singular | stuck | (iterations >= self.max_iter),
+            done=converged | singular | stuck | spent,
         )
 
     def _settled(

@@ -1,0 +1,84 @@
+"""One pass over the rows where a solver stopped: its sums, and a proof that it is the optimum."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.models.geometry import Rows, Scalar
+from jaxglm.models.model import Model
+from jaxglm.numerics.inverse import inverse_gram
+from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.special import epsilon, largest
+from jaxglm.solvers.objective import Coefficients, Objective
+
+
+class Measures(NamedTuple):
+    """What one pass over the rows finds at a point."""
+
+    deviance: Scalar
+    pearson: Scalar
+    inverse: Float[Array, "p p"] | None
+    """The inverse of the expected information, in the objective's basis."""
+    step: Coefficients
+    """Minus the scoring step that is left to take."""
+    accurate: Bool[Array, ""]
+    interior: Bool[Array, ""]
+    """Whether it is proved that a finite optimum exists, away from any edge."""
+
+
+def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar, Scalar]:
+    """The deviance and Pearson's statistic."""
+    link = model.problem.link
+    deviances = jax.vmap(lambda y, eta: model.forms.row_deviance(y, eta, link))(model.y, eta)
+    squares = jnp.where(w > 0, score * (score / jnp.where(w > 0, w, 1)), 0)
+    return jnp.sum(model.weigh(deviances)).astype(eta.dtype), jnp.sum(squares)
+
+
+def measure(
+    model: Model, objective: Objective, x: Coefficients, *, refine: bool, doubt: bool = True
+) -> Measures:
+    """Take the statistics at x, and try to prove that it is not on the way to infinity or an edge.
+
+    The proof: for any weights w ≥ 0 and the step δ that they give, the corrected scores s + w Q δ
+    are orthogonal to the design. If each row at an edge keeps the sign of its score, then by
+    Stiemke's lemma no direction improves some such row and harms none, so there is no separation.
+    No size of η enters, so a far point raises no alarm. With `doubt`, δ is widened by its rounding
+    error, which is all that is left of it once separated rows have faded.
+    """
+    Qt, eps = objective.basis.Qt, epsilon(x)
+    eta = model.predictors(objective.linear(x))
+    loss, score, w = model.terms_at(eta, True)
+    low, high = model.geometry.at_edges(model.y)
+    edge = (low | high) & model.used
+    # A row at an edge whose score has rounded to 0 has no sign to keep, so it must have no weight.
+    w = jnp.where(edge & (score == 0), 0, w)
+    gradient = objective.gradient(x, score)
+    if objective.matrix_free:
+        inverse, step = None, objective.exact_solver(w)(gradient)
+        left = objective.gradient(step, w * objective.linear(step)) - gradient
+        accurate = jnp.max(jnp.abs(left)) <= 0.01 * jnp.max(jnp.abs(gradient))
+        moves = jnp.abs(objective.linear(step))
+    else:
+        inverse, accurate = inverse_gram(
+            Qt, w, objective.quadratic, objective.basis.aliased, refine
+        )
+        step = apply(inverse, gradient)
+        rounding = eps * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
+        noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
+        moves = dot(jnp.abs(step) + noise, jnp.abs(Qt))
+    share = 0.5
+    if not model.geometry.unconstrained:
+        # Against an edge at a finite η, steps shrink with the room left, which is about score / w.
+        room = jnp.abs(score) / (w * objective.unit)
+        share = jnp.where(model.geometry.sides(model.y) == 0, jnp.fmin(room, share), share)
+    interior = jnp.all(~edge | (w * moves <= share * jnp.abs(score)))
+    deviance, pearson = residual_sums(model, eta, score, w)
+    change = jnp.sum(gradient * step) / jnp.sum(w)
+    accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
+    if not model.geometry.unconstrained:
+        accurate &= jnp.isfinite(jnp.sum(loss))
+    return Measures(
+        deviance, pearson, inverse, step, accurate & (deviance < largest(x) ** 0.9), interior
+    )
