@@ -8,11 +8,10 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from jaxglm.numerics import special
-
-Scalar = Float[Array, ""]
+from jaxglm.numerics.shapes import Scalar
 
 
 def _as_pytree(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from jaxglm.families.forms import Derived, Flag, Forms, Scalar, slope
+from jaxglm.families.forms import Derived, Flag, Forms, slope
 from jaxglm.links import NaturalLink
 from jaxglm.numerics.precision import elementwise
+from jaxglm.numerics.shapes import Scalar
 
 
 class Family(eqx.Module):

@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxglm.families.base import Family
-from jaxglm.families.forms import Forms, MeanRange, Scalar, mean_at, natural_loss
+from jaxglm.families.forms import Forms, MeanRange, mean_at, natural_loss
 from jaxglm.links import LINKS, AbstractLink, Link, MeanLink, NaturalLink
+from jaxglm.numerics.shapes import Scalar
 
 
 class ClosedFormFamily(Family):

@@ -7,9 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from jaxglm.families.closed_form import ClosedFormFamily
-from jaxglm.families.forms import Flag, Scalar
+from jaxglm.families.forms import Flag
 from jaxglm.links import MeanLink
 from jaxglm.numerics.packing import parameter
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_poisson_peak
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxglm.families.closed_form import ClosedFormFamily
-from jaxglm.families.forms import Flag, Scalar
+from jaxglm.families.forms import Flag
 from jaxglm.links import MeanLink
 from jaxglm.numerics.packing import parameter
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import log1p_remainder, log_poisson_peak, softpluses, xlogx
 
 

@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from jaxglm.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.numerics.monotone import Limit, Monotone
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon, largest
 
-Scalar = Float[Array, ""]
 Flag = Bool[Array, ""] | bool
 
 

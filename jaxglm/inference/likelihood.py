@@ -2,13 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
-from jaxglm.families.forms import Forms, Scalar
-
-Rows = Float[Array, " n"]
+from jaxglm.families.forms import Forms
+from jaxglm.numerics.shapes import Rows, Scalar
 
 
 def _dispersion_is_free(family: Family, y: Scalar) -> Bool[Array, ""] | bool:

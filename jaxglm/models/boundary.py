@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxglm.models.geometry import Rows, Scalar
 from jaxglm.models.model import Model
+from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Coefficients, Objective, RowTerms

@@ -7,16 +7,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
-from jaxglm.families.forms import Derived, Forms, Scalar, mean_at, slope
+from jaxglm.families.forms import Derived, Forms, mean_at, slope
 from jaxglm.links import AbstractLink, MeanLink, NamedLink, NaturalLink
 from jaxglm.numerics.monotone import Monotone, last_inside
+from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
-
-Rows = Float[Array, " n"]
 
 
 class Edge(NamedTuple):

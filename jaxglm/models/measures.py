@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.models.geometry import Rows, Scalar
 from jaxglm.models.model import Model
 from jaxglm.numerics.inverse import inverse_gram
 from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, largest
 from jaxglm.solvers.objective import Coefficients, Objective
 

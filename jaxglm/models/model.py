@@ -10,12 +10,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
-from jaxglm.families.forms import Forms, Scalar
+from jaxglm.families.forms import Forms
 from jaxglm.links import LINKS, AbstractLink, MeanLink, NaturalLink
-from jaxglm.models.geometry import Geometry, Rows
+from jaxglm.models.geometry import Geometry
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
 
 

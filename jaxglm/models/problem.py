@@ -11,10 +11,9 @@ from jaxglm.families.forms import Forms
 from jaxglm.links import AbstractLink
 from jaxglm.models.design import Design
 from jaxglm.models.penalties import Ridge
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.objective import AbstractSolver
-
-Scalar = Float[Array, ""]
 
 
 class Problem(NamedTuple):

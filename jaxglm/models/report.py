@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxglm.inference.likelihood import log_likelihood
-from jaxglm.models.geometry import Scalar
 from jaxglm.models.measures import Measures
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates
@@ -16,6 +15,7 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import dot
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import Coefficients, Objective
 

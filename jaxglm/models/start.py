@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxglm.models.geometry import Rows
 from jaxglm.models.model import Model
 from jaxglm.numerics.products import apply, dot, project
+from jaxglm.numerics.shapes import Rows
 from jaxglm.solvers.objective import Coefficients, Objective
 
 _FAR = 8.0  # in units of η: how far a start may be from the data before others are tried

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
-
-Scalar = Float[Array, ""]
 
 
 class Limit(NamedTuple):

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import (
     AbstractSolver,
     Coefficients,
     Crowd,
     Objective,
-    Scalar,
     Solution,
     check_limits,
 )

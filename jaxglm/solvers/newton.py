@@ -15,13 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import apply
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import (
     AbstractSolver,
     Coefficients,
     Crowd,
     Objective,
-    Scalar,
     Solution,
     check_limits,
 )

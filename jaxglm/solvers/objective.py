@@ -14,9 +14,9 @@ from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
 from jaxglm.numerics.inverse import inverse_gram
 from jaxglm.numerics.products import apply, dot, gram, project
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 
-Scalar = Float[Array, ""]
 Coefficients = Float[Array, " p"]
 
 
