@@ -14,10 +14,10 @@ from jaxglm.numerics import special
 from jaxglm.numerics.shapes import Scalar
 
 
-def _as_pytree(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def as_pytree(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """A module keeps its parameters as leaves; a plain function becomes static."""
     if not callable(fn):
-        raise TypeError(f"A link is made from a function, not from {type(fn).__name__}.")
+        raise TypeError(f"A function is needed here, not a {type(fn).__name__}.")
     return jax.tree_util.Partial(fn) if jax.tree_util.all_leaves([fn]) else fn
 
 
@@ -65,6 +65,11 @@ class NaturalLink(AbstractLink):
         return eta if self.fn is None else self.fn(eta)
 
 
+def is_identity_on_theta(link: AbstractLink) -> bool:
+    """Whether a link is θ = η as it stands, whatever the family."""
+    return isinstance(link, NaturalLink) and link.fn is None
+
+
 class Link(MeanLink):
     """A link from its inverse alone: a monotone map from one row's η to its mean.
 
@@ -74,7 +79,7 @@ class Link(MeanLink):
         softplus = jg.Link(jax.nn.softplus)
     """
 
-    inverse: Callable[[Array], Array] = eqx.field(converter=_as_pytree)
+    inverse: Callable[[Array], Array] = eqx.field(converter=as_pytree)
 
     def mean(self, eta: Scalar) -> Scalar:
         return self.inverse(eta)
@@ -82,7 +87,7 @@ class Link(MeanLink):
     @staticmethod
     def from_natural(fn: Callable[[Array], Array]) -> NaturalLink:
         """A link from the map η → θ, which saves solving for θ at each mean."""
-        return NaturalLink(_as_pytree(fn))
+        return NaturalLink(as_pytree(fn))
 
 
 class NamedLink(MeanLink):

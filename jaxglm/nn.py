@@ -10,14 +10,17 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxglm.api.arguments import resolve_link
+from jaxglm.api.arguments import resolve, resolve_link
 from jaxglm.api.arrays import as_numbers
 from jaxglm.api.single import fit_as_traced
 from jaxglm.families.base import Family
-from jaxglm.families.forms import mean_at
+from jaxglm.families.categorical import Multinomial
+from jaxglm.families.vector_forms import VectorForms
 from jaxglm.links import AbstractLink, MeanLink
 from jaxglm.models.geometry import Geometry
+from jaxglm.models.layout import Layout, forms_of
 from jaxglm.models.penalties import Ridge
+from jaxglm.models.vector.landmarks import Landmarks
 from jaxglm.numerics.precision import as_floats
 from jaxglm.numerics.products import dot
 from jaxglm.solvers.objective import AbstractSolver
@@ -61,17 +64,18 @@ class GLMLayer(eqx.Module):
     def __call__(
         self,
         X: Float[Array, "n p"],
-        y: Float[Array, " n"],
+        y: Float[Array, "n *response"],
         X_new: Float[Array, "m p"],
         *,
-        offset: Float[Array, " n"] | None = None,
+        offset: Float[Array, "n *k"] | None = None,
         weights: Float[Array, " n"] | None = None,
-    ) -> tuple[Float[Array, " m"], Int[Array, ""]]:
+    ) -> tuple[Float[Array, "m *k"], Int[Array, ""]]:
         """η for `X_new`, before any offset of its own, and the fit's status.
 
         η is always finite. A task whose fit fails gets the constant η of a mean near its data,
         with no gradient, and so does a row of `X_new` that is not finite. Weights of 0 pad tasks
-        to one size.
+        to one size. For a vector family each row has a vector η: a Multinomial's holds the logits
+        of the classes from 1, against class 0.
         """
         X, X_new, y = as_floats(X, X_new, y)
         if X.ndim != 2 or X_new.ndim != 2 or X_new.shape[1] != X.shape[1]:
@@ -95,42 +99,48 @@ class GLMLayer(eqx.Module):
         )
         known = jnp.all(jnp.isfinite(X_new), axis=1)
         eta = dot(jnp.where(known[:, None], X_new, 0), jnp.where(fit.converged, fit.coef, 0))
-        fallback = _plain_predictor(self.family, self.link, y, offset, weights)
-        return jnp.where(fit.converged & known & jnp.isfinite(eta), eta, fallback), fit.status
+        fallback = _plain_predictor(fit.family, self.link, fit._layout, y, offset, weights)
+        known &= fit.converged & jnp.all(jnp.isfinite(eta.reshape(len(eta), -1)), axis=1)
+        return jnp.where(known.reshape(-1, *[1] * fallback.ndim), eta, fallback), fit.status
 
 
 def _plain_predictor(
-    family: Family, link: AbstractLink, y: Array, offset: Any, weights: Any
-) -> Float[Array, ""]:
+    family: Family, link: AbstractLink, layout: Layout | None, y: Array, offset: Any, weights: Any
+) -> Float[Array, "*k"]:
     """A feasible η for a mean near the usable responses."""
     family, link, y, offset, weights = jax.tree.map(
         lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf,
         (family, link, y, offset, weights),
     )
-    forms, offset = family.forms(y.dtype), 0.0 if offset is None else offset
-    usable = (
-        jax.vmap(forms.row_valid)(y)
-        & jnp.isfinite(offset)
-        & (True if weights is None else weights > 0)
-    )
-    eta = Geometry.of(
-        family, forms, link, jnp.where(usable, y, 0), usable.astype(y.dtype)
-    ).typical_predictor
-    eta -= jnp.sum(jnp.where(usable, offset, 0)) / jnp.maximum(jnp.sum(usable), 1)
-    return jnp.where(jnp.isfinite(eta), eta, 0).astype(y.dtype)
+    forms, shape = forms_of(family, layout, y.dtype, y[0]), layout.predictor if layout else ()
+    offset = jnp.zeros((len(y), 1)) if offset is None else jnp.reshape(offset, (len(y), -1))
+    usable = jax.vmap(forms.row_valid)(y) & jnp.all(jnp.isfinite(offset), axis=1)
+    usable &= True if weights is None else weights > 0
+    if isinstance(forms, VectorForms):
+        assert layout is not None
+        y = jnp.where(usable, y.T, y[jnp.argmax(usable)][..., None]).T
+        eta = Landmarks.of(forms, link, layout, y, usable.astype(y.dtype)).predictor
+    else:
+        t = jnp.where(usable, jax.vmap(family.statistic)(y), 0)
+        eta = Geometry.of(family, forms, link, t, usable.astype(y.dtype)).typical_predictor
+    eta -= jnp.sum(offset, axis=0, where=usable[:, None]) / jnp.maximum(jnp.sum(usable), 1)
+    return jnp.where(jnp.isfinite(eta), eta, 0).astype(y.dtype).reshape(shape)
 
 
 class GLMHead(eqx.Module):
     """The last layer of a network whose output is a GLM's η, trained by its likelihood.
 
-    head = jg.nn.GLMHead(jg.Poisson(), 32, key=key)
-    loss = head.loss(features, y)
+    Where a response is a vector, give its length as `response_size`.
+
+        head = jg.nn.GLMHead(jg.Poisson(), 32, key=key)
+        loss = head.loss(features, y)
     """
 
     family: Family
     link: AbstractLink
-    coef: Float[Array, " p"]
-    intercept: Float[Array, ""] | None
+    coef: Float[Array, "p *k"]
+    intercept: Float[Array, "*k"] | None
+    _layout: Layout | None = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -140,26 +150,33 @@ class GLMHead(eqx.Module):
         key: PRNGKeyArray,
         link: str | AbstractLink | None = None,
         intercept: bool = True,
+        response_size: int | None = None,
     ):
         if not (isinstance(in_features, int | np.integer) and in_features > 0):
             raise ValueError(f"in_features must be a positive integer; got {in_features!r}.")
-        self.family, self.link = family, resolve_link(family, link)
+        if isinstance(family, Multinomial) and not (family.num_classes or response_size):
+            raise ValueError("A head must know how many classes there are: give num_classes.")
+        nothing = np.full((1, response_size) if response_size else 1, np.nan)
+        like = resolve({"X": np.ones((1, 1)), "y": nothing, "family": family, "link": link})
+        self.family, self.link, self._layout = like.family, like.link, like.layout
         # Small coefficients about a feasible η, so that the first loss is finite under any link.
-        self.coef = jax.random.normal(key, (in_features,)) * 0.01 / in_features**0.5
-        nothing = jnp.full(1, jnp.nan, self.coef.dtype)
-        self.intercept = (
-            _plain_predictor(family, self.link, nothing, None, None) if intercept else None
-        )
+        shape = (in_features, *(like.layout.predictor if like.layout else ()))
+        self.coef = jax.random.normal(key, shape) * 0.01 / in_features**0.5
+        y = jnp.asarray(nothing, self.coef.dtype)
+        self.intercept = self._plain(y, None) if intercept else None
+
+    def _plain(self, y: Array, weights: Array | None) -> Array:
+        return _plain_predictor(self.family, self.link, self._layout, y, None, weights)
 
     def __call__(
         self, X: Float[Array, "*rows p"], offset: Float[Array, "*rows"] | None = None
     ) -> Float[Array, "*rows"]:
         """η, for one row of features or for many."""
-        if jnp.shape(X)[-1:] != self.coef.shape:
+        if jnp.shape(X)[-1:] != self.coef.shape[:1]:
             raise ValueError(
                 f"X must have {len(self.coef)} features on its last axis; got shape {jnp.shape(X)}."
             )
-        _check_rows(X, offset=offset)
+        _check_rows(X, self.coef.shape[1:], offset=offset)
         return (
             dot(X, self.coef)
             + (0 if self.intercept is None else self.intercept)
@@ -171,8 +188,10 @@ class GLMHead(eqx.Module):
     ) -> Float[Array, "*rows"]:
         """The mean."""
         eta = self(X, offset)
-        forms = self.family.forms(eta.dtype)
-        return jnp.vectorize(lambda eta: forms.row_mean(eta, self.link))(eta)
+        forms = forms_of(self.family, self._layout, eta.dtype)
+        means = jax.vmap(lambda eta: forms.row_mean(eta, self.link))
+        found = means(eta.reshape(-1, *self.coef.shape[1:]))
+        return found.reshape(jnp.shape(X)[:-1] + found.shape[1:])
 
     def loss(
         self,
@@ -187,32 +206,41 @@ class GLMHead(eqx.Module):
         Where the family has no density it is half the mean deviance, which differs by a constant.
         A weight of 0 removes its row. It is NaN if any other row is invalid or infeasible.
         """
-        _check_rows(X, y=y, offset=offset, weights=weights)
-        X, y, w = as_floats(X, y, jnp.ones(jnp.shape(y)) if weights is None else weights)
-        used, forms = w != 0, self.family.forms(y.dtype)
-        eta = self(
-            jnp.where(used[..., None], X, 0), None if offset is None else jnp.where(used, offset, 0)
-        )
-        spare = _plain_predictor(self.family, self.link, y.ravel(), None, w.ravel())
-        eta = jnp.where(used, eta, spare).astype(y.dtype)
-        y = jnp.where(used, y, jax.lax.stop_gradient(mean_at(self.family, spare, self.link)))
+        layout, predictor = self._layout, self.coef.shape[1:]
+        response = layout.response if layout else ()
+        _check_rows(X, response, y=y)
+        _check_rows(X, predictor, offset=offset)
+        _check_rows(X, (), weights=weights)
+        X, y, w = as_floats(X, y, jnp.ones(jnp.shape(X)[:-1]) if weights is None else weights)
+        X, y, w = X.reshape(-1, X.shape[-1]), y.reshape(-1, *response), w.ravel()
+        used, forms = w != 0, forms_of(self.family, layout, y.dtype, y[0])
+
+        def in_use(values: Array, spare: Any) -> Array:
+            return jnp.where(used, values.T, jax.lax.stop_gradient(jnp.asarray(spare))[..., None]).T
+
+        offset = None if offset is None else in_use(offset.reshape(-1, *predictor), 0.0)
+        eta = in_use(self(in_use(X, 0.0), offset), self._plain(y, w)).astype(y.dtype)
+        y = in_use(y, y[jnp.argmax(jax.vmap(forms.row_valid)(y))])
 
         def row(y: Array, eta: Array) -> Array:
-            peak = forms.row_log_peak(y, jnp.ones_like(y))
-            valid = forms.row_valid(y) & (
-                self.link.allows(eta) if isinstance(self.link, MeanLink) else True
-            )
-            loss = forms.row_deviance(y, eta, self.link) / 2 - jnp.where(jnp.isnan(peak), 0, peak)
-            return jnp.where(valid & jnp.isfinite(forms.row_loss(eta, self.link)(y)), loss, jnp.nan)
+            one, link = jnp.ones((), y.dtype), self.link
+            if isinstance(forms, VectorForms):
+                chart = forms.row_chart(y, eta, link)
+                known = ~jnp.isnan(chart.measure)
+                loss = jnp.where(known, -forms.row_log_prob(y, eta, link, one), chart.loss(eta))
+                return jnp.where(forms.row_valid(y), loss, jnp.nan)
+            peak, t = forms.row_log_peak(y, one), self.family.statistic(y)
+            valid = forms.row_valid(y) & (link.allows(eta) if isinstance(link, MeanLink) else True)
+            loss = forms.row_deviance(t, eta, link) / 2 - jnp.where(jnp.isnan(peak), 0, peak)
+            return jnp.where(valid & jnp.isfinite(forms.row_loss(eta, link)(t)), loss, jnp.nan)
 
-        total = jnp.sum(jnp.where(w < 0, jnp.nan, w) * jnp.vectorize(row)(y, eta))
+        total = jnp.sum(jnp.where(w < 0, jnp.nan, w) * in_use(jax.vmap(row)(y, eta), 0.0))
         return total / jnp.where(jnp.any(used), jnp.sum(w), 1)
 
 
-def _check_rows(X: Array, **others: Array | None) -> None:
+def _check_rows(X: Array, each: tuple[int, ...], **others: Array | None) -> None:
     for name, value in others.items():
-        if value is not None and jnp.shape(value) != jnp.shape(X)[:-1]:
+        if value is not None and jnp.shape(value) != (want := jnp.shape(X)[:-1] + each):
             raise ValueError(
-                f"{name} must have shape {jnp.shape(X)[:-1]}, one value for each row of X; "
-                f"got {jnp.shape(value)}."
+                f"{name} must have shape {want}, one for each row of X; got {jnp.shape(value)}."
             )

@@ -122,6 +122,33 @@ FAMILIES = {
 }
 
 
+class KnownVector(NamedTuple):
+    """A vector family, with SciPy's distribution at one θ."""
+
+    family: jg.Family
+    theta: np.ndarray
+    law: object
+
+    def log_prob(self, y):
+        if isinstance(self.family, jg.Multinomial):
+            return self.law.logpmf(y)
+        return self.law.logpdf(y.T if isinstance(self.family, jg.Dirichlet) else y)
+
+
+VECTORS = {
+    name: KnownVector(family, np.array(theta, float), law)
+    for name, family, theta, law in [
+        ("classes", jg.Multinomial(), np.log([2, 5]), stats.multinomial(1, [1 / 8, 2 / 8, 5 / 8])),
+        ("multivariate", jg.MultivariateNormal(), [1, -2], stats.multivariate_normal([1, -2])),
+        ("normal", jg.NormalMeanVariance(), [3 / 4, -1 / 8], stats.norm(3, 2)),
+        ("beta", jg.Beta(), [-0.3, 2], stats.beta(0.7, 3)),
+        ("gamma", jg.GammaShapeRate(), [-4, 1.5], stats.gamma(2.5, scale=1 / 4)),
+        ("dirichlet", jg.Dirichlet(), [1, 4, -0.2], stats.dirichlet([2, 5, 0.8])),
+        ("angles", jg.VonMises(), [3 * np.cos(2), 3 * np.sin(2)], stats.vonmises(3, 2)),
+    ]
+}
+
+
 def draw(kind, n=60, p=3, seed=0, models=None):
     """A design with an intercept, and responses of one kind that any link can fit."""
     rng = np.random.default_rng(seed)
@@ -159,3 +186,8 @@ def separated_rows(X, sides):
     rows = np.zeros(n, bool)
     rows[edge] = found.x[p:] > 0.5
     return rows
+
+
+def slope_of(fn, step=1e-4):
+    """The derivative at 0, by central differences of fourth order."""
+    return (8 * (fn(step) - fn(-step)) - (fn(2 * step) - fn(-2 * step))) / (12 * step)

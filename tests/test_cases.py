@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,12 +20,29 @@ CORE = read(ROOT / "tests/cases/core.jsonl")
 HARD = read(ROOT / "tests/cases/hard.jsonl") + read(DATA / "published.jsonl")
 
 
+MORE = [
+    case for name in ("general", "inference") for case in read(ROOT / f"tests/cases/{name}.jsonl")
+]
+VARIANCES = {
+    "mu^2": lambda mu: mu**2,
+    "mu^3": lambda mu: mu**3,
+    "mu^2(1-mu)^2": lambda mu: (mu * (1 - mu)) ** 2,
+    "mu+mu^2/2": lambda mu: mu + mu**2 / 2,
+}
+
+
+def build(spec):
+    given = {k: VARIANCES[v] if k == "variance" else v for k, v in spec["args"].items()}
+    return getattr(jg, spec["name"])(**given)
+
+
 def family_of(case):
-    return getattr(jg, case["family"]["name"])(**case["family"]["args"])
+    return build(case["family"])
 
 
 def arguments(case):
-    options = {"X": case["X"], "y": case["y"], **case["options"]}
+    options = {"X": case.get("X"), "y": case["y"], **case["options"]}
+    options = {k: build(v) if isinstance(v, dict) else v for k, v in options.items()}
     return {k: np.array(v, float) if isinstance(v, list) else v for k, v in options.items()}
 
 
@@ -34,7 +52,7 @@ def check(fit, case):
         if name == "status":
             continue
         given = np.not_equal(np.array(listed, object), None)
-        got, want = np.asarray(getattr(fit, name), float)[given], np.array(listed, float)[given]
+        got, want = np.asarray(attrgetter(name)(fit), float)[given], np.array(listed, float)[given]
         if case.get("elementwise"):
             allowed = np.where(want == 0, 1e-9, case["rtol"] * np.abs(want))
         else:
@@ -44,7 +62,7 @@ def check(fit, case):
 
 
 def by_family(case):
-    return pytest.mark.xdist_group(f"cases-{case['family']['name']}")
+    return pytest.mark.xdist_group(f"cases-{(case.get('family') or {}).get('name', 'Normal')}")
 
 
 @pytest.mark.parametrize(
@@ -56,6 +74,17 @@ def test_alone(case):
             jg.fit(family=family_of(case), **arguments(case))
     else:
         check(jg.fit(family=family_of(case), **arguments(case)), case)
+
+
+@pytest.mark.parametrize("case", [pytest.param(c, id=c["name"], marks=by_family(c)) for c in MORE])
+def test_other_calls_and_options(case):
+    given = arguments(case)
+    if case["call"] == "mle":
+        check(jg.mle(family_of(case), given["y"]), case)
+    elif case["call"] == "gls":
+        check(jg.gls(**given), case)
+    else:
+        check(getattr(jg, case["call"])(family=family_of(case), **given), case)
 
 
 USUAL = ("Bernoulli", "Poisson", "Normal", "Binomial-log")

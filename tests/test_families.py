@@ -29,7 +29,8 @@ def compiled(fn, *args):
 @every_family
 def test_moments_and_density_match_scipy(known):
     family, means = known.family, np.array(known.means)
-    y, phi = np.array(known.responses)[:, None], 0.7 if family.has_dispersion else 1.0
+    scaled = family.has_dispersion and getattr(family, "power", 2) > 1
+    y, phi = np.array(known.responses)[:, None], 0.7 if scaled else 1.0
 
     def derived(family, means):
         theta = family.natural(means)
@@ -45,9 +46,7 @@ def test_moments_and_density_match_scipy(known):
     want = law.var() if law else means**family.power
     np.testing.assert_allclose(mean, means, rtol=1e-10)
     np.testing.assert_allclose([covariance, variance], [want, want], rtol=1e-9)
-    if isinstance(family, jg.Tweedie):
-        assert np.isnan(log_prob).all()
-    else:
+    if known.law:
         law = known.law(means, phi)
         np.testing.assert_allclose(
             log_prob, law.logpmf(y) if hasattr(law, "logpmf") else law.logpdf(y), rtol=1e-8

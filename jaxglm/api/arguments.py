@@ -1,5 +1,6 @@
 """From the arguments of `fit` to a `Problem`: defaults, types and shapes, but no values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,50 +9,98 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxglm.api.arrays import Placement, as_numbers
+from jaxglm.api.arrays import Placement, as_codes, as_numbers
+from jaxglm.api.layouts import is_built_in, with_layout
 from jaxglm.families.base import Family
-from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.families.forms import mean_at
-from jaxglm.links import LINKS, AbstractLink, NamedLink, NaturalLink
+from jaxglm.families.quasi import Quasi
+from jaxglm.families.vectors import MultivariateNormal
+from jaxglm.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
+from jaxglm.models.covariance import KINDS
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Packed, is_numeric
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import AbstractSolver
 
-ARRAYS = ("X", "y", "offset", "weights", "frequency", "start")
+ARRAYS = ("X", "y", "offset", "weights", "frequency", "start", "time")
+_DEFAULTS: dict[str, Any] = dict.fromkeys(Problem._fields) | {"cov": "expected"}
 _DEFAULT_SOLVER = Newton()
 
 
-def resolve(given: Problem) -> Problem:
-    """Fill in the defaults, and turn each array into numbers. `given` may hold anything."""
-    family: Any = given.family
-    link = resolve_link(family, given.link)
+def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = None) -> Problem:
+    """Fill in the defaults, and turn each array into numbers.
+
+    `arguments` holds those of `fit` by name, and may hold others. `in_axes` is None for one model.
+    """
+    given = Problem(**{name: arguments.get(name, default) for name, default in _DEFAULTS.items()})
+    link = resolve_link(given.family, given.link)
     for name, kind, example in (
         ("penalty", Ridge, "Ridge(0.1)"),
         ("solver", AbstractSolver, "IRLS()"),
     ):
         if not isinstance(value := getattr(given, name), kind | None):
             raise TypeError(f"{name} must be an object such as jaxglm.{example}; got {value!r}.")
-    if given.cov not in ("expected", None):
-        raise ValueError(f"cov must be 'expected' or None; got {given.cov!r}.")
-    dispersion: Any = given.dispersion
-    if dispersion is None:
-        dispersion = "pearson" if family.has_dispersion else 1.0
-    elif not isinstance(dispersion, str):
-        dispersion = as_numbers("dispersion", dispersion)
-    elif dispersion not in ("pearson", "deviance"):
-        raise ValueError(
-            f"dispersion must be a number, 'pearson' or 'deviance'; got {dispersion!r}."
-        )
-    arrays = {
-        name: as_numbers(name, value)
-        for name in ARRAYS
-        if (value := getattr(given, name)) is not None or name in ("X", "y")
-    }
+    given = _with_numbers(given._replace(link=link), "y", "offset", "weights", "frequency", "time")
+    given = _with_numbers(with_layout(given, in_axes), "X", "start")
     return given._replace(
-        **arrays, dispersion=dispersion, link=link, solver=given.solver or _DEFAULT_SOLVER
+        dispersion=_dispersion(given),
+        cov=_cov(given),
+        cluster=None if given.cluster is None else as_codes(_cluster_name(given), given.cluster),
+        solver=given.solver or _DEFAULT_SOLVER,
     )
+
+
+def _cluster_name(problem: Problem) -> str:
+    return "cluster" if problem.working is None else "groups"
+
+
+def _with_numbers(given: Problem, *names: str) -> Problem:
+    return given._replace(
+        **{
+            name: as_numbers(name, value)
+            for name in names
+            if (value := getattr(given, name)) is not None or name in ("X", "y")
+        }
+    )
+
+
+def _dispersion(given: Problem) -> Any:
+    method, family = given.dispersion, given.family
+    if method is None:
+        return "pearson" if family.has_dispersion else 1.0
+    if not isinstance(method, str):
+        return as_numbers("dispersion", method)
+    if method not in ("pearson", "deviance", "ml"):
+        raise ValueError(
+            f"dispersion must be a number, 'pearson', 'deviance' or 'ml'; got {method!r}."
+        )
+    fixed = isinstance(family, BuiltInFamily) and not family.has_dispersion
+    vector = given.layout is not None and not isinstance(family, MultivariateNormal)
+    if method == "ml" and (
+        fixed or vector or type(family).log_base_measure is Family.log_base_measure
+    ):
+        raise ValueError(
+            f"dispersion='ml' needs a density that depends on the dispersion, and "
+            f"{type(family).__name__} has none. Use 'pearson'."
+        )
+    return method
+
+
+def _cov(given: Problem) -> str | None:
+    cov = given.cov
+    if not (cov is None or (isinstance(cov, str) and cov in KINDS)):
+        raise ValueError(f"cov must be one of {', '.join(KINDS)}, or None; got {cov!r}.")
+    if cov == "cluster" and given.cluster is None:
+        raise ValueError("cov='cluster' needs cluster=, with an id for each row.")
+    if cov in ("HC2", "HC3") and given.layout is not None:
+        raise ValueError(f"cov={cov!r} is for families of one statistic. Use 'HC0' or 'HC1'.")
+    if given.cluster is None:
+        return cov
+    if cov not in ("expected", "cluster"):
+        raise ValueError(f"cluster= asks for a clustered covariance, but cov is {cov!r}.")
+    return "cluster"
 
 
 def resolve_link(family: Any, link: Any) -> AbstractLink:
@@ -62,15 +111,24 @@ def resolve_link(family: Any, link: Any) -> AbstractLink:
         )
         raise TypeError(f"family must be a jaxglm.Family, such as jaxglm.Poisson(). {advice}")
     link = family.default_link if link is None else link
+    if isinstance(link, AbstractLink) and is_identity_on_theta(link):
+        link = "canonical"
     if isinstance(link, str) and link in LINKS:
-        link = LINKS[link]
+        link = family.named_link(link)
+    if isinstance(family, Quasi) and (link is None or isinstance(link, NaturalLink)):
+        raise ValueError("A Quasi family has no canonical link: give one, such as link='log'.")
     if not isinstance(link, AbstractLink):
         raise ValueError(
             f"link must be one of {', '.join(LINKS)}, or jaxglm.Link(inverse); got {link!r}."
         )
-    if isinstance(link, NaturalLink) and link.fn is None and isinstance(family, ClosedFormFamily):
-        return LINKS[family.canonical_link or "canonical"]
     return link
+
+
+def row_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
+    """For each argument that has a value for every row, the shape of that value."""
+    layout = problem.layout
+    shapes = dict.fromkeys(("y", "offset", "weights", "frequency", "cluster", "time"), ())
+    return shapes | ({"y": layout.response, "offset": layout.predictor} if layout else {})
 
 
 def check_shapes(one: Problem) -> None:
@@ -82,15 +140,21 @@ def check_shapes(one: Problem) -> None:
             f"got {one.X.shape}.{advice}"
         )
     n, p = one.X.shape
-    for name in ARRAYS[1:]:
-        want, unit = ((p,), "column") if name == "start" else ((n,), "row")
-        if (value := getattr(one, name)) is not None and value.shape != want:
+    for name, each in row_shapes(one).items():
+        if (value := getattr(one, name)) is not None and value.shape != (n, *each):
             raise ValueError(
-                f"{name} must have shape {want}, one value for each {unit} of X; got {value.shape}."
+                f"{_cluster_name(one) if name == 'cluster' else name} must have shape "
+                f"{(n, *each)}, one {'vector' if each else 'value'} for each row of X; "
+                f"got {value.shape}."
             )
+    size = len(one.layout.columns(p)) if one.layout else p
+    if one.start is not None and one.start.shape != (size,):
+        want = f"hold {size} values," if one.layout else f"have shape {(p,)}, one value"
+        raise ValueError(f"start must {want} for each column of X; got {one.start.shape}.")
     scalars = {} if isinstance(one.dispersion, str) else {"dispersion": one.dispersion}
-    if isinstance(one.family, ClosedFormFamily):
-        scalars |= {f"family's {name}": value for name, value in vars(one.family).items()}
+    if isinstance(one.family, BuiltInFamily):
+        fields = vars(one.family).items()
+        scalars |= {f"family's {name}": value for name, value in fields if is_numeric(value)}
     if one.penalty is not None:
         scalars["penalty's strength"] = one.penalty.strength
         if one.penalty.factors is not None and np.shape(one.penalty.factors) not in ((p,), (p, p)):
@@ -106,22 +170,30 @@ def check_shapes(one: Problem) -> None:
 
 def closed_over(one: Problem) -> list[Any]:
     """The tracers that a user's family or link closes over. Checks that each gives a scalar."""
-    if isinstance(one.family, ClosedFormFamily) and (
-        isinstance(one.link, NamedLink) or one.link is LINKS["canonical"]
-    ):
+    if isinstance(one.family, BuiltInFamily) and is_built_in(one.link):
         return []
 
     def probe(parts: Packed[tuple[Family, AbstractLink]], x: jax.Array) -> Any:
         family, link = parts.unpack()
-        for name, value in (
-            ("family's log_partition", lambda: family.log_partition(x)),
-            ("link", lambda: mean_at(family, x, link)),
+        if (layout := one.layout) is not None:
+            y, eta, theta = (
+                jnp.full(shape, x)
+                for shape in (layout.response, layout.predictor, (layout.statistics,))
+            )
+            chart = family.vector_forms(theta).row_chart(y, eta, link)
+            return chart.loss(eta), chart.measure
+        name, fn = "log_partition", family.log_partition
+        if isinstance(family, Quasi):
+            name, fn = "variance", family.function
+        for label, value in (
+            (f"family's {name}", lambda: fn(x)),
+            ("link", lambda: link.mean(x) if isinstance(link, MeanLink) else link.natural(x)),  # pyright: ignore[reportAttributeAccessIssue]
         ):
             if (shape := jnp.shape(value())) != ():
                 raise ValueError(
-                    f"{name} must map one number to one number; it gave shape {shape}."
+                    f"{label} must map one number to one number; it gave shape {shape}."
                 )
-        return mean_at(family, x, link), family.log_partition(x), family.log_base_measure(x, x)
+        return mean_at(family, x, link), fn(x), family.statistic(x), family.log_base_measure(x, x)
 
     traced = jax.make_jaxpr(probe)(Packed.of((one.family, one.link)), 1.0)
     return [const for const in traced.consts if isinstance(const, jax.core.Tracer)]

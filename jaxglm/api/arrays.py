@@ -96,3 +96,50 @@ class Placement(NamedTuple):
             return value.astype(self.dtype)
         with np.errstate(over="ignore"):
             return np.asarray(value, self.dtype)
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """An array's values, if it is given and not traced."""
+    return None if value is None or isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+def as_codes(name: str, ids: Any) -> Any:
+    """Labels of any kind as integers from 0 along the last axis, in order. A gap becomes −1."""
+    if isinstance(ids, jax.core.Tracer):
+
+        def ranks(ids: Any) -> Any:
+            codes = jnp.unique(ids, size=len(ids), return_inverse=True)[1]
+            return jnp.where(jnp.isnan(ids), -1, codes)
+
+        return jnp.apply_along_axis(ranks, -1, jax.lax.stop_gradient(ids))
+    # As objects, or NumPy would turn a NaN among text into the text "nan".
+    array = np.asarray(ids, object if isinstance(ids, list | tuple) else None)
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have one label for each row; got {ids!r}.")
+    if hasattr(ids, "isna"):
+        missing = np.asarray(ids.isna())  # pyright: ignore[reportAttributeAccessIssue]
+    else:
+        missing = (array != array) | (
+            np.equal(array, np.array(None)) if array.dtype == object else False
+        )
+    missing = missing | (np.ma.getmaskarray(ids) if np.ma.isMaskedArray(ids) else False)
+    codes = np.full(array.shape, -1, np.int32)
+    for index in np.ndindex(array.shape[:-1]):
+        there = ~missing[index]
+        try:
+            codes[index][there] = np.unique(array[index][there], return_inverse=True)[1]
+        except TypeError:
+            raise ValueError(f"{name} mixes numbers and text; make it one or the other.") from None
+    return codes
+
+
+def exp(log: Any) -> Any:
+    """exp, of NumPy's or JAX's arrays as they are."""
+    return jnp.exp(log) if isinstance(log, jax.Array) else np.exp(log)
+
+
+def tail_of(level: Any) -> Any:
+    """1 − level, for a confidence level."""
+    if not isinstance(level, jax.core.Tracer) and not (np.ndim(level) == 0 and 0 < level < 1):
+        raise ValueError(f"level must be one number between 0 and 1, such as 0.95; got {level!r}.")
+    return 1 - level

@@ -35,6 +35,8 @@ _RULES = {
         "y must be finite and in the range of the {family} family, "
         "but row {row} is {value}.{advice}"
     ),
+    "cluster": "{ids} must not be missing, but row {row} is. A weight of 0 removes a row.",
+    "time": "time must be finite and differ within a group, but that of row {row} does not.",
 }
 
 
@@ -42,7 +44,7 @@ _RULES = {
 def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
     """`Problem.faults`, compiled."""
     problem = packed.unpack()
-    return problem.faults(problem.family.forms(problem.y.dtype))
+    return problem.faults(problem.forms())
 
 
 def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) -> None:
@@ -53,14 +55,8 @@ def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) ->
         row, value = int(np.argmax(bad)), getattr(problem, name, None)
         if name == "family":
             value = ", ".join(f"{field}={held}" for field, held in vars(value).items())
-        elif bad.ndim:
+        elif bad.ndim and value is not None:
             value = np.array2string(np.asarray(value)[row], threshold=12)
-        family = type(problem.family).__name__
-        advice = (
-            " Give y as successes / trials, and the trials as weights."
-            if family in ("Binomial", "Bernoulli")
-            else ""
-        )
-        raise ValueError(
-            rule.format(row=row, value=value, dtype=dtype, family=family, advice=advice)
-        )
+        family, ids = problem.family, "cluster" if problem.working is None else "groups"
+        facts = {"family": type(family).__name__, "advice": family.support_advice, "ids": ids}
+        raise ValueError(rule.format(row=row, value=value, dtype=dtype, **facts))

@@ -10,8 +10,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxglm.api.arguments import row_shapes
 from jaxglm.models.penalties import default_factors
-from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
 
 _MOST_CELLS = 2**18
 
@@ -23,8 +24,10 @@ def _bucket(size: int, least: int) -> int:
 def padded(problem: Problem) -> Problem:
     """The problem with every row argument present and its shape rounded up, if it is small."""
     n, p = problem.X.shape
-    rows, columns = _bucket(n, 128), _bucket(p, 8) if p <= 32 else p
-    if rows * columns > _MOST_CELLS:
+    layout = problem.layout
+    m, several = (layout.predictors, bool(layout.widths)) if layout else (1, False)
+    rows, columns = _bucket(n, 128), _bucket(p, 8) if p <= 32 and not several else p
+    if rows * columns * m * m > _MOST_CELLS * min(m, 4):
         return problem
 
     def pad(value: Any, *shape: int) -> np.ndarray:
@@ -33,7 +36,7 @@ def padded(problem: Problem) -> Problem:
         return whole
 
     penalty, ones = problem.penalty, np.ones(n)
-    if penalty is not None:
+    if penalty is not None and not several:
         # The default factors are spelt out, or they would penalise the added columns into use.
         factors = penalty.factors
         if factors is None:
@@ -47,17 +50,26 @@ def padded(problem: Problem) -> Problem:
             pad(factors, *[columns] * factors.ndim),
             is_leaf=lambda a: a is None,
         )
+    defaults = {"weights": ones, "frequency": ones, "offset": 0.0}
+    changes = {}
+    for name, each in row_shapes(problem).items():
+        value = getattr(problem, name)
+        if (value := defaults.get(name) if value is None else value) is not None:
+            whole = pad(np.broadcast_to(value, (n, *each)), rows, *each)
+            changes[name] = whole.astype(np.int32) if name == "cluster" else whole
+    start = problem.start
     return problem._replace(
         X=pad(problem.X, rows, columns),
-        y=pad(problem.y, rows),
-        offset=pad(0 * ones if problem.offset is None else problem.offset, rows),
-        weights=pad(ones if problem.weights is None else problem.weights, rows),
-        frequency=pad(ones if problem.frequency is None else problem.frequency, rows),
-        start=None if problem.start is None else pad(problem.start, columns),
+        start=start if start is None or several else pad(start, columns * m),
         penalty=penalty,
+        **changes,
     )
 
 
-def trimmed(found: Estimates, p: int) -> Estimates:
-    """The estimates as NumPy, for the first p columns. Every axis that they have is of columns."""
-    return jax.tree.map(lambda a: np.array(a)[(slice(p),) * a.ndim], found)
+def trimmed(found: Estimates, problem: Problem) -> Estimates:
+    """The estimates as NumPy, without those of the added columns."""
+    size = len(problem.layout.columns(problem.p)) if problem.layout else problem.p
+    found = jax.tree.map(np.array, found)
+    kept = {name: getattr(found, name)[:size] for name in BY_COEFFICIENT}
+    found = found._replace(cov=None if found.cov is None else found.cov[:size, :size], **kept)
+    return jax.tree.map(lambda a: a[()], found)

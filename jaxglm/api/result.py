@@ -6,21 +6,25 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.api.arrays import as_numbers
+from jaxglm.api.arrays import as_numbers, exp, tail_of
+from jaxglm.api.layouts import holds_designs, joined
 from jaxglm.families.base import Family
 from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.links import AbstractLink
-from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.layout import Layout, forms_of
+from jaxglm.models.penalties import Ridge
+from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import numpy_in_numpy_out, permissive
 from jaxglm.numerics.products import dot
+
+Parts = tuple[Family, AbstractLink, Ridge | None]
 
 
 class Fit(eqx.Module):
@@ -28,14 +32,25 @@ class Fit(eqx.Module):
 
     It holds NumPy arrays if it came from host data, and JAX arrays otherwise. A quantity that does
     not exist is NaN. A batch has `len`, iteration and indexing: `fits[3]`, `fits[fits.converged]`.
+
+    For a vector family, `coef` and all that has its shape is a (p, m) matrix, or a tuple with a
+    vector for each design.
     """
 
     coef: Float[Array, "*models p"]
     cov: Float[Array, "*models p p"] | None
-    """The covariance of `coef`: φ (expected information + any penalty)⁻¹."""
+    """The covariance of `coef`, by default φ (expected information + any penalty)⁻¹. For a vector
+    family it is that of `coef.ravel()`, or of the tuple's vectors end to end."""
     stderr: Float[Array, "*models p"]
     dispersion: Float[Array, "*models"]
+    """φ. A MultivariateNormal's is a matrix, the covariance of its residuals."""
     deviance: Float[Array, "*models"]
+    pearson: Float[Array, "*models"]
+    """Pearson's statistic."""
+    mean_response: Float[Array, "*models"]
+    """The weighted mean of y over the rows in use."""
+    nobs: Float[Array, "*models"]
+    """The number of rows in use, each counted as often as it occurs."""
     log_likelihood: Float[Array, "*models"]
     aic: Float[Array, "*models"]
     df_model: Float[Array, "*models"]
@@ -51,16 +66,33 @@ class Fit(eqx.Module):
     iterations: Int[Array, "*models"]
     status: Int[Array, "*models"]
     """The value of a `Status`."""
-    _parts: Packed[tuple[Family, AbstractLink]] = eqx.field(repr=False)
+    correlation: Float[Array, "*models"] | None
+    """A GEE's working correlation: a number, or a matrix if it is unstructured."""
+    _parts: Packed[Parts] = eqx.field(repr=False)
+    _layout: Layout | None = eqx.field(static=True, repr=False)
     _uses_t: bool = eqx.field(static=True, repr=False)
 
     @staticmethod
     def of(estimates: Estimates, problem: Problem) -> "Fit":
+        layout, fields = problem.layout, estimates._asdict()
+        if layout is not None:
+            fields |= {name: layout.shaped(fields[name]) for name in BY_COEFFICIENT}
         return Fit(
-            *estimates,
-            Packed.of((problem.family, problem.link)),
-            isinstance(problem.dispersion, str),
+            **fields,
+            _parts=Packed.of((problem.family, problem.link, problem.penalty)),
+            _layout=layout,
+            _uses_t=isinstance(problem.dispersion, str) and problem.working is None,
         )
+
+    def _estimates(self) -> Estimates:
+        fields = {name: getattr(self, name) for name in Estimates._fields}
+        return Estimates(**fields | {name: self._flat(fields[name]) for name in BY_COEFFICIENT})
+
+    def _flat(self, values: Any) -> Any:
+        return values if self._layout is None else self._layout.flat(values)
+
+    def _shaped(self, flat: Any) -> Any:
+        return flat if self._layout is None else self._layout.shaped(flat)
 
     @property
     def family(self) -> Family:
@@ -69,6 +101,10 @@ class Fit(eqx.Module):
     @property
     def link(self) -> AbstractLink:
         return self._parts.unpack()[1]
+
+    @property
+    def penalty(self) -> Ridge | None:
+        return self._parts.unpack()[2]
 
     @property
     def converged(self) -> Bool[Array, "*models"]:
@@ -80,11 +116,14 @@ class Fit(eqx.Module):
         """What the status means and what to do about it; for a batch, a count by status."""
         if self.status.ndim == 0:
             status = Status(int(self.status))
-            named = (
-                f" Diverging columns: {np.flatnonzero(self.diverging).tolist()}."
-                if status == Status.SEPARATED
-                else ""
-            )
+            columns = np.flatnonzero(self._flat(self.diverging))
+            if self._layout is not None and not self._layout.widths:
+                columns = np.unique(columns // self._layout.predictors)
+            named = f" Diverging columns: {columns.tolist()}." * (status == Status.SEPARATED)
+            if status == Status.NOT_CONVERGED and np.ndim(self.correlation) == 2:
+                named = (
+                    " An unstructured correlation may not be positive definite: try a simpler one."
+                )
             return f"{status.name}.{named} {status.message}"
         counts = zip(Status, np.bincount(np.ravel(self.status), minlength=len(Status)), strict=True)
         return "\n".join(
@@ -94,25 +133,23 @@ class Fit(eqx.Module):
     @property
     def log_pvalues(self) -> Float[Array, "*models p"]:
         """The natural logarithms of `pvalues`, which do not underflow."""
-        return _log_pvalues(self.coef, self.stderr, self._test_df)
+        return self._shaped(_log_pvalues(*self._tested))
 
     @property
     def pvalues(self) -> Float[Array, "*models p"]:
         """Two-sided tests that a coefficient is 0: t if the dispersion was estimated, else z."""
-        log = self.log_pvalues
-        return jnp.exp(log) if isinstance(log, jax.Array) else np.exp(log)
+        return jax.tree.map(exp, self.log_pvalues)
 
     @property
-    def _test_df(self) -> Float[Array, "*models 1"] | None:
-        return self.df_dispersion[..., None] if self._uses_t else None
+    def _tested(self) -> tuple[Array, Array, Float[Array, "*models 1"] | None]:
+        df = self.df_dispersion[..., None] if self._uses_t else None
+        return self._flat(self.coef), self._flat(self.stderr), df
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*models p 2"]:
         """Wald intervals, from the same distribution as `pvalues`."""
-        if not isinstance(level, jax.core.Tracer) and not (np.ndim(level) == 0 and 0 < level < 1):
-            raise ValueError(
-                f"level must be one number between 0 and 1, such as 0.95; got {level!r}."
-            )
-        return _intervals(self.coef, self.stderr, self._test_df, 1 - level)
+        ends = _intervals(*self._tested, tail_of(level))
+        stack = jnp.stack if isinstance(ends[0], jax.Array) else np.stack
+        return jax.tree.map(lambda *pair: stack(pair, axis=-1), *map(self._shaped, ends))
 
     def linear_predictor(
         self, X: ArrayLike, offset: ArrayLike | None = None
@@ -125,7 +162,21 @@ class Fit(eqx.Module):
         return self._predict(X, offset, True)
 
     def _predict(self, X: Any, offset: Any, as_mean: bool) -> Array:
-        X, (*models, p) = as_numbers("X", X), self.coef.shape
+        return _predict(
+            *self._rows_given(X, offset), self._layout, self._parts if as_mean else None
+        )
+
+    def _rows_given(self, X: Any, offset: Any) -> tuple[Array, Array, Array | None]:
+        """The flat coefficients, and X and offset as arrays whose shapes suit them."""
+        coef, layout = self._flat(self.coef), self._layout
+        *models, p = coef.shape
+        if layout is not None and layout.widths:
+            X, widths = joined(X) if holds_designs(X) else (X, None)
+            if widths != layout.widths:
+                raise ValueError(f"X must be a tuple of designs with {layout.widths} columns.")
+        elif layout is not None:
+            p //= layout.predictors
+        X, each = as_numbers("X", X), layout.predictor if layout else ()
         if X.ndim < 2 or X.shape[-1] != p or list(X.shape[:-2]) not in ([], models):
             either = f" or {(*models, 'rows', p)}" if models else ""
             raise ValueError(
@@ -133,12 +184,12 @@ class Fit(eqx.Module):
             )
         if offset is not None:
             offset, n = as_numbers("offset", offset), X.shape[-2]
-            if offset.shape not in ((n,), (*models, n)):
+            if offset.shape not in ((n, *each), (*models, n, *each)):
                 raise ValueError(
-                    f"offset must have one value for each of X's {n} rows; "
+                    f"offset must have shape {(n, *each)}, for each of X's {n} rows; "
                     f"got shape {offset.shape}."
                 )
-        return _predict(self.coef, X, offset, self._parts if as_mean else None)
+        return coef, X, offset
 
     def __repr__(self) -> str:
         return eqx.tree_pformat(self, short_arrays=False)
@@ -177,27 +228,37 @@ def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
 @numpy_in_numpy_out
 @jax.jit
 @permissive()
-def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> Array:
+def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> tuple[Array, Array]:
     known = ~jnp.isnan(stderr)
     critical = critical_value(jnp.asarray(tail, coef.dtype), df)
     half = jnp.where(known, critical, 0) * jnp.where(known, stderr, 0)
-    return jnp.where(known[..., None], jnp.stack([coef - half, coef + half], axis=-1), jnp.nan)
+    return jnp.where(known, coef - half, jnp.nan), jnp.where(known, coef + half, jnp.nan)
 
 
 @numpy_in_numpy_out
 @jax.jit
 @permissive()
 def _predict(
-    coef: Array, X: Array, offset: Array | None, parts: Packed[tuple[Family, AbstractLink]] | None
+    coef: Array,
+    X: Array,
+    offset: Array | None,
+    layout: Layout | None,
+    parts: Packed[Parts] | None,
 ) -> Array:
-    eta = dot(coef, X.T) if X.ndim == 2 else dot(X, coef[..., None])[..., 0]
+    if layout is None:
+        eta = dot(coef, X.T) if X.ndim == 2 else dot(X, coef[..., None])[..., 0]
+    else:
+        eta = jnp.vectorize(lambda b, X: layout.linear(b, X.T).T, signature="(q),(n,p)->(n,m)")(
+            coef, X
+        )
+        eta = eta.reshape(*eta.shape[:-1], *layout.predictor)
     eta = eta if offset is None else eta + offset
     if parts is None:
         return eta
 
-    def means(parts: Packed[tuple[Family, AbstractLink]], eta: Array) -> Array:
-        family, link = parts.unpack()
-        forms = family.forms(eta.dtype)
+    def means(parts: Packed[Parts], eta: Array) -> Array:
+        family, link, _ = parts.unpack()
+        forms = forms_of(family, layout, eta.dtype)
         return jax.vmap(lambda eta: forms.row_mean(eta, link))(eta)
 
     for _ in coef.shape[:-1]:

@@ -15,9 +15,9 @@ from jaxglm.api.padding import padded, trimmed
 from jaxglm.api.result import Fit
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
+from jaxglm.models.covariance import Covariance
 from jaxglm.models.design import Design
-from jaxglm.models.diagnosis import diagnose
-from jaxglm.models.glm import attempt, differentiable_fit
+from jaxglm.models.glm import attempt, diagnose, differentiable_fit
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
@@ -43,7 +43,7 @@ def _diagnose(packed: Packed[Problem]) -> Estimates:
 
 
 def fit(
-    X: ArrayLike,
+    X: ArrayLike | tuple[ArrayLike, ...],
     y: ArrayLike,
     family: Family,
     *,
@@ -51,11 +51,12 @@ def fit(
     offset: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
-    dispersion: ArrayLike | Literal["pearson", "deviance"] | None = None,
-    cov: Literal["expected"] | None = "expected",
+    dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
+    cov: Covariance | None = "expected",
+    cluster: ArrayLike | None = None,
     penalty: Ridge | None = None,
     solver: AbstractSolver | None = None,
-    start: ArrayLike | None = None,
+    start: ArrayLike | tuple[ArrayLike, ...] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Fit:
     """Fit one generalized linear model. It works under `jit`, `vmap` and `grad`.
@@ -66,40 +67,33 @@ def fit(
         fit = jg.fit(X, y, jg.Poisson(), offset=np.log(exposure))
 
     Args:
-        X: the (n, p) design, used as given: no intercept is added.
-        y: the (n,) response. A Binomial's is a proportion.
+        X: the (n, p) design, used as given: no intercept is added. A vector family also takes a
+            tuple of designs, one for each predictor.
+        y: the (n,) response, or (n, k) where each is a vector. A Binomial's is a proportion.
         family: a `Family`.
         link: a name or a `Link`; by default the family's own.
-        offset: (n,), added to X β.
+        offset: added to X β, and of its shape.
         weights: (n,) prior weights: Var y = φ V(μ) / w. A Binomial's are its trials. A weight of 0
             removes its row, whatever that holds.
         frequency: (n,) how often each row occurs; the same as repeating it.
-        dispersion: φ, or the statistic that estimates it. By default Pearson's for the families
+        dispersion: φ, or the way to estimate it. By default Pearson's for the families
             that have one, and otherwise 1.
-        cov: None leaves out the covariance and the standard errors.
+        cov: the expected or observed information's inverse, a sandwich ("HC0" to "HC3" or
+            "cluster"), or None to leave out the covariance and the standard errors.
+        cluster: (n,) ids of any kind. Giving them selects the clustered covariance.
         penalty: a `Ridge`.
         solver: `Newton` (the default), `IRLS` or `Optax`.
-        start: (p,) coefficients to start from, if they are feasible and beat the default start.
+        start: coefficients to start from, if they are feasible and beat the default start.
         dtype: float32 or float64.
 
     Raises:
         ValueError: for shapes that disagree and, outside a JAX transform, for invalid values.
     """
-    given: tuple[Any, ...] = (
-        X,
-        y,
-        offset,
-        weights,
-        frequency,
-        start,
-        dispersion,
-        family,
-        link,
-        penalty,
-        solver,
-        cov,
-    )
-    problem = resolve(Problem(*given))
+    return fit_problem(resolve(locals()), dtype)
+
+
+def fit_problem(problem: Problem, dtype: DTypeLike | None) -> Fit:
+    """Fit a resolved problem, for a public function that a user has called."""
     placement = place(problem, problem, dtype)
     if placement.origin == Origin.TRACED:
         return Fit.of(_traced(cast(problem, placement)), problem)
@@ -114,15 +108,14 @@ def fit(
             found = _diagnose(packed)
             status = np.asarray(found.status)
     if placement.origin == Origin.HOST:
-        found = trimmed(found, problem.X.shape[1])
+        found = trimmed(found, problem)
     result = Fit.of(found, problem)
     if status != Status.CONVERGED:
-        warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=2)
+        warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=3)
     return result
 
 
 def fit_as_traced(X: Any, y: Any, family: Family, **options: Any) -> Fit:
     """`fit` as it behaves under a transform, even on concrete data: it never raises for a value."""
-    given: dict[str, Any] = dict.fromkeys(Problem._fields) | {"cov": "expected"} | options
-    problem = resolve(Problem(**given | {"X": X, "y": y, "family": family}))
+    problem = resolve(options | {"X": X, "y": y, "family": family})
     return Fit.of(_traced(cast(problem, place(problem, problem, None))), problem)

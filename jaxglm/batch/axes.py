@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.api.arguments import row_shapes
+from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Packed, is_numeric
 
 # The number of axes that an argument has for one model.
-_RANKS = {"X": 2, "y": 1, "offset": 1, "weights": 1, "frequency": 1, "start": 1, "dispersion": 0}
+_RANKS = {"X": 2, "start": 1, "dispersion": 0} | dict.fromkeys(
+    ("y", "offset", "weights", "frequency", "cluster", "time"), 1
+)
 _OBJECTS = ("family", "link", "penalty")
 
 
@@ -29,6 +32,13 @@ class Batch(NamedTuple):
             a[index] if own else a for a, own in zip(self.packed.leaves, self.varies, strict=True)
         )
 
+    def one(self) -> Problem:
+        """A problem with the shapes of one model's, and no values of its own."""
+        return self.packed.holding(
+            np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[1:]) if own else leaf
+            for leaf, own in zip(self.packed.leaves, self.varies, strict=True)
+        ).unpack()
+
     def shares(self, *names: str) -> bool:
         """Whether all models have the same value of each of these arguments."""
         flags = self.packed.holding(np.bool_(own) for own in self.varies).unpack()
@@ -44,14 +54,19 @@ class _Leaf(NamedTuple):
     """Whether its shape could be read either way, were its first axis as long as the batch."""
 
 
-def find_axes(problem: Problem, in_axes: Mapping[str, Any] | None) -> Batch:
-    """Read the batch from the shapes, and from `in_axes` wherever that speaks."""
+def checked_axes(in_axes: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """`in_axes` as a mapping whose keys are arguments."""
     in_axes = {} if in_axes is None else in_axes
     if not isinstance(in_axes, Mapping) or not set(in_axes) <= {*_RANKS, *_OBJECTS}:
         raise ValueError(
             f"in_axes must be a dict with keys among {', '.join([*_RANKS, *_OBJECTS])}; "
             f"got {in_axes!r}."
         )
+    return in_axes
+
+
+def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch:
+    """Read the batch from the shapes, and from `in_axes` wherever that speaks."""
     leaves = [leaf for name in Problem._fields for leaf in _read(problem, name, in_axes)]
     sizes = {
         leaf.label: np.shape(leaf.value)[leaf.axis] for leaf in leaves if leaf.axis is not None
@@ -121,10 +136,11 @@ def _infer(
 ) -> tuple[int | None, bool]:
     """A leaf's axis of models, and whether that is only a guess."""
     if name in _RANKS:
-        return (0 if len(shape) > _RANKS[name] else None), False
+        rank = _RANKS[name] + len(row_shapes(problem).get(name, ()))
+        return (0 if len(shape) > rank else None), False
     if (name, field) == ("penalty", "factors"):
         square = len(shape) == 2 and shape[0] == shape[1]
         return (0 if len(shape) > 1 and not square else None), square
-    if name == "penalty" or (name == "family" and isinstance(problem.family, ClosedFormFamily)):
+    if name == "penalty" or (name == "family" and isinstance(problem.family, BuiltInFamily)):
         return (0 if shape else None), False
     return None, bool(shape)

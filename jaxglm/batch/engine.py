@@ -49,9 +49,12 @@ def _on_cpu(problem: Problem) -> bool:
 
 def default_chunk_size(problem: Problem, shared_design: bool) -> int:
     """A power of two of models: what a core's cache holds, or enough to fill an accelerator."""
-    n, p = problem.X.shape[-2:]
+    (n, p), m = problem.X.shape[-2:], problem.layout.predictors if problem.layout else 1
+    n, p = n * m * m, p * m
     cells = (
-        4 * n + (8 * p if problem.matrix_free else 4 * p * p) + (0 if shared_design else 2 * n * p)
+        4 * n
+        + (8 * p if problem.matrix_free else 4 * p * p)
+        + (0 if shared_design else 2 * n * p // m)
     )
     budget, most = (2**20, 2**11) if _on_cpu(problem) else (2**27, 2**16)
     # A shared design is read once a chunk, so even tall models gain from going together.

@@ -14,11 +14,12 @@ from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.result import Fit
-from jaxglm.batch.axes import Batch, find_axes
+from jaxglm.batch.axes import Batch, checked_axes, find_axes
 from jaxglm.batch.engine import default_chunk_size, scan_chunks
 from jaxglm.batch.passes import fit_in_passes
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
+from jaxglm.models.covariance import Covariance
 from jaxglm.models.glm import differentiable_fit
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Estimates, Problem
@@ -28,7 +29,7 @@ from jaxglm.solvers.objective import AbstractSolver
 
 
 def fit_many(
-    X: ArrayLike,
+    X: ArrayLike | tuple[ArrayLike, ...],
     y: ArrayLike,
     family: Family,
     *,
@@ -36,11 +37,12 @@ def fit_many(
     offset: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
-    dispersion: ArrayLike | Literal["pearson", "deviance"] | None = None,
-    cov: Literal["expected"] | None = "expected",
+    dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
+    cov: Covariance | None = "expected",
+    cluster: ArrayLike | None = None,
     penalty: Ridge | None = None,
     solver: AbstractSolver | None = None,
-    start: ArrayLike | None = None,
+    start: ArrayLike | tuple[ArrayLike, ...] | None = None,
     dtype: DTypeLike | None = None,
     in_axes: Mapping[str, Any] | None = None,
     chunk_size: int | None = None,
@@ -60,30 +62,24 @@ def fit_many(
         chunk_size: how many models are fitted together. Working memory follows it.
         progress: whether to show a progress bar; by default only in a run of over ten seconds.
     """
-    given: tuple[Any, ...] = (
-        X,
-        y,
-        offset,
-        weights,
-        frequency,
-        start,
-        dispersion,
-        family,
-        link,
-        penalty,
-        solver,
-        cov,
-    )
+    return fit_batch(locals(), dtype, in_axes, chunk_size, progress)
+
+
+def fit_batch(
+    arguments: Mapping[str, Any],
+    dtype: DTypeLike | None = None,
+    in_axes: Mapping[str, Any] | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> Fit:
+    """`fit_many`, of whatever `resolve` takes."""
     if chunk_size is not None and not (isinstance(chunk_size, int | np.integer) and chunk_size > 0):
         raise ValueError(f"chunk_size must be a positive integer; got {chunk_size!r}.")
-    batch = find_axes(resolve(Problem(*given)), in_axes)
+    batch = find_axes(resolve(arguments, checked_axes(in_axes)), in_axes or {})
     if batch.size == 0:
         raise ValueError("The batch has no models: an argument's first axis has length 0.")
     problem = batch.packed.unpack()
-    one = batch.packed.holding(
-        np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[1:]) if own else leaf
-        for leaf, own in zip(batch.packed.leaves, batch.varies, strict=True)
-    ).unpack()
+    one = batch.one()
     try:
         placement = place(problem, one, dtype)
     except ValueError as error:
@@ -114,7 +110,7 @@ def fit_many(
         warnings.warn(
             f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{message}",
             FitWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return result
 

@@ -29,8 +29,7 @@ from jaxglm.batch.engine import (
     run_chunks,
     thread_count,
 )
-from jaxglm.models.diagnosis import diagnose
-from jaxglm.models.glm import attempt
+from jaxglm.models.glm import attempt, diagnose
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis

@@ -1,100 +1,224 @@
 """The base class of all families: everything that follows from a log-partition function."""
 
 import abc
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.families.forms import Derived, Flag, Forms, slope
-from jaxglm.links import NaturalLink
-from jaxglm.numerics.precision import elementwise
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.families.ranks import has_scalar_response, theta_rank
+from jaxglm.families.vector_forms import DerivedVector, VectorForms
+from jaxglm.links import LINKS, AbstractLink, NaturalLink
+from jaxglm.numerics.packing import Packed, parameter
+from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_arrays, permissive
+from jaxglm.numerics.shapes import Scalar, Vector
+from jaxglm.numerics.special import epsilon
 
 
 class Family(eqx.Module):
-    """An exponential family, with density exp((y θ − A(θ)) / φ + c(y, φ)).
+    """An exponential family, with density exp((⟨T(y), θ⟩ − A(θ)) / φ + c(y, φ)).
 
-    A subclass needs only A, written for one scalar θ. Its fields are its parameters.
+    A subclass needs only A, written for one θ: a number or a vector. Its fields are its parameters.
 
         class Poisson(jg.Family):
             def log_partition(self, theta):
                 return jnp.exp(theta)
 
-    It may add what A cannot tell: `in_domain`, `in_support`, `initial` and `log_base_measure`.
+    It may add what A cannot tell: `statistic`, `in_domain`, `in_support`, `initial` and
+    `log_base_measure`.
     """
 
-    default_link: ClassVar[str] = "canonical"
+    default_link: ClassVar[str | None] = "canonical"
     has_dispersion: ClassVar[bool] = False
     """Whether φ is a free parameter, which a fit then estimates by default."""
     weights_are_precisions: ClassVar[bool] = False
     """Whether the likelihood takes a prior weight w as dispersion φ / w, and not as a power."""
+    is_vector: ClassVar[bool | None] = None
+    """Whether θ is a vector. By default that is read from what A and T accept."""
+    response_rank: ClassVar[int | None] = None
+    """For a vector family, whether one y is a number (0) or a vector (1). By default, as T says."""
+    support_advice: ClassVar[str] = ""
+    """Added to the error about a y that is refused."""
 
     # What an author writes.
 
     @abc.abstractmethod
-    def log_partition(self, theta: Scalar) -> Scalar:
+    def log_partition(self, theta: Array) -> Scalar:
         """A(θ), a convex function."""
 
-    def in_domain(self, theta: Scalar) -> Flag:
+    def statistic(self, y: Array) -> Array:
+        """T(y), with the shape of θ."""
+        return y
+
+    def in_domain(self, theta: Array) -> Flag:
         """Whether θ is a natural parameter. Needed only where A is finite outside its domain."""
         return True
 
-    def in_support(self, y: Scalar) -> Flag:
-        """Whether y may occur. A y outside the closed range of the mean is refused in any case."""
+    def in_support(self, y: Array) -> Flag:
+        """Whether y may occur. A number outside the closed range of the mean is always refused."""
         return True
 
-    def initial(self, y: Scalar) -> Scalar | None:
+    def initial(self, y: Array) -> Array | None:
         """A θ in the domain that suits y. Needed only where the domain is narrow and far from 0."""
         return None
 
-    def log_base_measure(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def log_base_measure(self, y: Array, dispersion: Scalar) -> Scalar:
         """c(y, φ). Without it a likelihood is NaN, never off by a constant."""
-        return jnp.full_like(y, jnp.nan)
+        return jnp.full((), jnp.nan, y.dtype)
 
     def valid_parameters(self) -> Flag:
         """Whether the fields hold values that the family allows."""
         return True
 
-    # What follows from A, for arrays of any shape.
+    # What follows from A, over any leading axes.
 
-    @elementwise
-    def mean(self, theta: Array) -> Array:
-        """μ = A′(θ)."""
-        return slope(self.log_partition)(theta)
+    def mean(self, theta: ArrayLike) -> Array:
+        """μ = ∇A(θ), the mean of T(y)."""
+        return self._map(_mean, theta)
 
-    @elementwise
-    def covariance(self, theta: Array) -> Array:
-        """A″(θ), the variance at φ = 1."""
-        return slope(slope(self.log_partition))(theta)
+    def covariance(self, theta: ArrayLike) -> Array:
+        """∇²A(θ), the covariance of T(y) at φ = 1."""
+        return self._map(_covariance, theta)
 
-    @elementwise
-    def natural(self, mean: Array) -> Array:
-        """θ(μ), the inverse of `mean`: infinite at an end of the mean's range, NaN beyond it."""
-        return self.forms(mean.dtype).row_natural(mean)
+    def natural(self, mean: ArrayLike) -> Array:
+        """θ(μ), the inverse of `mean`: NaN beyond its range, and for a number ±∞ at its ends."""
+        return self._map(_natural, mean)
 
-    @elementwise
-    def variance(self, mean: Array) -> Array:
-        """V(μ) = A″(θ(μ))."""
-        theta = self.natural(mean)
-        return jnp.where(jnp.isinf(theta) & jnp.isfinite(mean), 0, self.covariance(theta))
+    def variance(self, mean: ArrayLike) -> Array:
+        """V(μ) = ∇²A(θ(μ))."""
+        return self._map(_variance, mean)
 
-    @elementwise
-    def deviance(self, y: Array, theta: Array) -> Array:
-        """The unit deviance, 2 (A*(y) − y θ + A(θ))."""
-        return self.forms(y.dtype).row_deviance(y, theta, NaturalLink())
+    def kl_divergence(self, theta: ArrayLike, other: ArrayLike) -> Array:
+        """KL(p_θ ‖ p_other) = A(other) − A(θ) − ⟨∇A(θ), other − θ⟩, at φ = 1; else divide by φ."""
+        return self._map(_divergence, theta, other)
 
-    @elementwise
-    def log_prob(self, y: Array, theta: Array, dispersion: ArrayLike = 1.0) -> Array:
+    def deviance(self, y: ArrayLike, theta: ArrayLike) -> Array:
+        """The unit deviance, 2 (A*(T(y)) − ⟨T(y), θ⟩ + A(θ))."""
+        return over_arrays(_deviance, self, (y, theta), self._ranks(y, theta))
+
+    def log_prob(self, y: ArrayLike, theta: ArrayLike, dispersion: ArrayLike = 1.0) -> Array:
         """The log-density of y; −∞ outside the range of the mean or the support."""
-        forms, dispersion = self.forms(y.dtype), jnp.asarray(dispersion)
-        density = forms.row_log_peak(y, dispersion) - forms.row_deviance(
-            y, theta, NaturalLink()
-        ) / (2 * dispersion)
-        return jnp.where(forms.row_valid(y) | jnp.isnan(y), density, -jnp.inf)
+        return over_arrays(_log_prob, self, (y, theta, dispersion), (*self._ranks(y, theta), 0))
+
+    def sample(
+        self,
+        key: PRNGKeyArray | int,
+        theta: ArrayLike,
+        shape: int | tuple[int, ...] | None = None,
+        *,
+        dispersion: ArrayLike = 1.0,
+    ) -> Array:
+        """Draws of y from a built-in family. With an integer seed and host data they are NumPy.
+
+        As in `jax.random`, `shape` is that of the draws, and θ must broadcast to it.
+        """
+        theta, rank = parameter(theta), theta_rank(self, np.shape(theta))
+        batch = np.shape(theta)[: np.ndim(theta) - rank]
+        if not rank:
+            batch = np.broadcast_shapes(batch, np.shape(dispersion))
+        want = batch if shape is None else tuple(map(int, np.atleast_1d(shape)))
+        if np.broadcast_shapes(batch, want) != want:
+            raise ValueError(f"theta, for {batch} draws, does not broadcast to the shape {want}.")
+        whole = want + np.shape(theta)[np.ndim(theta) - rank :]
+        return _sample(Packed.of((self, whole)), key, theta, parameter(dispersion))
+
+    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
+        """One y for each θ in an array. Override it to give a family `sample`."""
+        raise NotImplementedError(
+            f"{type(self).__name__} cannot be sampled: A alone does not say how. Give it a method "
+            "draw(key, theta, dispersion)."
+        )
+
+    # What a fit asks.
+
+    def named_link(self, name: str) -> AbstractLink:
+        """The link that a name stands for in this family."""
+        return LINKS[name]
 
     def forms(self, dtype: DTypeLike) -> Forms:
-        """What a fit asks of this family about one row."""
+        """What a fit asks about one row, where θ is a number."""
         return Derived(self, dtype)
+
+    def vector_forms(self, like: Vector, y: Array | None = None) -> VectorForms:
+        """The same where θ is a vector, of the size and dtype of `like`."""
+        return DerivedVector.of(self, like, y)
+
+    def _map(self, fn: Callable[..., Array], *thetas: Any) -> Array:
+        rank = theta_rank(self, np.shape(thetas[0]))
+        return over_arrays(fn, self, thetas, [rank] * len(thetas))
+
+    def _ranks(self, y: Any, theta: Any) -> tuple[int, int]:
+        rank = theta_rank(self, np.shape(theta))
+        return int(rank and not has_scalar_response(self)), rank
+
+
+def _mean(family: Family, theta: Array) -> Array:
+    return (jax.grad if theta.ndim else slope)(family.log_partition)(theta)
+
+
+def _covariance(family: Family, theta: Array) -> Array:
+    return jax.jacfwd(lambda theta: _mean(family, theta))(theta)
+
+
+def _natural(family: Family, mean: Array) -> Array:
+    return (family.vector_forms(mean) if mean.ndim else family.forms(mean.dtype)).row_natural(mean)
+
+
+def _variance(family: Family, mean: Array) -> Array:
+    theta = _natural(family, mean)
+    at_end = False if mean.ndim else jnp.isinf(theta) & jnp.isfinite(mean)
+    return jnp.where(at_end, 0, _covariance(family, theta))
+
+
+def _divergence(family: Family, theta: Array, other: Array) -> Scalar:
+    gap, eps = other - theta, epsilon(theta)
+    first, linear = jax.jvp(family.log_partition, (theta,), (gap,))
+    second = family.log_partition(other)
+    direct, size = second - first - linear, jnp.abs(first) + jnp.abs(second)
+    # Where that has cancelled, Taylor's remainder: an integral of ∇²A along the segment.
+    nodes, weights = (jnp.asarray(a / 2, theta.dtype) for a in np.polynomial.legendre.leggauss(12))
+    H = jax.vmap(lambda s: _covariance(family, theta + (0.5 + s) * gap))(nodes)
+    terms = (H * jnp.tensordot(gap, gap, 0, precision="highest")).reshape(len(nodes), -1)
+    terms *= (weights * (0.5 - nodes))[:, None]
+    close = (direct < eps**0.3 * size) & (jnp.sum(jnp.abs(terms)) < size)
+    inside = jnp.all(family.in_domain(theta)) & jnp.all(family.in_domain(other))
+    return jnp.where(inside, jnp.where(close, jnp.sum(terms), direct), jnp.nan)
+
+
+def _deviance(family: Family, y: Array, theta: Array) -> Scalar:
+    if not theta.ndim:
+        return family.forms(y.dtype).row_deviance(family.statistic(y), theta, NaturalLink())
+    forms = family.vector_forms(theta, y)
+    trials = forms.row_trials(y)
+    return forms.row_deviance(y, theta, NaturalLink()) * (1 if trials is None else trials)
+
+
+def _log_prob(family: Family, y: Array, theta: Array, dispersion: Scalar) -> Scalar:
+    if not theta.ndim:
+        forms = family.forms(y.dtype)
+        deviance = forms.row_deviance(family.statistic(y), theta, NaturalLink())
+        density = forms.row_log_peak(y, dispersion) - deviance / (2 * dispersion)
+    else:
+        forms = family.vector_forms(theta, y)
+        density = forms.row_log_prob(y, theta, NaturalLink(), 1 / dispersion)
+        if isinstance(forms, DerivedVector):
+            one = jnp.ones_like(dispersion)
+            measures = [jnp.sum(family.log_base_measure(y, phi)) for phi in (dispersion, one)]
+            density += measures[0] - measures[1] / dispersion
+    return jnp.where(forms.row_valid(y) | jnp.any(jnp.isnan(y)), density, -jnp.inf)
+
+
+@numpy_in_numpy_out
+@jax.jit
+@permissive()
+def _sample(packed: Packed[Any], key: Array, theta: Array, dispersion: Array) -> Array:
+    family, shape = packed.unpack()
+    key = key if key.ndim or jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.key(key)
+    theta, dispersion = as_floats(theta, dispersion)
+    return family.draw(key, jnp.broadcast_to(theta, shape), dispersion)

@@ -10,28 +10,66 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxglm.families.base import Family
 from jaxglm.families.forms import Forms, MeanRange, mean_at, natural_loss
+from jaxglm.families.vector_forms import VectorForms
 from jaxglm.links import LINKS, AbstractLink, Link, MeanLink, NaturalLink
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Scalar, Vector
 
 
-class ClosedFormFamily(Family):
+class BuiltInFamily(Family):
     """A built-in family. Each of its parameters is one number for each model."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        changed = vars(cls).keys() & {"log_partition", "statistic"}
+        if changed and not cls.__module__.startswith("jaxglm."):
+            raise TypeError(
+                f"{cls.__name__} changes the {min(changed)} of a built-in family, whose closed "
+                "forms would no longer match it. Subclass jaxglm.Family instead."
+            )
+
+
+class VectorFamily(BuiltInFamily, VectorForms):
+    """A built-in family with several statistics."""
+
+    is_vector = True
+
+    @property
+    def definition(self) -> Family:
+        return self
+
+    def vector_forms(self, like: Vector, y: Array | None = None) -> VectorForms:
+        return self
+
+    def anchor(self, like: Vector) -> Vector:
+        return jnp.zeros_like(like)
+
+    def row_deviance(self, y: Array, eta: Array, link: AbstractLink) -> Scalar:
+        # A density that can close in on any one y has no saturated model.
+        return jnp.full((), jnp.nan, y.dtype)
+
+
+class ClosedFormFamily(BuiltInFamily):
+    """A built-in family with one statistic."""
+
+    is_vector = False
     means: ClassVar[tuple[float, float]]
     canonical_link: ClassVar[str | None] = None
     """The named link that equals the canonical one, if there is one."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if "log_partition" in vars(cls) and not cls.__module__.startswith("jaxglm."):
-            raise TypeError(
-                f"{cls.__name__} changes the log_partition of a built-in family, whose closed "
-                "forms would no longer match it. Subclass jaxglm.Family instead."
-            )
+    def named_link(self, name: str) -> AbstractLink:
+        return LINKS[(self.canonical_link or name) if name == "canonical" else name]
+
+    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
+        mean = jnp.vectorize(lambda theta: mean_at(self, theta, NaturalLink()))(theta)
+        drawn = self._draw(key, mean, jnp.broadcast_to(dispersion, mean.shape))
+        return jnp.where((dispersion > 0) & ~jnp.isnan(mean), drawn, jnp.nan).astype(theta.dtype)
+
+    @abc.abstractmethod
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array: ...
 
     def forms(self, dtype: DTypeLike) -> Forms:
         return self

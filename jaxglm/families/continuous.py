@@ -4,11 +4,14 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.forms import Flag
 from jaxglm.links import MeanLink
+from jaxglm.numerics import tweedie
 from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_poisson_peak
@@ -40,6 +43,9 @@ class Normal(ClosedFormFamily):
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         return 2 * self._loss(y, eta, link)
 
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        return mean + jnp.sqrt(dispersion) * jax.random.normal(key, mean.shape, mean.dtype)
+
 
 class _Positive(ClosedFormFamily):
     means = (0.0, math.inf)
@@ -69,6 +75,9 @@ class _Scale(_Positive):
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         log_ratio = jnp.log(y) - link.log_mean(eta)
         return 2 * (expm1(log_ratio) - log_ratio)
+
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        return mean * dispersion * jax.random.gamma(key, 1 / dispersion, dtype=mean.dtype)
 
 
 class Exponential(_Scale):
@@ -105,13 +114,20 @@ class InverseGaussian(_Positive):
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         return (y * jnp.exp(-link.log_mean(eta)) - 1) ** 2 / y
 
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        # The two values with a given deviance, chosen at random (Michael, Schucany and Haas, 1976).
+        first, second = jax.random.split(key)
+        half = mean * dispersion * jax.random.normal(first, mean.shape, mean.dtype) ** 2 / 2
+        ratio = 1 + half + jnp.sqrt(half * (2 + half))
+        larger = jax.random.uniform(second, mean.shape, mean.dtype) * (1 + ratio) < 1
+        return mean * jnp.where(larger, ratio, 1 / ratio)
+
 
 class Tweedie(_Positive):
     """Variance φ μ ** power, for power ≥ 1. Below 2 the response may be 0.
 
     θ = μ ** (1 − power) / (1 − power) and A = μ ** (2 − power) / (2 − power), with log μ where
-    the exponent is 0. The default link is the log. The density has no closed form, so the
-    likelihood is NaN.
+    the exponent is 0. The default link is the log. At power 1, y / φ is a Poisson count.
     """
 
     power: Any = eqx.field(converter=parameter)
@@ -139,7 +155,17 @@ class Tweedie(_Positive):
         )
 
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
-        return jnp.full_like(y, jnp.nan)
+        power, log = jnp.asarray(self.power, y.dtype), jnp.log(jnp.where(y > 0, y, 1))
+        log_xi = (jnp.log(dispersion) + (power - 2) * log).astype(y.dtype)
+        count = y / dispersion
+        whole = jnp.abs(count - jnp.round(count)) <= 1e-6 * count
+        lattice = jnp.where(whole, log_poisson_peak(count), jnp.nan)
+        peak = jnp.where(power == 1, lattice, tweedie.log_peak(log_xi, power) - log)
+        return jnp.where(y == 0, 0, peak)
+
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        power = jnp.asarray(self.power, mean.dtype)
+        return mean * tweedie.draw(key, dispersion * mean ** (power - 2), power)
 
     def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         # Shifted by constants, θ and A are smooth in the power through 1 and 2.

@@ -6,11 +6,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.forms import Flag
 from jaxglm.links import MeanLink
+from jaxglm.numerics import draws
 from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import log1p_remainder, log_poisson_peak, softpluses, xlogx
@@ -19,6 +20,7 @@ from jaxglm.numerics.special import log1p_remainder, log_poisson_peak, softpluse
 class _Proportion(ClosedFormFamily):
     means = (0.0, 1.0)
     canonical_link = "logit"
+    support_advice = " Give y as successes / trials, and the trials as weights."
 
     def log_partition(self, theta: Scalar) -> Scalar:
         return softpluses(jnp.asarray(theta, jnp.result_type(float, theta)))[0]
@@ -39,6 +41,9 @@ class Bernoulli(_Proportion):
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return self.row_conjugate(y)
 
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        return jax.random.bernoulli(key, mean, mode="high")
+
 
 class Binomial(_Proportion):
     """A proportion of `weights` trials, with the Bernoulli's A. In `log_prob`, φ = 1 / trials."""
@@ -55,6 +60,10 @@ class Binomial(_Proportion):
         # The slope of x log x at 0 is taken as 0 here and in the deviance, whose x has no trials.
         at_edge = jnp.where(y == 0, y, 0) + jnp.where(y == 1, 1 - y, 0)
         return peak - xlogx(trials) * at_edge
+
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        trials = jnp.round(1 / dispersion)
+        return jax.random.binomial(key, trials, mean, dtype=mean.dtype) / trials
 
 
 def _half_poisson_deviance(y: Scalar, mean: Scalar, log_mean: Scalar) -> Scalar:
@@ -87,6 +96,9 @@ class Poisson(ClosedFormFamily):
 
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         return 2 * _half_poisson_deviance(y, link.mean(eta), link.log_mean(eta))
+
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        return draws.poisson(key, mean)
 
 
 def _log1p_over(x: Scalar, alpha: Scalar) -> Scalar:
@@ -185,3 +197,9 @@ class NegativeBinomial(ClosedFormFamily):
         log = jnp.log(ratio)
         counts = _half_poisson_deviance(y, mean * ratio, link.log_mean(eta) + log)
         return 2 * (counts + alpha * gap * gap * log1p_remainder(alpha * gap, log))
+
+    def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
+        first, second = jax.random.split(key)
+        size = 1 / jnp.where(self.alpha > 0, self.alpha, 1)
+        mixing = jax.random.gamma(first, size, mean.shape, mean.dtype) / size
+        return draws.poisson(second, mean * jnp.where(self.alpha > 0, mixing, 1))

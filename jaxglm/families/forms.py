@@ -29,6 +29,7 @@ class Definition(Protocol):
     """What the author of a family writes."""
 
     def log_partition(self, theta: Scalar) -> Scalar: ...
+    def statistic(self, y: Array) -> Array: ...
     def in_domain(self, theta: Scalar) -> Flag: ...
     def in_support(self, y: Scalar) -> Flag: ...
     def initial(self, y: Scalar) -> Scalar | None: ...
@@ -36,7 +37,10 @@ class Definition(Protocol):
 
 
 class Forms(Protocol):
-    """What a fit asks about one row. A built-in family answers itself, `Derived` for any other."""
+    """What a fit asks about one row. A built-in family answers itself, `Derived` for any other.
+
+    `row_valid` and `row_log_peak` take the response itself, and the others its statistic T(y).
+    """
 
     def row_mean(self, eta: Scalar, link: AbstractLink) -> Scalar:
         """μ(η); NaN where θ is outside its domain."""
@@ -157,12 +161,13 @@ class Derived:
 
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
         measure = self.family.log_base_measure(y, dispersion)
-        return self.row_conjugate(y) / dispersion + measure
+        return self.row_conjugate(self.family.statistic(y)) / dispersion + measure
 
     def row_valid(self, y: Scalar) -> Bool[Array, ""]:
-        valid = jnp.isfinite(y) & self.family.in_support(y) & self.table.found
+        t = self.family.statistic(y)
+        valid = jnp.isfinite(y) & jnp.isfinite(t) & self.family.in_support(y) & self.table.found
         for sign, end, closed in zip((1, -1), (self.low, self.high), self.closed, strict=True):
-            inward = sign * (y - end.value)
+            inward = sign * (t - end.value)
             valid &= jnp.where(closed, inward >= -end.error, inward > 0)
         return valid
 

@@ -24,25 +24,25 @@ def log_likelihood(
     prior: Rows,
     frequency: Rows,
     deviance: Scalar,
-    dispersion: Scalar | str,
+    dispersion: Scalar,
+    method: str | None,
 ) -> tuple[Scalar, Bool[Array, ""]]:
     """The log-likelihood, and whether it counts φ as a parameter.
 
-    An estimated φ is taken as deviance / n. A family whose φ is fixed at 1 has only a
-    quasi-likelihood at any other, so the result is then NaN.
+    A φ estimated by a `method` of moments is taken as deviance / n. A family whose φ is fixed at 1
+    has only a quasi-likelihood at any other, so the result is then NaN.
     """
     if type(family).log_base_measure is Family.log_base_measure:
         return jnp.full_like(deviance, jnp.nan), jnp.array(False)
-    power, precision = (
-        (frequency, prior) if family.weights_are_precisions else (prior * frequency, 1.0)
-    )
+    as_precisions = family.weights_are_precisions or method == "ml"
+    power, precision = (frequency, prior) if as_precisions else (prior * frequency, 1.0)
     used = frequency > 0
     free = _dispersion_is_free(family, y[jnp.argmax(used)])
-    estimated = isinstance(dispersion, str)
-    given = deviance / jnp.sum(power) if isinstance(dispersion, str) else dispersion
+    estimated = method is not None
+    given = dispersion if method in (None, "ml") else deviance / jnp.sum(power)
     exists, exact = free | ((given == 1) & (not estimated)), given == 0
     phi = jnp.ones_like(deviance) if free is False else jnp.where(free & ~exact, given, 1)
-    if family.weights_are_precisions:
+    if as_precisions:
         peaks = jax.vmap(forms.row_log_peak)(y, phi / precision)
     else:
         peaks = jax.vmap(forms.row_log_peak, (0, None))(y, phi)

@@ -1,18 +1,36 @@
-"""Two-sided tails and quantiles of the normal and Student's t. `df=None` means the normal."""
+"""Tails of the normal, t, gamma and beta distributions, as logarithms that do not underflow.
+
+`df=None` means the normal in place of t, and χ² in place of F.
+"""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxglm.numerics.special import Values, log_ndtr, log_poisson_peak
+from jaxglm.numerics.special import (
+    Values,
+    expm1,
+    log1mexp,
+    log_ndtr,
+    log_poisson_peak,
+    sigmoids,
+    softpluses,
+)
 
 # Gauss–Legendre nodes and weights on (0, 1), for each of the panels of the integral below.
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
 _NODES, _WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
 _PANELS = np.array([0, 1 / 16, 1 / 4, 1, 2.5, 5, 10, 20, 40, 80])
+
+
+def _rule(like: Array) -> tuple[Array, Array]:
+    lengths = np.diff(_PANELS)[:, None]
+    nodes, weights = _PANELS[:-1, None] + lengths * _NODES, lengths * _WEIGHTS
+    return jnp.asarray(nodes.ravel(), like.dtype), jnp.asarray(weights.ravel(), like.dtype)
 
 
 def _log_t_tail(t: Values, df: Values) -> Values:
@@ -28,9 +46,7 @@ def _log_t_tail(t: Values, df: Values) -> Values:
     log_cosh = jnp.log1p(ratio**2) / 2 + jnp.log(jnp.where(big, x, 1))
     tanh = jnp.where(big, 1, ratio) / jnp.sqrt(1 + ratio**2)
     width = jax.lax.stop_gradient(1 / jnp.minimum(df * tanh + jnp.sqrt(df * (1 - tanh**2)), df))
-    lengths = np.diff(_PANELS)[:, None]
-    nodes = jnp.asarray((_PANELS[:-1, None] + lengths * _NODES).ravel(), t.dtype)
-    weights = jnp.asarray((lengths * _WEIGHTS).ravel(), t.dtype)
+    nodes, weights = _rule(t)
     v = width[..., None] * nodes
     # log(cosh v + tanh · sinh v), which is log cosh(u + v) − log cosh(u).
     short = jnp.minimum(v, 20)
@@ -85,3 +101,72 @@ def critical_value(tail: Array, df: Values | None) -> Values:
     start = jnp.broadcast_to(jnp.log(normal), safe.shape).astype(safe.dtype)
     log_c = jax.lax.custom_root(miss, start, newton, lambda linear, b: b / linear(jnp.ones_like(b)))
     return jnp.where(good, jnp.exp(log_c), jnp.nan)
+
+
+def _both_tails(
+    log_density: Values, fall: Callable[[Array], Array], slope: Values, rate: Values
+) -> tuple[Values, Values]:
+    """The logs of the lower and the upper tail of a log-concave density, at a point.
+
+    The tail away from the mode is integrated as t's is. `fall(v)` is how far the log-density drops
+    over a distance v, and `rate` is about the least at which it does so on that side.
+    """
+    nodes, weights = _rule(slope)
+    width = jax.lax.stop_gradient(1 / rate)
+    drops = fall(jnp.where(slope > 0, -width, width)[..., None] * nodes)
+    far = jnp.minimum(log_density + jnp.log(width * jnp.sum(weights * jnp.exp(-drops), -1)), -1e-30)
+    near = log1mexp(far)
+    return jnp.where(slope > 0, far, near), jnp.where(slope > 0, near, far)
+
+
+def _shortfall(a: Values, log_x: Values) -> Values:
+    """a log(a / x) − a + x."""
+    gap = log_x - jnp.log(a)
+    return a * (expm1(gap) - gap)
+
+
+def log_gamma_tails(a: Values, x: Values) -> tuple[Values, Values]:
+    """log P(G ≤ x) and log P(G > x), for G a gamma of shape a > 0 and a finite x > 0."""
+    a, x = jnp.broadcast_arrays(a, x)
+    log_density = log_poisson_peak(a) + jnp.log(a) - _shortfall(a, jnp.log(x))
+    rate = jnp.abs(a - x) + jnp.sqrt(x)
+
+    def fall(v: Array) -> Array:
+        v = jnp.minimum(v, 40)
+        return x[..., None] * (expm1(v) - v) - (a - x)[..., None] * v
+
+    return _both_tails(log_density, fall, a - x, jnp.where(a > x, jnp.minimum(rate, a), rate))
+
+
+def log_beta_tails(a: Values, b: Values, logit: Values) -> tuple[Values, Values]:
+    """log P(B ≤ x) and log P(B > x), for B a beta of shapes a, b > 0 and x of a finite logit."""
+    a, b, logit = jnp.broadcast_arrays(a, b, logit)
+    (p, q), (minus_log_q, minus_log_p), total = sigmoids(logit), softpluses(logit), a + b
+    log_density = log_poisson_peak(a) + log_poisson_peak(b) - log_poisson_peak(total)
+    log_density += jnp.log(a / total * b) - _shortfall(a, jnp.log(total) - minus_log_p)
+    log_density -= _shortfall(b, jnp.log(total) - minus_log_q)
+    slope = a * q - b * p
+    rate = jnp.minimum(jnp.abs(slope) + jnp.sqrt(total * p * q), jnp.where(slope > 0, a, b))
+
+    def fall(v: Array) -> Array:
+        # Written from the nearer end of (0, 1), in a form that overflows in neither direction.
+        share, v = jnp.minimum(p, q)[..., None], jnp.where((logit > 0)[..., None], -v, v)
+        short = jnp.minimum(v, 60)
+        growth = jnp.log1p(share * expm1(short)) + (v - short) * (share > 1e-26)
+        return total[..., None] * growth - jnp.where(logit > 0, b, a)[..., None] * v
+
+    return _both_tails(log_density, fall, slope, rate)
+
+
+@jax.jit
+def log_upper_tail(statistic: Values, df: Values, denominator_df: Values | None) -> Values:
+    """The log of the p-value of a χ² statistic, or of an F; NaN where any argument is."""
+    known = (statistic >= 0) & (df > 0) & (True if denominator_df is None else denominator_df > 0)
+    good = known & (statistic > 0) & (statistic < jnp.inf)
+    x, a = jnp.where(good, statistic, 1), jnp.where(good, df, 1) / 2
+    if denominator_df is None:
+        tail = log_gamma_tails(a, x / 2)[1]
+    else:
+        b = jnp.where(good, jnp.minimum(denominator_df, 1e12), 1) / 2
+        tail = log_beta_tails(a, b, jnp.log(x) + jnp.log(a / b))[1]
+    return jnp.where(good, tail, jnp.where(known, jnp.where(statistic > 0, -jnp.inf, 0), jnp.nan))

@@ -6,22 +6,24 @@ on a boundary.
 
 import jax.numpy as jnp
 
+from jaxglm.models import gee
 from jaxglm.models.boundary import follow_barrier
+from jaxglm.models.covariance import with_covariance
 from jaxglm.models.measures import measure, residual_sums
 from jaxglm.models.model import Model
-from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.problem import Estimates
 from jaxglm.models.report import Outcome, estimates
 from jaxglm.models.separation import find_separation
 from jaxglm.models.start import starting_point
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import orthogonalise
 from jaxglm.numerics.products import apply, dot
+from jaxglm.solvers.objective import Solution
 
 
-def diagnose(problem: Problem) -> Estimates:
+def diagnose(model: Model) -> Estimates:
     """Fit a model, and tell `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
-    model = Model.of(problem)
-    geometry, n = model.geometry, len(model.y)
+    problem, geometry, n = model.problem, model.geometry, len(model.y)
     aliased = problem.design.basis(False).aliased
     X = jnp.where(aliased, 0, problem.design.augmented())
     sides = jnp.where(model.used & model.valid, geometry.sides(model.y), 0)
@@ -46,6 +48,12 @@ def diagnose(problem: Problem) -> Estimates:
         iterations = jnp.where(
             on_boundary, path.iterations, iterations + converged * path.iterations
         )
+
+    if problem.working is not None:
+        first = Solution(x, iterations, regular, on_boundary)
+        x, iterations, regular, _ = gee.solve(rest, objective, first)
+        found = gee.measure(rest, objective, x, found)
+    found = with_covariance(rest, objective, x, found)
 
     # Go along the separating direction until every separated row's mean is as good as its limit.
     assert basis.null is not None

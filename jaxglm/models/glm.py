@@ -1,26 +1,65 @@
 """The fit of one GLM: fast, and `CONVERGED` only when that is proved.
 
-Whatever it cannot prove it leaves `NOT_CONVERGED`, for `diagnosis` to look into.
+Whatever it cannot prove it leaves `NOT_CONVERGED`, for `diagnose` to look into.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxglm.links import Identity
-from jaxglm.models.measures import measure
+from jaxglm.families.vectors import MultivariateNormal
+from jaxglm.models import diagnosis, gee, measures, start
+from jaxglm.models.covariance import with_covariance
+from jaxglm.models.measures import Measures
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.report import Outcome, estimates
-from jaxglm.models.start import starting_point
 from jaxglm.models.status import Status
+from jaxglm.models.vector import diagnosis as vector_diagnosis
+from jaxglm.models.vector import steps
+from jaxglm.models.vector.landmarks import Landmarks
+from jaxglm.models.vector.model import VectorModel
+from jaxglm.models.vector.multivariate import MultivariateModel
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import apply, dot
 from jaxglm.solvers.implicit import Solved, implicit
 from jaxglm.solvers.objective import Coefficients, Crowd, Objective
+
+
+class _Steps(NamedTuple):
+    """What differs between a family of one statistic and a family of several."""
+
+    start: Callable[..., Coefficients]
+    measure: Callable[..., Measures]
+    diagnose: Callable[..., Estimates]
+
+
+_SCALAR = _Steps(start.starting_point, measures.measure, diagnosis.diagnose)
+_VECTOR = _Steps(steps.starting_point, steps.measure, vector_diagnosis.diagnose)
+
+
+def _steps(problem: Problem) -> _Steps:
+    return _SCALAR if problem.layout is None else _VECTOR
+
+
+def model_of(problem: Problem, landmarks: Landmarks | None = None) -> Model | VectorModel:
+    """The row loss of a problem."""
+    if problem.layout is None:
+        return Model.of(problem)
+    normal = isinstance(problem.family, MultivariateNormal)
+    return (MultivariateModel if normal else VectorModel).of(problem, landmarks)
+
+
+class Frame(NamedTuple):
+    """The coordinates in which a fit was made, without their rows; and whether it converged."""
+
+    basis: Basis
+    landmarks: Landmarks | None
+    ok: Bool[Array, ""]
 
 
 class Attempt(NamedTuple):
@@ -30,12 +69,18 @@ class Attempt(NamedTuple):
     promising: Bool[Array, ""]
     """Whether it was interrupted with an optimum in sight, so that only more time is needed."""
     x: Coefficients
-    basis: Basis
+    frame: Frame
 
 
-def _outcome(basis: Basis, ok: Array, iterations: Array) -> Outcome:
-    status = jnp.where(ok, Status.CONVERGED, Status.NOT_CONVERGED)
-    return Outcome(status, iterations, basis.aliased, jnp.zeros_like(basis.aliased), ok)
+def _report(
+    model: Any, objective: Objective, x: Coefficients, found: Measures, ok: Array, iterations: Array
+) -> Estimates:
+    basis, status = objective.basis, jnp.where(ok, Status.CONVERGED, Status.NOT_CONVERGED)
+    if model.problem.working is not None:
+        found = gee.measure(model, objective, x, found)
+    found = with_covariance(model, objective, x, found)
+    outcome = Outcome(status, iterations, basis.aliased, jnp.zeros_like(basis.aliased), ok)
+    return estimates(model, objective, apply(basis.T, x), found, outcome)
 
 
 def attempt(
@@ -50,67 +95,68 @@ def attempt(
     A `hasty` attempt takes short cuts that now and then leave an optimum unproved, so it is for
     callers that can follow it with `diagnose`.
     """
-    model, hasty = Model.of(problem), hasty and not problem.matrix_free
+    model: Any = model_of(problem)
+    how, hasty = _steps(problem), hasty and not problem.matrix_free
     basis = problem.design.basis(problem.matrix_free) if basis is None else basis
-    # Least squares is solved in one exact step, and gains nothing from coarse ones.
     coarse = hasty and problem.y.dtype == jnp.float64 and problem.solver.takes_coarse_steps
-    coarse = coarse and model.geometry.unconstrained and not isinstance(problem.link, Identity)
+    coarse = coarse and model.may_be_coarse
     objective = model.objective(basis, coarse)
-    start = jnp.where(model.valid, starting_point(model, objective, hasty), jnp.nan)
-    solution = problem.solver.minimise(objective, start, crowd)
-    found = measure(model, objective, solution.x, refine=not hasty)
-    proved = found.accurate & found.interior
-    outcome = _outcome(basis, solution.converged & proved, solution.iterations)
-    x = jnp.where(outcome.regular, solution.x - found.step, solution.x) if coarse else solution.x
-    result = estimates(model, objective, apply(basis.T, x), found, outcome)
-    return Attempt(result, solution.interrupted & found.interior, x, basis)
+    first = jnp.where(model.valid, how.start(model, objective, hasty), jnp.nan)
+    solution = problem.solver.minimise(objective, first, crowd)
+    found = how.measure(model, objective, solution.x, refine=not hasty)
+    promising = solution.interrupted & found.interior
+    ok = solution.converged & found.accurate & found.interior
+    x = jnp.where(ok, solution.x - found.step, solution.x) if coarse else solution.x
+    iterations = solution.iterations
+    if problem.working is not None:
+        x, iterations, ok, _ = gee.solve(model, objective, solution._replace(x=x, converged=ok))
+    landmarks = model.landmarks if isinstance(model, VectorModel) else None
+    frame = Frame(basis._replace(Qt=None, null=None), landmarks, ok & model.valid)
+    return Attempt(_report(model, objective, x, found, ok, iterations), promising, x, frame)
 
 
-class _Frame(NamedTuple):
-    """A basis without its rows, and whether the fit in it converged."""
-
-    basis: Basis
-    ok: Bool[Array, ""]
+def diagnose(problem: Problem) -> Estimates:
+    """The careful fit, which tells `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
+    return _steps(problem).diagnose(model_of(problem))
 
 
 def _solve(packed: Packed[Problem]) -> Solved:
-    result, _, x, basis = attempt(packed.unpack(), hasty=False)
-    ok = result.status == Status.CONVERGED
-    return Solved(x, _Frame(basis._replace(Qt=None, null=None), ok), ok, result)
+    result, _, x, frame = attempt(packed.unpack(), hasty=False)
+    return Solved(x, frame, frame.ok, result)
 
 
-def _rebuild(frame: _Frame, packed: Packed[Problem]) -> tuple[Model, Objective]:
-    """The objective again, now differentiable. A failed model has all its rows removed."""
-    problem, T = packed.unpack(), frame.basis.T
-    X = problem.design.cleaned()
+def rebuild(frame: Frame, problem: Problem) -> tuple[Any, Objective]:
+    """The model and its objective again, differentiably. A failed one has all its rows removed."""
+    X, T = problem.design.cleaned(), frame.basis.T
     Qt = (X * T).T if T.ndim == 1 else dot(T.T, X.T)
-    frequency = jnp.ones_like(problem.y) if problem.frequency is None else problem.frequency
-    model = Model.of(problem._replace(frequency=jnp.where(frame.ok, frequency, 0)))
+    frequency = jnp.ones(len(X), X.dtype) if problem.frequency is None else problem.frequency
+    model = model_of(problem._replace(frequency=jnp.where(frame.ok, frequency, 0)), frame.landmarks)
     return model, model.objective(frame.basis._replace(Qt=Qt))
 
 
-def _gradient(x: Coefficients, frame: _Frame, packed: Packed[Problem]) -> Coefficients:
-    _, objective = _rebuild(frame, packed)
+def _solved_system(frame: Frame, packed: Packed[Problem]) -> Objective:
+    model, objective = rebuild(frame, packed.unpack())
+    return objective if model.problem.working is None else gee.equations(model, objective)
+
+
+def _gradient(x: Coefficients, frame: Frame, packed: Packed[Problem]) -> Coefficients:
+    objective = _solved_system(frame, packed)
     return objective.gradient(x, objective.terms(x).score)
 
 
 def _divide(
-    x: Coefficients, frame: _Frame, packed: Packed[Problem], b: Coefficients
+    x: Coefficients, frame: Frame, packed: Packed[Problem], b: Coefficients
 ) -> Coefficients:
-    _, objective = _rebuild(frame, packed)
-    return objective.exact_solver(objective.terms(x).curvature)(b)
+    return _solved_system(frame, packed).divide(x, b)
 
 
-def _report(x: Coefficients, frame: _Frame, packed: Packed[Problem]) -> Estimates:
-    model, objective = _rebuild(frame, packed)
-    found = measure(model, objective, x, refine=True)
+def _report_again(x: Coefficients, frame: Frame, packed: Packed[Problem]) -> Estimates:
+    model, objective = rebuild(frame, packed.unpack())
+    found = _steps(model.problem).measure(model, objective, x, refine=True)
     # A fit that converged is valid, and looking at every element again would cost a pass.
-    outcome = _outcome(frame.basis, frame.ok, jnp.int32(0))
-    return estimates(
-        replace(model, valid=frame.ok), objective, apply(frame.basis.T, x), found, outcome
-    )
+    return _report(replace(model, valid=frame.ok), objective, x, found, frame.ok, jnp.int32(0))
 
 
 def differentiable_fit(packed: Packed[Problem]) -> Estimates:
     """`attempt`, for use under any JAX transform."""
-    return implicit(_solve, _gradient, _divide, _report, packed)
+    return implicit(_solve, _gradient, _divide, _report_again, packed)

@@ -1,13 +1,13 @@
 """One pass over the rows where a solver stopped: its sums, and a proof that it is the optimum."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.families.quasi import Quasi
 from jaxglm.models.model import Model
-from jaxglm.numerics.inverse import inverse_gram
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, largest
@@ -26,6 +26,15 @@ class Measures(NamedTuple):
     accurate: Bool[Array, ""]
     interior: Bool[Array, ""]
     """Whether it is proved that a finite optimum exists, away from any edge."""
+    covariance: Float[Array, "p p"] | None = None
+    """What to report in place of `inverse`."""
+    scaling: Literal["dispersion", "df", "none"] = "dispersion"
+    """What multiplies that: φ, the observations over the residual degrees of freedom, or 1."""
+    unknown: Bool[Array, "*p"] | bool = False
+    """The coefficients for which it does not hold."""
+    likelihood: tuple[Scalar, int] | None = None
+    """The log-likelihood and its further parameters, unless they follow from the deviance."""
+    correlation: Array | None = None
 
 
 def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar, Scalar]:
@@ -33,7 +42,12 @@ def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar
     link = model.problem.link
     deviances = jax.vmap(lambda y, eta: model.forms.row_deviance(y, eta, link))(model.y, eta)
     squares = jnp.where(w > 0, score * (score / jnp.where(w > 0, w, 1)), 0)
-    return jnp.sum(model.weigh(deviances)).astype(eta.dtype), jnp.sum(squares)
+    if not isinstance(model.problem.family, Quasi):
+        return jnp.sum(model.weigh(deviances)).astype(eta.dtype), jnp.sum(squares)
+    # At an end of the range a quasi-deviance may not exist, though the fit does.
+    missing = jnp.isnan(deviances)
+    total = jnp.sum(model.weigh(jnp.where(missing, 0, deviances)))
+    return jnp.where(jnp.any(missing & model.used), jnp.nan, total), jnp.sum(squares)
 
 
 def measure(
@@ -61,9 +75,7 @@ def measure(
         accurate = jnp.max(jnp.abs(left)) <= 0.01 * jnp.max(jnp.abs(gradient))
         moves = jnp.abs(objective.linear(step))
     else:
-        inverse, accurate = inverse_gram(
-            Qt, w, objective.quadratic, objective.basis.aliased, refine
-        )
+        inverse, accurate = objective.inverse(w, refine)
         step = apply(inverse, gradient)
         rounding = eps * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
         noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
@@ -79,6 +91,6 @@ def measure(
     accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
     if not model.geometry.unconstrained:
         accurate &= jnp.isfinite(jnp.sum(loss))
-    return Measures(
-        deviance, pearson, inverse, step, accurate & (deviance < largest(x) ** 0.9), interior
-    )
+    if not isinstance(model.problem.family, Quasi):
+        accurate &= deviance < largest(x) ** 0.9
+    return Measures(deviance, pearson, inverse, step, accurate, interior)

@@ -1,8 +1,7 @@
 """One GLM as a row loss: its data cleaned, and its objective in a given basis."""
 
-import functools
-import operator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.forms import Forms
-from jaxglm.links import LINKS, AbstractLink, MeanLink, NaturalLink
+from jaxglm.links import LINKS, AbstractLink, Identity, MeanLink, NaturalLink
 from jaxglm.models.geometry import Geometry
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.basis import Basis
@@ -62,6 +61,19 @@ def row_terms(
     return RowTerms(loss, score, curvature)
 
 
+def is_plain_statistic(family: Family) -> bool:
+    """Whether T(y) = y."""
+    return type(family).statistic is Family.statistic
+
+
+def _spared(y: Rows, used: Bool[Array, " n"]) -> Rows:
+    return jnp.where(used, y, jax.lax.stop_gradient(y[jnp.argmax(used)]))
+
+
+def _statistics(problem: Problem, used: Bool[Array, " n"]) -> Rows:
+    return jax.vmap(problem.family.statistic)(_spared(problem.y, used)).astype(problem.y.dtype)
+
+
 @dataclass(frozen=True)
 class Model:
     """A `Problem` whose removed rows hold harmless values, so that no NaN reaches a derivative."""
@@ -72,6 +84,7 @@ class Model:
     valid: Bool[Array, ""]
     used: Bool[Array, " n"]
     y: Rows
+    """The statistic T of each response."""
     offset: Rows | float
     prior: Rows
     """The prior weights, with 1 in removed rows."""
@@ -82,25 +95,49 @@ class Model:
     plain: bool
     """Whether every row is known to have weight 1. XLA does not see that inside a loop."""
 
+    pooled: ClassVar[bool] = False
+
     @staticmethod
     def of(problem: Problem) -> "Model":
         forms = problem.family.forms(problem.y.dtype)
         used = problem.design.used_rows()
-        valid = ~functools.reduce(operator.or_, map(jnp.any, problem.faults(forms).values()))
+        valid = problem.is_valid(forms)
         ones = jnp.ones_like(problem.y)
         prior = ones if problem.weights is None else jnp.where(used, problem.weights, 1)
         frequency = jnp.where(used, ones if problem.frequency is None else problem.frequency, 0)
         offset = 0.0 if problem.offset is None else jnp.where(used, problem.offset, 0)
+        y = problem.y if is_plain_statistic(problem.family) else _statistics(problem, used)
         geometry = Geometry.of(
-            problem.family, forms, problem.link, jnp.where(used, problem.y, 0), prior * frequency
+            problem.family, forms, problem.link, jnp.where(used, y, 0), prior * frequency
         )
-        y = jnp.where(used, problem.y, geometry.typical_mean)
+        y = jnp.where(used, y, geometry.typical_mean)
         ridge, plain = None, problem.weights is None and problem.frequency is None
-        if problem.penalty is not None:
-            ridge = jnp.sum(prior * frequency) * problem.penalty.matrix(problem.X, used)
+        if (matrix := problem.design.penalty_matrix()) is not None:
+            ridge = jnp.sum(prior * frequency) * matrix
         return Model(
             problem, forms, geometry, valid, used, y, offset, prior, frequency, ridge, plain
         )
+
+    @property
+    def response(self) -> Rows:
+        """y as given, for the likelihood."""
+        if is_plain_statistic(self.problem.family):
+            return self.y
+        return _spared(self.problem.y, self.used)
+
+    @property
+    def may_be_coarse(self) -> bool:
+        """Least squares is solved in one exact step, and gains nothing from coarse ones."""
+        return self.geometry.unconstrained and not isinstance(self.problem.link, Identity)
+
+    @property
+    def observations(self) -> Scalar:
+        return jnp.sum(self.frequency)
+
+    @property
+    def mean_response(self) -> Scalar:
+        total = jnp.sum(self.weight)
+        return jnp.sum(self.weigh(self.y)) / jnp.where(total > 0, total, 1)
 
     @property
     def weight(self) -> Rows:

@@ -30,12 +30,10 @@ class Ridge(eqx.Module):
                 f"A Ridge's strength must be finite and at least 0, not {self.strength}."
             )
 
-    def matrix(
-        self, X: Float[Array, "n p"], used: Bool[Array, " n"]
-    ) -> Float[Array, "p p"] | Float[Array, " p"]:
+    def matrix(self, default: Float[Array, " p"]) -> Float[Array, "p p"] | Float[Array, " p"]:
         """The penalty's Hessian, or its diagonal if it has nothing else."""
         if self.factors is None:
-            return self.strength * default_factors(X, used).astype(X.dtype)
+            return self.strength * default
         return self.strength * (self.factors + self.factors.T) / 2
 
     def valid_parameters(self) -> Bool[Array, ""]:

@@ -1,5 +1,7 @@
 """What goes into one model's fit, and what comes out."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import jax
@@ -8,8 +10,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.families.base import Family
 from jaxglm.families.forms import Forms
+from jaxglm.families.vector_forms import VectorForms
 from jaxglm.links import AbstractLink
+from jaxglm.models.correlation import Sequence, Working
 from jaxglm.models.design import Design
+from jaxglm.models.layout import Layout, forms_of
 from jaxglm.models.penalties import Ridge
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.solvers.first_order import Optax
@@ -20,8 +25,8 @@ class Problem(NamedTuple):
     """The arguments of `fit`, with defaults resolved and shapes checked. Values may be anything."""
 
     X: Float[Array, "n p"]
-    y: Float[Array, " n"]
-    offset: Float[Array, " n"] | None
+    y: Float[Array, "n *response"]
+    offset: Float[Array, "n *predictor"] | None
     weights: Float[Array, " n"] | None
     frequency: Float[Array, " n"] | None
     start: Float[Array, " p"] | None
@@ -31,17 +36,38 @@ class Problem(NamedTuple):
     penalty: Ridge | None
     solver: AbstractSolver
     cov: str | None
+    cluster: Int[Array, " n"] | None
+    """Codes from 0, and −1 for a missing one."""
+    time: Float[Array, " n"] | None
+    working: Working | None
+    """The working correlation within clusters, if the problem is a GEE."""
+    layout: Layout | None
+    """None for a family with one statistic."""
+
+    @property
+    def p(self) -> int:
+        """The number of X's columns."""
+        return self.X.shape[-1]
 
     @property
     def matrix_free(self) -> bool:
         """Whether the fit must do without any p × p matrix."""
-        return isinstance(self.solver, Optax) and self.cov is None
+        return isinstance(self.solver, Optax) and self.cov is None and self.layout is None
 
     @property
     def design(self) -> Design:
-        return Design(self.X, self.weights, self.frequency, self.penalty)
+        several = self.layout if self.layout and self.layout.widths else None
+        return Design(self.X, self.weights, self.frequency, self.penalty, several)
 
-    def faults(self, forms: Forms) -> dict[str, Bool[Array, "*rows"]]:
+    def forms(self) -> Forms | VectorForms:
+        """What the family says about one row."""
+        some = None if self.layout is None else self.y[jnp.argmax(self.design.used_rows())]
+        return forms_of(self.family, self.layout, self.y.dtype, some)
+
+    def is_valid(self, forms: Forms | VectorForms) -> Bool[Array, ""]:
+        return ~functools.reduce(operator.or_, map(jnp.any, self.faults(forms).values()))
+
+    def faults(self, forms: Forms | VectorForms) -> dict[str, Bool[Array, "*rows"]]:
         """For each argument, which rows in use are invalid; or, if it has none, whether it is."""
         used = self.design.used_rows()
         found = {"family": ~jnp.asarray(self.family.valid_parameters())}
@@ -55,8 +81,13 @@ class Problem(NamedTuple):
         found["rows"] = ~jnp.any(used)
         found["X"] = used & ~jnp.all(jnp.isfinite(self.X), axis=1)
         if self.offset is not None:
-            found["offset"] = used & ~jnp.isfinite(self.offset)
+            found["offset"] = used & ~jnp.all(jnp.isfinite(self.offset.reshape(len(used), -1)), 1)
         found["y"] = used & ~jax.vmap(forms.row_valid)(self.y)
+        if self.cluster is not None:
+            found["cluster"] = used & (self.cluster < 0)
+        if self.cluster is not None and self.time is not None:
+            repeated = Sequence(self.cluster, self.time, used).gap == 0
+            found["time"] = used & (repeated | ~jnp.isfinite(self.time))
         return found
 
 
@@ -66,8 +97,11 @@ class Estimates(NamedTuple):
     coef: Float[Array, " p"]
     cov: Float[Array, "p p"] | None
     stderr: Float[Array, " p"]
-    dispersion: Scalar
+    dispersion: Float[Array, "*responses"]
     deviance: Scalar
+    pearson: Scalar
+    mean_response: Scalar
+    nobs: Scalar
     log_likelihood: Scalar
     aic: Scalar
     df_model: Scalar
@@ -77,3 +111,8 @@ class Estimates(NamedTuple):
     diverging: Bool[Array, " p"]
     iterations: Int[Array, ""]
     status: Int[Array, ""]
+    correlation: Float[Array, "*times"] | None
+
+
+BY_COEFFICIENT = ("coef", "stderr", "aliased", "diverging")
+"""The estimates that are vectors with an element for each coefficient."""

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxglm.inference.dispersion import most_likely
 from jaxglm.inference.likelihood import log_likelihood
 from jaxglm.models.measures import Measures
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates
 from jaxglm.models.status import Status
+from jaxglm.models.vector.model import VectorModel
 from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import dot
@@ -34,7 +36,11 @@ class Outcome(NamedTuple):
 
 
 def estimates(
-    model: Model, objective: Objective, coef: Coefficients, found: Measures, outcome: Outcome
+    model: Model | VectorModel,
+    objective: Objective,
+    coef: Coefficients,
+    found: Measures,
+    outcome: Outcome,
 ) -> Estimates:
     """The statistics of a fit. Those that its outcome or its data leave undefined are NaN.
 
@@ -47,45 +53,52 @@ def estimates(
         df_model -= jnp.sum(found.inverse * objective.quadratic)
     elif objective.matrix_free:
         counted = objective.quadratic is None and _has_full_rank(objective, model.used)
-    df_resid = jnp.sum(model.frequency) - df_model
+    responses = len(found.pearson) if model.pooled else 1
+    df_resid = (model.observations - df_model) / responses
     df_dispersion = df_resid - outcome.lost_df
 
     deviance = jnp.where(found.deviance < 0, 0, found.deviance)
-    if isinstance(problem.dispersion, str):
-        estimable = counted & (df_dispersion > 0)
-        total = found.pearson if problem.dispersion == "pearson" else deviance
-        dispersion = total / jnp.where(estimable, df_dispersion, 1)
+    dispersion, estimable = _dispersion(model, found._replace(deviance=deviance), df_dispersion)
+    estimable &= counted | (not isinstance(problem.dispersion, str))
+    if found.likelihood is not None:
+        likelihood, extra = found.likelihood
     else:
-        estimable, dispersion = True, problem.dispersion
-    likelihood, extra = log_likelihood(
-        problem.family,
-        model.forms,
-        model.y,
-        model.prior,
-        model.frequency,
-        deviance,
-        problem.dispersion,
-    )
+        assert isinstance(model, Model)
+        rows = (model.response, model.prior, model.frequency)
+        given = problem.dispersion if isinstance(problem.dispersion, str) else None
+        likelihood, extra = log_likelihood(
+            problem.family, model.forms, *rows, deviance, dispersion, given
+        )
 
     def where(defined: Array | bool, value: Array) -> Array:
         return jnp.where(model.valid & defined, value, jnp.nan)
 
     cov, stderr = None, jnp.full_like(coef, jnp.nan)
     if problem.cov is not None and found.inverse is not None:
-        known = outcome.regular & estimable & ~outcome.aliased & ~outcome.diverging
+        factor, known = dispersion, estimable
+        if found.scaling != "dispersion":
+            known = df_dispersion > 0
+            ratio = model.observations / responses / jnp.where(known, df_resid, 1)
+            factor = ratio if found.scaling == "df" else jnp.ones_like(ratio)
+        known &= outcome.regular & ~outcome.aliased & ~outcome.diverging
+        known &= ~jnp.asarray(found.unknown)
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.
         scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=1))
-        scaled = dot(T * scale[:, None], dot(found.inverse, T.T * scale))
+        inner = found.inverse if found.covariance is None else found.covariance
+        scaled = dot(T * scale[:, None], dot(inner, T.T * scale))
         cov = where(
-            known & known[:, None], (scaled + scaled.T) / 2 * dispersion / scale / scale[:, None]
+            known & known[:, None], (scaled + scaled.T) / 2 * factor / scale / scale[:, None]
         )
-        stderr = where(known, _root(diagonal(scaled)) * _root(dispersion) / scale)
+        stderr = where(known, _root(diagonal(scaled)) * _root(factor) / scale)
     return Estimates(
         coef=where(True, coef),
         cov=cov,
         stderr=stderr,
         dispersion=where(estimable, dispersion),
         deviance=where(True, deviance),
+        pearson=where(True, deviance if model.pooled else found.pearson),
+        mean_response=where(True, model.mean_response),
+        nobs=where(True, jnp.sum(model.frequency)),
         log_likelihood=where(True, likelihood),
         aic=where(counted, 2 * (df_model + extra - likelihood)),
         df_model=where(counted, df_model),
@@ -95,7 +108,24 @@ def estimates(
         diverging=outcome.diverging & model.valid,
         iterations=jnp.where(model.valid, outcome.iterations, 0),
         status=jnp.where(model.valid, outcome.status, Status.INVALID).astype(jnp.int32),
+        correlation=None if found.correlation is None else where(True, found.correlation),
     )
+
+
+def _dispersion(model: Model | VectorModel, found: Measures, df: Scalar) -> tuple[Array, Array]:
+    """φ, finite even where it does not exist; and whether it does."""
+    method = model.problem.dispersion
+    if not isinstance(method, str):
+        return method, jnp.array(True)
+    total = found.pearson if method == "pearson" or model.pooled else found.deviance
+    estimable = (df > 0) & jnp.all(jnp.isfinite(total))
+    total = jnp.where(estimable, total, 1)
+    if method != "ml":
+        return total / jnp.where(estimable, df, 1), estimable
+    if isinstance(model, VectorModel):
+        return total / jnp.where(estimable, jnp.sum(model.frequency), 1), estimable
+    likeliest = most_likely(model.forms, model.response, model.prior, model.frequency, total)
+    return jnp.where(jnp.isnan(likeliest), 1, likeliest), estimable & ~jnp.isnan(likeliest)
 
 
 def _root(x: Array) -> Array:

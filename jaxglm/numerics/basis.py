@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.elimination import diagonal, eliminate
@@ -131,3 +132,13 @@ def rescale_only(X: Float[Array, "n p"], extra: Float[Array, " p"] | float = 0.0
     return Basis(
         (X * T).T, T, squares == 0, None, reach * T, jnp.array(True), squares * (T / scale) ** 2
     )
+
+
+def side_by_side(bases: list[Basis]) -> Basis:
+    """The bases of several designs as one, in which no design's columns mix with another's."""
+    Qt, aliased, reach, squares = (
+        jnp.concatenate([getattr(basis, name) for basis in bases])
+        for name in ("Qt", "aliased", "reach", "squares")
+    )
+    sound = jnp.all(jnp.stack([basis.sound for basis in bases]))
+    return Basis(Qt, block_diag(*(b.T for b in bases)), aliased, None, reach, sound, squares)

@@ -63,3 +63,24 @@ def _inverse_gram_jvp(refine: bool, primals: tuple, tangents: tuple):
     inverse, good = inverse_gram(*primals, refine)
     _, change = jax.jvp(_information, primals[:3], tangents[:3])
     return (inverse, good), (-dot(inverse, dot(change, inverse)), jnp.zeros((), jax.dtypes.float0))
+
+
+@jax.custom_jvp
+@permissive()
+def symmetric_inverse(H: Float[Array, "p p"]) -> tuple[Float[Array, "p p"], Float[Array, ""]]:
+    """H⁻¹ and log det H, differentiably. The second is NaN unless H is positive definite."""
+    done = eliminate(H, 16 * epsilon(H))
+    return done.inverse(), jnp.sum(jnp.log(jnp.where(done.kept, done.pivots, jnp.nan)))
+
+
+@symmetric_inverse.defjvp
+def _symmetric_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]):
+    found = inverse, _ = symmetric_inverse(*primals)
+    return found, (-dot(inverse, dot(tangents[0], inverse)), jnp.sum(inverse * tangents[0]))
+
+
+def general_inverse(J: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """J⁻¹, for a J that need not be symmetric. A column of zeros is passed over."""
+    unused = jnp.all(J == 0, axis=0)
+    with jax.default_matmul_precision("highest"):
+        return jnp.where(unused, 0, jnp.linalg.inv(J + jnp.diag(unused.astype(J.dtype))))

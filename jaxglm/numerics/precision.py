@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jaxglm.numerics.packing import Packed, parameter
 
 
 def host_dtype() -> np.dtype:
@@ -63,18 +65,30 @@ def numpy_in_numpy_out(fn: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def elementwise(method: Callable[..., jax.Array]) -> Callable[..., Any]:
-    """Extend a method written for scalars to arrays, on the host or not."""
-    signature = inspect.signature(method)
+def over_arrays(
+    fn: Callable[..., Any], owner: Any, arguments: Sequence[Any], ranks: Sequence[int]
+) -> Any:
+    """`fn(owner, *arguments)`, written for arguments of these ranks, over any leading axes."""
+    arrays = (a if holds_jax(a) else parameter(a) for a in arguments)
+    return _over_arrays(Packed.of((fn, owner, *ranks)), *arrays)
 
-    @numpy_in_numpy_out
-    def mapped(self: Any, *args: Any) -> jax.Array:
-        return jnp.vectorize(functools.partial(method, self))(*as_floats(*args))
 
-    @functools.wraps(method)
-    def wrapped(*args: Any, **named: Any) -> Any:
-        bound = signature.bind(*args, **named)
-        bound.apply_defaults()
-        return mapped(*bound.args)
-
-    return wrapped
+@numpy_in_numpy_out
+@jax.jit
+@permissive()
+def _over_arrays(packed: Packed[Any], *arguments: Any) -> Any:
+    fn, owner, *ranks = packed.unpack()
+    arrays = as_floats(*arguments)
+    cores = [a.shape[a.ndim - rank :] for a, rank in zip(arrays, ranks, strict=True)]
+    batch = jnp.broadcast_shapes(
+        *(a.shape[: a.ndim - rank] for a, rank in zip(arrays, ranks, strict=True))
+    )
+    axes = [0 if a.ndim > rank else None for a, rank in zip(arrays, ranks, strict=True)]
+    if not batch:
+        return fn(owner, *arrays)
+    flat = (
+        a if axis is None else jnp.broadcast_to(a, batch + core).reshape(math.prod(batch), *core)
+        for a, axis, core in zip(arrays, axes, cores, strict=True)
+    )
+    found = jax.vmap(functools.partial(fn, owner), axes)(*flat)
+    return found.reshape(batch + found.shape[1:])

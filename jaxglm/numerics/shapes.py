@@ -4,3 +4,4 @@ from jaxtyping import Array, Float
 
 Scalar = Float[Array, ""]
 Rows = Float[Array, " n"]
+Vector = Float[Array, " k"]

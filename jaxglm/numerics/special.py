@@ -91,6 +91,29 @@ def log1mexp(x: Values) -> Values:
     )
 
 
+def log_expm1(x: Values) -> Values:
+    """log(exp(x) − 1), for x > 0."""
+    return x + log1mexp(-x)
+
+
+def greatest(x: Values) -> Array:
+    """True for one element of a vector that is its greatest."""
+    index = jnp.arange(len(x))
+    return index == jnp.min(jnp.where(x == jnp.max(x), index, len(x)))
+
+
+def log_total(top: Array, gaps: Values) -> Values:
+    """log Σ exp, of a vector less its element `top`."""
+    return jnp.log1p(jnp.sum(jnp.where(top, 0, jnp.exp(gaps))))
+
+
+def logsumexp(x: Values) -> Values:
+    """log Σ exp x. Taken about the greatest element, its derivatives do not cancel."""
+    top = greatest(x)
+    peak = jnp.sum(jnp.where(top, x, 0))
+    return peak + log_total(top, x - peak)
+
+
 def log1p_remainder(u: Values, log1p_u: Values) -> Values:
     """(u − log(1 + u)) / u², which is 1/2 at 0. The caller has log(1 + u) more exactly than u."""
     small = jnp.abs(u) < 0.05

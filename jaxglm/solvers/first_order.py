@@ -56,7 +56,7 @@ class Optax(AbstractSolver):
 
         optimizer = optax.with_extra_args_support(self.optimizer)
         w = objective.terms(start, True).curvature
-        mass = jnp.sum(w)
+        mass = objective.mass(w)
         curvatures = objective.hessian_diagonal(w) / mass
         scale = jnp.where(curvatures > 0, objective.unit / jnp.sqrt(curvatures), 0)
         height = mass * objective.unit**2

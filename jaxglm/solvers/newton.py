@@ -194,7 +194,7 @@ def _evaluate(objective: Objective, x: Coefficients, expected: Flag | bool) -> _
         squares = jnp.sum(objective.basis.squares)
         mass = jnp.sum(diagonal(H)) / jnp.where(squares > 0, squares, 1)
     else:
-        mass = jnp.sum(terms.curvature).astype(x.dtype)
+        mass = objective.mass(terms.curvature).astype(x.dtype)
     definite = jnp.all(factors.kept | objective.basis.aliased)
     return _Trial(
         x,

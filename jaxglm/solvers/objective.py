@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
-from jaxglm.numerics.inverse import inverse_gram
+from jaxglm.numerics.inverse import general_inverse, inverse_gram
 from jaxglm.numerics.products import apply, dot, gram, project
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
@@ -53,6 +53,8 @@ class Objective:
     """The gradient in the user's own coefficients, from γ and the rows' scores."""
     coarse: Float[Array, "p n"] | None = None
     """Qᵀ in single precision, if `rows` gives its losses and curvatures in that."""
+    coupled: bool = False
+    """Whether a row's score depends on other rows' η, which the curvatures then leave out."""
 
     @property
     def matrix_free(self) -> bool:
@@ -71,6 +73,28 @@ class Objective:
         """Q x."""
         return dot(x, self.basis.Qt)
 
+    def project(self, score: Float[Array, " n"]) -> Coefficients:
+        """Qᵀ s."""
+        return project(self.basis.Qt, score)
+
+    def row_gradients(self, score: Float[Array, " n"]) -> Float[Array, "p n"]:
+        """Each row's part of Qᵀ s."""
+        return self.basis.Qt * score
+
+    def gram(self, Qt: Float[Array, "p n"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
+        """Qᵀ W Q."""
+        return gram(Qt, w)
+
+    def mass(self, w: Float[Array, " n"]) -> Scalar:
+        """The sum of the rows' curvatures."""
+        return jnp.sum(w)
+
+    def inverse(
+        self, w: Float[Array, " n"], refine: bool
+    ) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
+        """The exact inverse of the Hessian, differentiably, and whether it is accurate."""
+        return inverse_gram(self.basis.Qt, w, self.quadratic, self.basis.aliased, refine)
+
     def terms(self, x: Coefficients, expected: Bool[Array, ""] | bool = False) -> RowTerms:
         return self.rows(self.linear(x), expected)
 
@@ -81,12 +105,12 @@ class Objective:
         )
 
     def gradient(self, x: Coefficients, score: Float[Array, " n"]) -> Coefficients:
-        total = project(self.basis.Qt, score)
+        total = self.project(score)
         return total if self.quadratic is None else total + apply(self.quadratic, x)
 
     def hessian(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
         """A Hessian to take steps with."""
-        G = gram(self.steering, w).astype(self.basis.Qt.dtype)
+        G = self.gram(self.steering, w).astype(self.basis.Qt.dtype)
         return G if self.quadratic is None else G + self.quadratic
 
     def hessian_diagonal(self, w: Float[Array, " n"]) -> Coefficients:
@@ -107,8 +131,15 @@ class Objective:
         """b ↦ H⁻¹ b, linear in b and differentiable in everything."""
         if self.matrix_free:
             return lambda b: self._conjugate_gradients(w, b, epsilon(w) ** 0.75, None)
-        inverse, _ = inverse_gram(self.basis.Qt, w, self.quadratic, self.basis.aliased, True)
+        inverse, _ = self.inverse(w, True)
         return lambda b: apply(inverse, b)
+
+    def divide(self, x: Coefficients, b: Coefficients) -> Coefficients:
+        """J⁻¹ b, for the Jacobian J of the gradient at x."""
+        if not self.coupled:
+            return self.exact_solver(self.terms(x).curvature)(b)
+        J = jax.jacfwd(lambda x: self.gradient(x, self.terms(x).score))(x)
+        return apply(general_inverse(J), b)
 
     def _conjugate_gradients(
         self, w: Array, b: Coefficients, tol: float, limit: int | None

@@ -1,0 +1,63 @@
+"""The result of a test, and the adjustment of many."""
+
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from jaxglm.api.arrays import as_numbers, concrete, exp
+from jaxglm.inference.multiple import METHODS, adjusted
+from jaxglm.numerics.precision import numpy_in_numpy_out
+
+
+class Test(eqx.Module):
+    """One test, or one for each model of a batch. Where there is none, its numbers are NaN."""
+
+    statistic: Float[Array, "*models"]
+    """χ², or F where `df_denominator` is given."""
+    df: Float[Array, "*models"]
+    df_denominator: Float[Array, "*models"] | None
+    log_pvalues: Float[Array, "*models"]
+    estimate: Float[Array, "*models q"] | None = None
+    """What was tested, if it has an estimate: a contrast, or a dispersion."""
+    stderr: Float[Array, "*models q"] | None = None
+
+    __test__ = False  # for pytest, which would collect it from a user's test module
+
+    @property
+    def pvalues(self) -> Float[Array, "*models"]:
+        return exp(self.log_pvalues)
+
+    def __repr__(self) -> str:
+        shown: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None}
+        shown = {k.removeprefix("log_"): self.pvalues if "pv" in k else v for k, v in shown.items()}
+        return f"Test({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+def adjust_pvalues(
+    pvalues: ArrayLike, method: Literal["BH", "BY", "holm", "bonferroni"] = "BH", axis: int = 0
+) -> Array:
+    """p-values adjusted for their number along `axis`, as by R's `p.adjust`. NaN is not counted.
+
+    "BH" and "BY" bound the false discovery rate, and the others the chance of any false one.
+
+        hits = jg.adjust_pvalues(fits.pvalues[:, 1]) < 0.05
+    """
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r}.")
+    pvalues = as_numbers("pvalues", pvalues)
+    if (known := concrete(pvalues)) is not None and np.any((known < 0) | (known > 1)):
+        raise ValueError("pvalues must lie between 0 and 1.")
+    if not pvalues.size or not pvalues.ndim:
+        return pvalues
+    return numpy_in_numpy_out(lambda p: _adjusted(p * 1.0, method, axis))(pvalues)
+
+
+_adjusted = jax.jit(
+    lambda p, method, axis: jnp.moveaxis(adjusted(jnp.moveaxis(p, axis, -1), method), -1, axis),
+    static_argnums=(1, 2),
+)

@@ -1,0 +1,347 @@
+"""Families of continuous responses with several statistics."""
+
+import abc
+import math
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxglm.families.closed_form import VectorFamily
+from jaxglm.families.forms import Flag
+from jaxglm.families.vector_forms import Chart
+from jaxglm.links import LINKS, AbstractLink, MeanLink, NamedLink, NaturalLink, is_identity_on_theta
+from jaxglm.numerics import draws
+from jaxglm.numerics.gamma import log_bessel_of_square, log_gamma
+from jaxglm.numerics.inverse import symmetric_inverse
+from jaxglm.numerics.precision import over_arrays
+from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.shapes import Rows, Scalar, Vector
+from jaxglm.numerics.special import HALF_LOG_2PI, epsilon
+
+
+def _moments(y: Float[Array, "n *response"], share: Rows) -> tuple[Array, Array]:
+    """The mean and the variance, which is kept off 0."""
+    mean = dot(share, y)
+    variance = dot(share, (y - mean) ** 2)
+    return mean, jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2 / 100))
+
+
+class MultivariateNormal(VectorFamily):
+    """θ = μ and A = ‖θ‖² / 2. The dispersion is a matrix, the covariance of y.
+
+    A fit estimates it, and reports it as `dispersion`. In `log_prob` and `sample` it is a (k, k)
+    matrix, or a number that stands for that multiple of the identity.
+    """
+
+    default_link = "identity"
+    has_dispersion = True
+    response_rank = 1
+
+    def log_partition(self, theta: Vector) -> Scalar:
+        return jnp.sum(theta**2, axis=-1) / 2
+
+    def log_base_measure(self, y: Vector, dispersion: Scalar) -> Scalar:
+        return _normal_density(self, y, jnp.zeros_like(y), dispersion)
+
+    def log_prob(self, y: ArrayLike, theta: ArrayLike, dispersion: ArrayLike = 1.0) -> Array:
+        ranks = (1, 1, 2 * (np.ndim(dispersion) > 1))
+        return over_arrays(_normal_density, self, (y, theta, dispersion), ranks)
+
+    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
+        noise = jax.random.normal(key, theta.shape, theta.dtype)
+        if dispersion.ndim < 2:
+            return theta + jnp.sqrt(dispersion)[..., None] * noise
+        return theta + dot(jnp.linalg.cholesky(dispersion), noise[..., None])[..., 0]
+
+    def named_link(self, name: str) -> AbstractLink:
+        return LINKS["canonical" if name == "identity" else name]
+
+    def row_natural(self, mean: Vector) -> Vector:
+        return mean
+
+    def row_deviance(self, y: Array, eta: Array, link: AbstractLink) -> Scalar:
+        return jnp.sum((y - self.row_theta(eta, link)) ** 2)
+
+    def rough_predictor(self, y: Array, share: Rows, link: AbstractLink) -> Vector | None:
+        if isinstance(link, NamedLink):
+            eta = link.predictor(dot(share, y))
+            return jnp.where(jnp.isfinite(eta), eta, link.predictor(jnp.asarray(0.5, y.dtype)))
+        return dot(share, y) if is_identity_on_theta(link) else None
+
+
+def _normal_density(_: object, y: Vector, mean: Vector, dispersion: Array) -> Scalar:
+    matrix = dispersion if dispersion.ndim else dispersion * jnp.eye(len(y), dtype=y.dtype)
+    precision, log_det = symmetric_inverse(matrix)
+    return -(jnp.sum((y - mean) * apply(precision, y - mean)) + log_det) / 2 - len(y) * HALF_LOG_2PI
+
+
+class VonMises(VectorFamily):
+    """Angles in radians: T = (cos y, sin y), θ = κ (cos μ, sin μ) and A = log I₀(‖θ‖).
+
+    A fit predicts the mean direction μ.
+    """
+
+    response_rank = 0
+
+    def log_partition(self, theta: Vector) -> Scalar:
+        return log_bessel_of_square(jnp.sum(jnp.asarray(theta) ** 2.0, axis=-1))
+
+    def statistic(self, y: Scalar) -> Vector:
+        return jnp.stack([jnp.cos(y), jnp.sin(y)], axis=-1)
+
+    def log_base_measure(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        return jnp.full_like(y, -math.log(2 * math.pi))
+
+    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
+        angle = draws.von_mises(key, jnp.hypot(theta[..., 0], theta[..., 1]))
+        angle += jnp.arctan2(theta[..., 1], theta[..., 0])
+        return jnp.arctan2(jnp.sin(angle), jnp.cos(angle))
+
+    def row_mean(self, eta: Array, link: AbstractLink) -> Scalar:
+        cosine, sine = super().row_mean(eta, link)
+        return jnp.arctan2(sine, cosine)
+
+
+class UsualParameters(eqx.Module):
+    """η ↦ θ by way of the parameters in which a family is usually written."""
+
+    family: "_Reparameterised"
+    link: NamedLink
+
+    def __call__(self, eta: Vector) -> Vector:
+        return self.family.from_usual(eta, self.link) - self.family.shift(eta)
+
+
+def _usual_link(link: AbstractLink) -> NamedLink | None:
+    usual = isinstance(link, NaturalLink) and isinstance(link.fn, UsualParameters)
+    return link.fn.link if usual else None  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class _Reparameterised(VectorFamily):
+    """A family in which a named link is that of a usual parameter, not of the mean of T.
+
+    Where θ is a shape less 1, the loss is written in the shape, so that a small one keeps its
+    digits.
+    """
+
+    response_rank = 0
+    shifted: ClassVar[tuple[float, ...] | float] = 0.0
+
+    def shift(self, like: Vector) -> Vector:
+        return jnp.asarray(self.shifted, like.dtype)
+
+    @abc.abstractmethod
+    def from_usual(self, eta: Vector, link: NamedLink) -> Vector:
+        """θ + shift."""
+
+    @abc.abstractmethod
+    def shifted_partition(self, shifted: Vector) -> Scalar:
+        """A, of θ + shift. NaN outside its domain."""
+
+    @abc.abstractmethod
+    def rough_usual(self, mean: Array, variance: Array, link: NamedLink) -> Vector:
+        """An η for data with these moments."""
+
+    def log_partition(self, theta: Vector) -> Scalar:
+        theta = jnp.asarray(theta, jnp.result_type(float, theta))
+        return self.shifted_partition(theta + self.shift(theta))
+
+    def log_base_measure(self, y: Array, dispersion: Scalar) -> Scalar:
+        return jnp.zeros((), jnp.result_type(float, y))
+
+    def named_link(self, name: str) -> AbstractLink:
+        link = LINKS[name]
+        return NaturalLink(UsualParameters(self, link)) if isinstance(link, NamedLink) else link
+
+    def row_chart(self, y: Array, eta: Array, link: AbstractLink) -> Chart:
+        if (named := _usual_link(link)) is None:
+            return super().row_chart(y, eta, link)
+        t = self.row_statistic(y)
+
+        def natural(eta: Vector) -> Vector:
+            allowed = jnp.all(named.allows(eta if self.response_rank else eta[0]))
+            return jnp.where(allowed, self.from_usual(eta, named), jnp.nan)
+
+        return Chart(natural, self.shifted_partition, t, -jnp.sum(self.shift(t) * t))
+
+    def row_mean(self, eta: Array, link: AbstractLink) -> Array:
+        named = _usual_link(link)
+        if named is not None and not self.response_rank:
+            return named.mean(eta[0])
+        return self.response_mean(self.row_theta(eta, link))
+
+    def response_mean(self, theta: Vector) -> Array:
+        """E y, where y is the first statistic."""
+        return jax.grad(self.partition)(theta)[0]
+
+    def rough_predictor(self, y: Array, share: Rows, link: AbstractLink) -> Vector | None:
+        named = _usual_link(link)
+        if named is None:
+            return None
+        mean, variance = _moments(y, share)
+        rough = self.rough_usual(mean, variance, named)
+        inside = self.rough_usual(jnp.full_like(mean, 0.5), variance, named)
+        return jnp.where(jnp.isfinite(rough), rough, inside)
+
+
+class NormalMeanVariance(_Reparameterised):
+    """A normal with both parameters modelled: T = (y, y²) and θ = (μ, −1/2) / σ².
+
+    The default link has η = (μ, log σ). Another named link takes the place of the first.
+    """
+
+    default_link = "identity"
+
+    def statistic(self, y: Scalar) -> Vector:
+        return jnp.stack([y, y**2], axis=-1)
+
+    def shifted_partition(self, shifted: Vector) -> Scalar:
+        first, second = shifted[..., 0], shifted[..., 1]
+        return -first * (first / second) / 4 - jnp.log(-2 * second) / 2
+
+    def log_base_measure(self, y: Array, dispersion: Scalar) -> Scalar:
+        return jnp.full_like(y, -HALF_LOG_2PI, jnp.result_type(float, y))
+
+    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
+        variance = -0.5 / theta[..., 1]
+        noise = jax.random.normal(key, variance.shape, theta.dtype)
+        return theta[..., 0] * variance + jnp.sqrt(variance) * noise
+
+    def anchor(self, like: Vector) -> Vector:
+        return jnp.asarray([0, -0.5], like.dtype)
+
+    def from_usual(self, eta: Vector, link: NamedLink) -> Vector:
+        return jnp.stack([link.mean(eta[0]), jnp.full_like(eta[0], -0.5)]) * jnp.exp(-2 * eta[1])
+
+    def rough_usual(self, mean: Array, variance: Array, link: NamedLink) -> Vector:
+        return jnp.stack([link.predictor(mean), jnp.log(variance) / 2])
+
+    def row_natural(self, mean: Vector) -> Vector:
+        variance = mean[1] - mean[0] ** 2
+        theta = jnp.stack([mean[0], jnp.full_like(variance, -0.5)]) / variance
+        return jnp.where(variance > 0, theta, jnp.nan)
+
+    def row_chart(self, y: Array, eta: Array, link: AbstractLink) -> Chart:
+        # The chart of y standardised at this η. The density does not depend on that choice.
+        named = _usual_link(link)
+
+        def usual(eta: Array) -> tuple[Scalar, Scalar]:
+            if named is not None:
+                return jnp.where(named.allows(eta[0]), named.mean(eta[0]), jnp.nan), eta[1]
+            first, second = self.row_theta(eta, link)
+            return -first / second / 2, -jnp.log(-2 * second) / 2
+
+        centre, log_scale = jax.lax.stop_gradient(usual(eta))
+        shrink = jnp.exp(-log_scale)
+
+        def natural(eta: Array) -> Vector:
+            mean, log_sd = usual(eta)
+            moved = jnp.stack([(mean - centre) * shrink, log_sd - log_scale])
+            return self.from_usual(moved, _IDENTITY)
+
+        standard = self.statistic((y - centre) * shrink)
+        return Chart(natural, self.shifted_partition, standard, -HALF_LOG_2PI - log_scale)
+
+
+_IDENTITY = LINKS["identity"]
+assert isinstance(_IDENTITY, NamedLink)
+
+
+class GammaShapeRate(_Reparameterised):
+    """A gamma with both parameters modelled: T = (y, log y) and θ = (−rate, shape − 1).
+
+    The default link has η = (log mean, log shape). Another named link takes the place of the first.
+    """
+
+    default_link = "log"
+    shifted = (0.0, 1.0)
+    support_advice = " It must be above 0."
+
+    def statistic(self, y: Scalar) -> Vector:
+        return jnp.stack([y, jnp.log(y)], axis=-1)
+
+    def shifted_partition(self, shifted: Vector) -> Scalar:
+        return log_gamma(shifted[..., 1]) - shifted[..., 1] * jnp.log(-shifted[..., 0])
+
+    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
+        return jax.random.gamma(key, theta[..., 1] + 1, dtype=theta.dtype) / -theta[..., 0]
+
+    def anchor(self, like: Vector) -> Vector:
+        return jnp.stack([-1 / jnp.where(like[0] > 0, like[0], 1), jnp.zeros_like(like[1])])
+
+    def from_usual(self, eta: Vector, link: NamedLink) -> Vector:
+        return jnp.stack([-jnp.exp(eta[1] - link.log_mean(eta[0])), jnp.exp(eta[1])])
+
+    def rough_usual(self, mean: Array, variance: Array, link: NamedLink) -> Vector:
+        return jnp.stack([link.predictor(mean), jnp.log(mean / variance * mean)])
+
+
+class _Shares(_Reparameterised):
+    shifted = 1.0
+
+    def shifted_partition(self, shifted: Vector) -> Scalar:
+        return jnp.sum(log_gamma(shifted), axis=-1) - log_gamma(jnp.sum(shifted, axis=-1))
+
+    def response_mean(self, theta: Vector) -> Array:
+        # E exp(Tⱼ) = exp(A(θ + eⱼ) − A(θ)), as in any exponential family.
+        raised = jax.vmap(self.partition)(theta + jnp.eye(len(theta), dtype=theta.dtype))
+        shares = jax.nn.softmax(raised)
+        return shares if self.response_rank else shares[0]
+
+    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
+        shares = jax.random.dirichlet(key, theta + 1, dtype=theta.dtype)
+        # Rounding must not carry a draw out of the support.
+        shares = jnp.clip(shares, jnp.finfo(theta.dtype).tiny, 1 - epsilon(theta) / 2)
+        return shares if self.response_rank else shares[..., 0]
+
+
+def _precision(mean: Array, variance: Array) -> Scalar:
+    return jnp.maximum(jnp.sum(mean * (1 - mean)) / jnp.sum(variance) - 1, 0.1)
+
+
+class Beta(_Shares):
+    """A proportion strictly between 0 and 1: T = (log y, log(1 − y)) and θ = the shapes − 1.
+
+    The default link has η = (logit mean, log precision), where the precision is the sum of the
+    shapes. Another named link takes the place of the logit.
+    """
+
+    default_link = "logit"
+    support_advice = " It must lie strictly between 0 and 1."
+
+    def statistic(self, y: Scalar) -> Vector:
+        return jnp.stack([jnp.log(y), jnp.log1p(-y)], axis=-1)
+
+    def from_usual(self, eta: Vector, link: NamedLink) -> Vector:
+        return jnp.exp(eta[1] + jnp.stack([link.log_mean(eta[0]), link.log_complement(eta[0])]))
+
+    def rough_usual(self, mean: Array, variance: Array, link: NamedLink) -> Vector:
+        return jnp.stack([link.predictor(mean), jnp.log(_precision(mean, variance))])
+
+
+class Dirichlet(_Shares):
+    """Positive shares that sum to 1: T = log y and θ = the concentrations − 1.
+
+    The default link has η = the logs of the concentrations. A fit predicts the mean shares.
+    """
+
+    default_link = "log"
+    response_rank = 1
+    support_advice = " The shares in a row must be above 0, and sum to 1 within 1e-5."
+
+    def statistic(self, y: Vector) -> Vector:
+        return jnp.log(y)
+
+    def in_support(self, y: Vector) -> Flag:
+        return jnp.abs(jnp.sum(y) - 1) <= 1e-5
+
+    def from_usual(self, eta: Vector, link: MeanLink) -> Vector:
+        return link.mean(eta)
+
+    def rough_usual(self, mean: Array, variance: Array, link: NamedLink) -> Vector:
+        return link.predictor(mean * _precision(mean, variance))

@@ -1,0 +1,48 @@
+"""The covariance that a fit was asked for, where that is not the expected information's inverse."""
+
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+
+from jaxglm.inference.sandwich import by_cluster, by_row, leverages
+from jaxglm.models.measures import Measures
+from jaxglm.numerics.products import dot
+from jaxglm.numerics.special import epsilon
+from jaxglm.solvers.objective import Coefficients, Objective
+
+Covariance = Literal["expected", "observed", "HC0", "HC1", "HC2", "HC3", "cluster"]
+KINDS = get_args(Covariance)
+
+
+def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Measures) -> Measures:
+    """`found`, with `covariance` in the objective's basis. `model` is of either kind."""
+    problem, bread = model.problem, found.inverse
+    kind = problem.cov
+    if kind in ("expected", None) or problem.working is not None or bread is None:
+        return found
+    _, score, w = model.terms_at(model.predictors(objective.linear(x)), kind != "observed")
+    if kind == "observed":
+        if found.covariance is not None:
+            return found
+        inverse, accurate = objective.inverse(w, True)
+        return found._replace(covariance=inverse, unknown=~accurate)
+
+    gradients = objective.row_gradients(score)
+    if kind == "cluster":
+        covariance, count = by_cluster(bread, gradients, problem.cluster, model.used)
+        factor = (count / jnp.maximum(count - 1, 1)).astype(x.dtype)
+        return found._replace(covariance=covariance * factor, scaling="none", unknown=count < 2)
+
+    # A row's score holds all its copies, each of which is an observation of its own.
+    share, unknown = 1 / jnp.where(model.used, model.frequency, 1), jnp.array(False)
+    if kind in ("HC2", "HC3"):
+        free = 1 - leverages(objective.basis.Qt, bread, w * share)
+        # A row that is fitted exactly, whatever its y, says nothing of the variance that it adds.
+        exact = free < epsilon(x) ** 0.6
+        moves = dot(objective.basis.T, dot(bread, objective.basis.Qt)) ** 2 * w
+        unknown = jnp.sum(moves * exact, axis=1) > epsilon(x) ** 0.6 * jnp.sum(moves, axis=1)
+        share /= jnp.where(exact, 1, free) ** (int(kind[2]) - 1)
+    covariance = by_row(bread, gradients, share)
+    return found._replace(
+        covariance=covariance, scaling="df" if kind == "HC1" else "none", unknown=unknown
+    )

@@ -1,0 +1,1 @@
+"""Models of a family with several statistics: each row has a vector of predictors."""

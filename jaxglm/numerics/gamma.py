@@ -1,0 +1,68 @@
+"""The gamma function and its derivatives, and a Bessel function, by series that fuse.
+
+Each derivative of `log_gamma` is one more short series, where JAX's own call a zeta function
+that is a hundred times slower.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxglm.numerics.special import HALF_LOG_2PI, Values, epsilon, polynomial
+
+_BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]
+_SHIFT = 9
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _derivative(order: int, x: Values) -> Values:
+    """A derivative of log Γ, for x > 0: Stirling's series at x + 9, and the recurrence of Γ."""
+    r = 1 / (x + _SHIFT)
+    terms = [
+        b * math.factorial(2 * k + order - 2) / math.factorial(2 * k)
+        for k, b in enumerate(_BERNOULLI, 1)
+    ]
+    series = r ** (order + 1) * polynomial(r * r, terms)
+    if order == 0:
+        rising = math.prod((x + j) * r for j in range(_SHIFT))
+        return (0.5 - x) * jnp.log(r) - (x + _SHIFT) + HALF_LOG_2PI + series - jnp.log(rising)
+    steps = sum((1 / (x + j)) ** order for j in range(_SHIFT)) + r**order / 2
+    lead = jnp.log(r) if order == 1 else math.factorial(order - 2) * r ** (order - 1)
+    return (-1) ** order * (lead + math.factorial(order - 1) * steps + series)
+
+
+@_derivative.defjvp
+def _derivative_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]):
+    return _derivative(order, *primals), _derivative(order + 1, *primals) * tangents[0]
+
+
+def log_gamma(x: Values) -> Values:
+    """log Γ(x); NaN unless x > 0."""
+    return jnp.where(x > 0, _derivative(0, jnp.where(x > 0, x, 1)), jnp.nan)
+
+
+def digamma(x: Values) -> Values:
+    """The slope of log Γ, for x > 0."""
+    return _derivative(1, x)
+
+
+def trigamma(x: Values) -> Values:
+    """The curvature of log Γ, for x > 0."""
+    return _derivative(2, x)
+
+
+_BESSEL_NEAR = [1 / math.factorial(k) ** 2 for k in range(12)]
+_BESSEL_FAR = [math.prod((2 * j - 1) ** 2 / (8 * j) for j in range(1, k + 1)) for k in range(13)]
+
+
+def log_bessel_of_square(s: Values) -> Values:
+    """log I₀(√s), which is smooth through s = 0."""
+    near, far = s < 4, s > (40.0 if epsilon(s) < 1e-10 else 9.0) ** 2
+    root = jnp.sqrt(jnp.where(near, 4, s))
+    tail = jnp.log(polynomial(1 / root, _BESSEL_FAR)) - jnp.log(root) / 2 - HALF_LOG_2PI
+    scaled = jnp.where(far, tail, jnp.log(jax.scipy.special.i0e(jnp.where(far, 2, root))))
+    series = jnp.log(polynomial(jnp.where(near, s, 0) / 4, _BESSEL_NEAR))
+    return jnp.where(near, series, root + scaled)

@@ -1,0 +1,142 @@
+"""The Tweedie density at its own mean, and draws from it.
+
+Scaled by its mean the distribution depends only on the power and on ξ = φ μ ** (power − 2). Below
+power 2 it is a Poisson sum of gammas, and above it an exponentially tilted stable law.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxglm.numerics.draws import poisson
+from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.special import Values, log_poisson_peak
+
+_TABLE, _WINDOW, _NODES = 96, 12, 96
+_MOST_PIECES = 2048
+
+
+def _series(log_xi: Scalar, power: Scalar) -> Scalar:
+    """The sum over the number of gammas j, whose terms peak at j = λ."""
+    shape, log_rate = (2 - power) / (power - 1), -log_xi - jnp.log(2 - power)
+
+    def total(j: Array, log_rate: Scalar) -> Scalar:
+        rate = jnp.exp(log_rate)
+        fixed = log_poisson_peak(j) + log_poisson_peak(j * shape) + jnp.log(j * shape)
+        gap = j * (jnp.log(j) - log_rate) - (j - rate)
+        return jax.nn.logsumexp(fixed - (1 + shape) * gap)
+
+    # Up to λ = 35 every row has the same j, so all that depends on j alone is computed once.
+    few = log_rate < math.log(35)
+    low = total(jnp.arange(1, _TABLE + 1, dtype=log_xi.dtype), jnp.where(few, log_rate, 0))
+    # Beyond, the terms are a smooth bell, which a few of them sum to within rounding.
+    log_rate = jnp.where(few, 4, log_rate)
+    rate = jax.lax.stop_gradient(jnp.exp(log_rate))
+    stride = jax.lax.stop_gradient(jnp.maximum(jnp.sqrt(rate / (1 + shape)) / 1.3, 1))
+    j = jnp.maximum(jnp.round(rate) + stride * jnp.arange(-_WINDOW, _WINDOW + 1), 0.1)
+    gap = j * jnp.log1p(j / jnp.exp(log_rate) - 1) - (j - jnp.exp(log_rate))
+    terms = log_poisson_peak(j) + log_poisson_peak(j * shape) + jnp.log(j * shape)
+    high = jax.nn.logsumexp(terms - (1 + shape) * gap) + jnp.log(stride)
+    return jnp.where(few, low, high)
+
+
+def _log_sinc(x: Values, sine: Values) -> Values:
+    s = x * x
+    series = -s * (1 / 6 + s * (1 / 180 + s * (1 / 2835 + s / 37800)))
+    return jnp.where(x < 0.05, series, jnp.log(jnp.where(x < 0.05, 1, sine / jnp.maximum(x, 0.05))))
+
+
+def _log_kanter(t: Values, a: Scalar) -> Values:
+    """The log of Kanter's function for a stable law of index a, over its value at 0.
+
+    Its angle, in (0, π), is given as t, the tangent of half of it.
+    """
+    u = 2 * jnp.arctan(t)
+    parts = [_log_sinc(c * u, jnp.sin(c * u)) for c in (a, 1 - a)]
+    return (a * parts[0] - _log_sinc(u, 2 * t / (1 + t * t))) / (1 - a) + parts[1]
+
+
+def _integral(log_xi: Scalar, power: Scalar) -> Scalar:
+    """Zolotarev's integral. Above power 2 the series alternates, and cancels for a small ξ."""
+    a = (power - 2) / (power - 1)
+    z = jnp.exp(-log_xi) / ((power - 1) * (power - 2))
+    width = jax.lax.stop_gradient(jnp.minimum(1 / jnp.sqrt(a * z), 1))
+
+    def halve(_: Array, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        middle = (ends[0] + ends[1]) / 2
+        past = ~(z * jnp.expm1(_log_kanter(width * jnp.sinh(middle), a)) < 40)
+        return jnp.where(past, ends[0], middle), jnp.where(past, middle, ends[1])
+
+    step = jax.lax.fori_loop(0, 9, halve, (0 * width, 0 * width + 32))[1] / _NODES
+    v = step * jnp.asarray(np.arange(_NODES) + 0.5, width.dtype)
+    t = width * jnp.sinh(v)
+    log_k = _log_kanter(t, a)
+    terms = log_k - z * jnp.expm1(log_k) + jnp.log(jnp.cosh(v) / (1 + t * t))
+    return jax.nn.logsumexp(terms) + jnp.log(2 * width * step * z * (power - 2) / math.pi)
+
+
+def log_peak(log_xi: Scalar, power: Scalar) -> Scalar:
+    """log(μ f(μ)), for a power above 1."""
+
+    def gamma(log_xi: Scalar, _: Scalar) -> Scalar:
+        return log_poisson_peak(jnp.exp(-log_xi)) - log_xi
+
+    # A batch of powers runs every branch, so each is given a power that it can take.
+    return jax.lax.switch(
+        (power >= 2).astype(int) + (power > 2),
+        [
+            lambda x, p: _series(x, jnp.where((p > 1) & (p < 2), p, 1.5)),
+            gamma,
+            lambda x, p: _integral(x, jnp.where(p > 2, p, 3)),
+        ],
+        log_xi,
+        power,
+    )
+
+
+def draw(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
+    """Draws with mean 1 and variance ξ."""
+
+    def compound() -> Values:
+        first, second = jax.random.split(key)
+        count = poisson(first, 1 / (xi * (2 - power)))
+        shape = count * (2 - power) / jnp.where(power > 1, power - 1, 1)
+        total = jax.random.gamma(second, jnp.where(count > 0, shape, 1), dtype=xi.dtype)
+        return xi * jnp.where((power > 1) & (count > 0), total * (power - 1), count)
+
+    def gamma() -> Values:
+        return xi * jax.random.gamma(key, 1 / xi, dtype=xi.dtype)
+
+    branch = (power >= 2).astype(int) + (power > 2)
+    return jax.lax.switch(branch, [compound, gamma, lambda: _tilted_stable(key, xi, power)])
+
+
+def _tilted_stable(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
+    """A sum of stable pieces, each small enough to survive the tilt one time in e.
+
+    Where that would take thousands of pieces the sum is all but normal, and a shifted gamma with
+    its first three cumulants stands in.
+    """
+    a, tilt = (power - 2) / (power - 1), 1 / (xi * (power - 2))
+    exact = (tilt > 0) & (tilt <= _MOST_PIECES)
+    pieces = jnp.where(exact, jnp.ceil(tilt), 0)
+
+    def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        trips, left, total = state
+        u, e, f = jax.random.uniform(jax.random.fold_in(key, trips), (3, *xi.shape), xi.dtype)
+        log_k = _log_kanter(jnp.tan(u * math.pi / 2), a) + jnp.log(1 - a) + jnp.log(a) * a / (1 - a)
+        piece = jnp.exp((jnp.log(tilt / pieces) + (1 - a) * (log_k - jnp.log(-jnp.log(e)))) / a)
+        kept = (left > 0) & (piece < -jnp.log(f))
+        return trips + 1, left - kept, total + jnp.where(kept, piece, 0)
+
+    _, _, total = jax.lax.while_loop(
+        lambda state: jnp.any(state[1] > 0) & (state[0] <= 100 * _MOST_PIECES),
+        propose,
+        (jnp.int32(1), pieces, jnp.zeros_like(xi)),
+    )
+    scale = power * xi / 2
+    nearly = scale * jax.random.gamma(jax.random.fold_in(key, 0), xi / scale**2, dtype=xi.dtype)
+    return jnp.where(exact, total / (a * tilt), 1 - xi / scale + nearly)
