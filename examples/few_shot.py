@@ -1,7 +1,8 @@
-"""Train a network through a GLM layer, so that ten counts are enough to learn a new task.
+"""Train a network through a GLM layer, so that ten rows are enough to learn a new task.
 
-Each task is a tuning curve: counts whose log rate is a sum of waves in x, with its own amplitudes.
-The network never sees that form. It learns features in which a ridge Poisson fit does well.
+A regression task is a tuning curve: counts whose log rate is a sum of waves in x. In a
+classification task, each of three classes has its own phase of such a wave. The network never sees
+those forms. It learns features in which a ridge fit does well.
 """
 
 import argparse
@@ -16,12 +17,24 @@ import jaxglm as jg
 SHOTS, QUERIES = 10, 30
 
 
-def draw_task(key):
+def draw_counts(key):
     inputs, amplitudes, counts = jax.random.split(key, 3)
     x = jax.random.uniform(inputs, (SHOTS + QUERIES,), minval=-3, maxval=3)
     waves = jnp.stack([jnp.ones_like(x), jnp.sin(1.5 * x), jnp.cos(1.5 * x)], axis=1)
     rate = jnp.exp(1.5 + waves @ (0.6 * jax.random.normal(amplitudes, (3,))))
     return x[:, None], jax.random.poisson(counts, rate).astype(float)
+
+
+def draw_classes(key):
+    phases, turns, noise = jax.random.split(key, 3)
+    labels = jnp.arange(SHOTS + QUERIES) % 3
+    phase = 2 * jnp.pi * (labels / 3 + jax.random.uniform(phases))
+    phase += 0.3 * jax.random.normal(noise, labels.shape)
+    x = (phase % (2 * jnp.pi) - 2 * jnp.pi * jax.random.bernoulli(turns, 0.5, labels.shape)) / 2
+    return x[:, None], labels
+
+
+TASKS = {"counts": (jg.Poisson(), draw_counts), "classes": (jg.Multinomial(3), draw_classes)}
 
 
 def loss(model, tasks):
@@ -37,8 +50,8 @@ def loss(model, tasks):
     return deviance.mean(), converged.mean()
 
 
-def train(features, steps):
-    model = (features, jg.nn.GLMLayer(jg.Poisson(), strength=0.3))
+def train(features, family, draw_task, steps):
+    model = (features, jg.nn.GLMLayer(family, strength=0.3))
     optimizer = optax.chain(
         optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(0.02, steps))
     )
@@ -61,18 +74,16 @@ def train(features, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    steps = parser.parse_args().steps
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    options = parser.parse_args()
     network = eqx.nn.MLP(1, 8, 32, 2, jnp.tanh, key=jax.random.key(0))
-    print(
-        f"Deviance of a held-out count on 1,600 new tasks of {SHOTS} shots (the true rates "
-        "give about 1.1)"
-    )
-    for name, features in (("raw features", eqx.nn.Identity()), ("learned features", network)):
-        deviance, converged, strength = train(features, steps)
-        print(
-            f"{name:>18}: {deviance:.2f}  (learned strength {strength:.2g}, "
-            f"{converged:.1%} converged)"
-        )
+    for kind in options.tasks:
+        print(f"Held-out deviance of {kind}, on 1,600 new tasks of {SHOTS} shots")
+        for name, features in (("raw features", eqx.nn.Identity()), ("learned features", network)):
+            deviance, converged, strength = train(features, *TASKS[kind], options.steps)
+            print(
+                f"{name:>18}: {deviance:.2f}  (strength {strength:.2g}, {converged:.1%} converged)"
+            )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """Generalized linear models in JAX: thousands at once, from a log-partition function alone."""
 
+import importlib
+from typing import Any
+
 from jaxglm import nn, special
 from jaxglm.api.check import FamilyReport, check_family
+from jaxglm.api.comparisons import lr_test
 from jaxglm.api.correlated import gee, gls
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.hypotheses import Test, adjust_pvalues
@@ -9,7 +13,13 @@ from jaxglm.api.maxent import MaxEnt, maxent
 from jaxglm.api.mle import MLE, mle
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit
-from jaxglm.batch.diagnostics import overdispersion_test
+from jaxglm.batch.diagnostics import (
+    influence,
+    overdispersion_test,
+    profile_interval,
+    residuals,
+    score_test,
+)
 from jaxglm.batch.many import fit_many
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
@@ -24,6 +34,7 @@ from jaxglm.families.vectors import (
     NormalMeanVariance,
     VonMises,
 )
+from jaxglm.frames.formula import glm
 from jaxglm.links import Link
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.status import Status
@@ -67,11 +78,33 @@ __all__ = [
     "fit",
     "fit_many",
     "gee",
+    "glm",
     "gls",
+    "influence",
     "log_expm1",
+    "lr_test",
     "maxent",
     "mle",
     "nn",
     "overdispersion_test",
+    "profile_interval",
+    "residuals",
+    "score_test",
     "special",
 ]
+
+# These need pandas, matplotlib or scikit-learn, and are imported when first used.
+_ON_USE = {
+    "Model": "model",
+    "Models": "model",
+    "plots": "plots",
+    "GLMClassifier": "estimators",
+    "GLMRegressor": "estimators",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_USE:
+        raise AttributeError(f"module 'jaxglm' has no attribute {name!r}")
+    module = importlib.import_module(f"jaxglm.frames.{_ON_USE[name]}")
+    return module if name == "plots" else getattr(module, name)

@@ -1,8 +1,10 @@
 """What several test files share: families as a user writes them, data, and reference fits."""
 
+import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -191,3 +193,18 @@ def separated_rows(X, sides):
 def slope_of(fn, step=1e-4):
     """The derivative at 0, by central differences of fourth order."""
     return (8 * (fn(step) - fn(-step)) - (fn(2 * step) - fn(-2 * step))) / (12 * step)
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

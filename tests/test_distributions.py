@@ -190,7 +190,7 @@ class Careful(jg.Family):
     [
         (Concave(), r"not convex: the variance is negative at θ = 5\."),
         (Unnormalised(), "not normalised: its total is 2 "),
-        (OwnBernoulli(), r"lost accuracy.* at θ = 2\d"),
+        (OwnBernoulli(), r"lost accuracy.* at θ = [23]\d"),
         (ZeroTruncated(), r"overflows at θ = 6\.5"),
     ],
     ids=lambda value: type(value).__name__,

@@ -1,32 +1,16 @@
 """Precision rules, transforms, compiling and lowering."""
 
-import contextlib
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import OwnGamma, assert_same, draw
+from support import OwnGamma, assert_same, compilations, draw
 
 import jaxglm as jg
 
 X, Y = draw("counts", models=4)
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, seconds, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_host_data_is_float64_and_leaves_the_settings_alone():

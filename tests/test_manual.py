@@ -109,8 +109,9 @@ def test_an_ambiguous_count_table_is_refused(read_tables, text, message):
 
 @pytest.mark.exhaustive
 @pytest.mark.xdist_group("few-shot")
-def test_learned_features_beat_raw_ones(example):
-    raw, learned = numbers("features:", example("few_shot.py", "--steps", 200))
+@pytest.mark.parametrize("tasks", ["counts", "classes"])
+def test_learned_features_beat_raw_ones(example, tasks):
+    raw, learned = numbers("features:", example("few_shot.py", "--steps", 200, "--tasks", tasks))
     assert learned < 0.8 * raw
 
 
@@ -118,6 +119,20 @@ def test_learned_features_beat_raw_ones(example):
 def test_tuned_penalties_beat_a_single_one(example):
     single, tuned = numbers("test deviance", example("tune_penalties.py"))
     assert tuned < 0.8 * single
+
+
+@pytest.mark.exhaustive
+def test_new_families_recover_their_coefficients(example):
+    out = example("new_families.py")
+    assert out.count("No problem found") == 2
+    assert max(numbers("furthest from the truth by", out)) < 3
+
+
+@pytest.mark.exhaustive
+def test_the_doctor_visits_report(example, tmp_path):
+    out = example("doctor_visits.py", "--plots", tmp_path)
+    assert "20,190 used" in out
+    assert (tmp_path / "effects.png").exists()
 
 
 @pytest.mark.exhaustive

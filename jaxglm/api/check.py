@@ -17,7 +17,7 @@ from jaxglm.families.vector_forms import DerivedVector
 from jaxglm.models.support import Interval, Nodes
 from jaxglm.numerics.precision import evaluating, host_dtype
 
-_SIZES = 2.0 ** np.arange(-10, 5, 0.125)
+_SIZES = 2.0 ** np.arange(-10, 5.6, 0.125)
 _LINE = np.concatenate([-_SIZES[::-1], [0], _SIZES])
 
 
@@ -52,7 +52,7 @@ def check_family(
     y: ArrayLike | None = None,
     support: ArrayLike | tuple[float, float] | None = None,
 ) -> FamilyReport:
-    """Look for faults in a family, along lines of θ that reach 30 from a point in its domain.
+    """Look for faults in a family, along lines of θ that reach 45 from a point in its domain.
 
         print(jg.check_family(MyFamily()))
 

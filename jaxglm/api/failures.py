@@ -14,6 +14,12 @@ class FitWarning(UserWarning):
     """A fit ended with a status other than `CONVERGED`."""
 
 
+class RowError(ValueError):
+    """An invalid value, with the position of its row for a caller who has a name for that."""
+
+    row: int = 0
+
+
 _RULES = {
     "family": (
         "family has a parameter outside its range: {value}. An alpha must be at least 0, "
@@ -59,4 +65,6 @@ def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) ->
             value = np.array2string(np.asarray(value)[row], threshold=12)
         family, ids = problem.family, "cluster" if problem.working is None else "groups"
         facts = {"family": type(family).__name__, "advice": family.support_advice, "ids": ids}
-        raise ValueError(rule.format(row=row, value=value, dtype=dtype, **facts))
+        error = RowError(rule.format(row=row, value=value, dtype=dtype, **facts))
+        error.row = row
+        raise error

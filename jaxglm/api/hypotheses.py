@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxglm.api.arrays import as_numbers, concrete, exp
 from jaxglm.inference.multiple import METHODS, adjusted
+from jaxglm.inference.tails import log_upper_tail
 from jaxglm.numerics.precision import numpy_in_numpy_out
 
 
@@ -36,6 +37,17 @@ class Test(eqx.Module):
         shown: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None}
         shown = {k.removeprefix("log_"): self.pvalues if "pv" in k else v for k, v in shown.items()}
         return f"Test({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+def test_of(chi_square: Array, df: Array, df_denominator: Array | None, **more: Array) -> Test:
+    """The test of a χ² statistic, which is turned into an F if there is a denominator."""
+    known = ~jnp.isnan(chi_square) & (df > 0)
+    statistic = jnp.where(known, chi_square, 1)
+    if df_denominator is not None:
+        statistic /= jnp.where(known, df, 1)
+    log = log_upper_tail(statistic, df, df_denominator)
+    statistic, log = (jnp.where(known, a, jnp.nan) for a in (statistic, log))
+    return Test(statistic, df, df_denominator, log, **more)
 
 
 def adjust_pvalues(

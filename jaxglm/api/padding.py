@@ -21,13 +21,31 @@ def _bucket(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def padded(problem: Problem) -> Problem:
+def _rows(n: int) -> int:
+    """Steps of four while a fit takes next to no time, then of two, then less."""
+    if n <= 4096:
+        return next(rows for rows in (256, 1024, 4096) if n <= rows)
+    whole = _bucket(n, 1)
+    return whole // 4 * 3 if 2**15 < n <= whole // 4 * 3 else whole
+
+
+def padded_rows(array: np.ndarray | None) -> np.ndarray | None:
+    """A small array with zeros after its last row."""
+    if array is None or len(array) > 2**15:
+        return array
+    return np.pad(
+        array.astype(float), [(0, _rows(len(array)) - len(array))] + [(0, 0)] * (array.ndim - 1)
+    )
+
+
+def padded(problem: Problem, keep_columns: bool = False) -> Problem:
     """The problem with every row argument present and its shape rounded up, if it is small."""
-    n, p = problem.X.shape
-    layout = problem.layout
+    (n, p), layout = problem.X.shape, problem.layout
     m, several = (layout.predictors, bool(layout.widths)) if layout else (1, False)
-    rows, columns = _bucket(n, 128), _bucket(p, 8) if p <= 32 and not several else p
-    if rows * columns * m * m > _MOST_CELLS * min(m, 4):
+    rows, columns, room = _rows(n), _bucket(p, 8), _MOST_CELLS * min(m, 4) // (m * m)
+    if p > 32 or several or keep_columns or rows * columns > room:
+        columns = p
+    if rows * columns > 8 * room:
         return problem
 
     def pad(value: Any, *shape: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The result of a fit."""
 
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -12,19 +12,22 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.api.arrays import as_numbers, exp, tail_of
+from jaxglm.api.hypotheses import Test, test_of
 from jaxglm.api.layouts import holds_designs, joined
+from jaxglm.api.padding import padded_rows
+from jaxglm.api.predictions import Predictor, predict
 from jaxglm.families.base import Family
+from jaxglm.families.continuous import Normal
+from jaxglm.inference.contrasts import stderr_of, wald_statistic
 from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.links import AbstractLink
-from jaxglm.models.layout import Layout, forms_of
+from jaxglm.models.layout import Layout
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import numpy_in_numpy_out, permissive
+from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out, permissive
 from jaxglm.numerics.products import dot
-
-Parts = tuple[Family, AbstractLink, Ridge | None]
 
 
 class Fit(eqx.Module):
@@ -68,7 +71,7 @@ class Fit(eqx.Module):
     """The value of a `Status`."""
     correlation: Float[Array, "*models"] | None
     """A GEE's working correlation: a number, or a matrix if it is unstructured."""
-    _parts: Packed[Parts] = eqx.field(repr=False)
+    _parts: Packed[tuple[Family, AbstractLink, Ridge | None]] = eqx.field(repr=False)
     _layout: Layout | None = eqx.field(static=True, repr=False)
     _uses_t: bool = eqx.field(static=True, repr=False)
 
@@ -110,6 +113,12 @@ class Fit(eqx.Module):
     def converged(self) -> Bool[Array, "*models"]:
         """Whether the status is `CONVERGED`."""
         return self.status == Status.CONVERGED.value
+
+    @property
+    def bic(self) -> Float[Array, "*models"]:
+        """Schwarz's criterion, which counts the parameters that `aic` does."""
+        log = jnp.log if isinstance(self.nobs, jax.Array) else np.log
+        return self.aic + (self.aic / 2 + self.log_likelihood) * (log(self.nobs) - 2)
 
     @property
     def message(self) -> str:
@@ -155,19 +164,82 @@ class Fit(eqx.Module):
         self, X: ArrayLike, offset: ArrayLike | None = None
     ) -> Float[Array, "*models n"]:
         """η = X β + offset. For a batch, each of X and offset is shared or has the models' axis."""
-        return self._predict(X, offset, False)
+        return self._predict(Predictor.linear, X, offset)
 
     def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> Float[Array, "*models n"]:
         """The mean at each row of X, which is (n, p). No offset means an offset of 0."""
-        return self._predict(X, offset, True)
+        return self._predict(Predictor.mean, X, offset)
 
-    def _predict(self, X: Any, offset: Any, as_mean: bool) -> Array:
-        return _predict(
-            *self._rows_given(X, offset), self._layout, self._parts if as_mean else None
+    def predict_interval(
+        self,
+        X: ArrayLike,
+        offset: ArrayLike | None = None,
+        level: float = 0.95,
+        *,
+        kind: Literal["mean", "observation"] = "mean",
+        weights: ArrayLike = 1.0,
+    ) -> Float[Array, "*models n 2"]:
+        """An interval for the mean at each row of X: that of η, carried through the link.
+
+        For a Normal, `kind="observation"` gives one for a new response with these `weights`.
+        """
+        if kind not in ("mean", "observation"):
+            raise ValueError(f"kind must be 'mean' or 'observation'; got {kind!r}.")
+        if kind == "observation" and not isinstance(self.family, Normal):
+            raise ValueError(
+                "Only a Normal has a closed interval for an observation. For another family, take "
+                "quantiles of family.sample."
+            )
+        noise = 1 / as_numbers("weights", weights) if kind == "observation" else None
+        self._require_cov()
+        return self._predict(Predictor.interval, X, offset, tail_of(level), noise)
+
+    def wald(self, contrast: ArrayLike, value: ArrayLike = 0.0) -> Test:
+        """The Wald test that contrast · coef = value: by χ², or by F where `pvalues` use t.
+
+        `contrast` is a weight for each coefficient, or a row of weights for each of several
+        hypotheses to test jointly. One that rests on a coefficient with no error gives NaN.
+
+            fit.wald([0, 1, -1]).pvalues
+        """
+        self._require_cov()
+        L, value, size = as_numbers("contrast", contrast), as_numbers("value", value), self._size
+        layout = self._layout
+        if layout and layout.predictor and not layout.widths and L.ndim > 1 and L.shape[-1] != size:
+            L = layout.flat(L)
+        if L.ndim not in (1, 2) or L.shape[-1] != size or value.shape not in ((), L.shape[:-1]):
+            raise ValueError(
+                f"contrast must have shape ({size},) or (hypotheses, {size}), and value one "
+                f"number for each hypothesis; got {np.shape(contrast)} and {value.shape}."
+            )
+        return _wald(self._predictor(), L, value)
+
+    def _require_cov(self) -> None:
+        if self.cov is None:
+            raise ValueError("This fit has no covariance: it was made with cov=None.")
+
+    @property
+    def _size(self) -> int:
+        return self._flat(self.coef).shape[-1]
+
+    def _predictor(self) -> Predictor:
+        df, parts = (
+            self.df_dispersion if self._uses_t else None,
+            Packed.of((self.family, self.link)),
         )
+        coef, aliased = self._flat(self.coef), self._flat(self.aliased)
+        return Predictor(coef, self.cov, aliased, df, self.dispersion, parts, self._layout)
 
-    def _rows_given(self, X: Any, offset: Any) -> tuple[Array, Array, Array | None]:
-        """The flat coefficients, and X and offset as arrays whose shapes suit them."""
+    def _predict(self, method: Callable[..., Array], X: Any, offset: Any, *more: Any) -> Array:
+        X, offset = self._rows_given(X, offset)
+        if self.status.ndim or holds_jax((self, X, offset, more)) or any(map(np.ndim, more)):
+            return predict(method, self._predictor(), X, offset, *more)
+        return predict(method, self._predictor(), padded_rows(X), padded_rows(offset), *more)[
+            : len(X)
+        ]
+
+    def _rows_given(self, X: Any, offset: Any) -> tuple[Array, Array | None]:
+        """X and offset as arrays whose shapes suit them."""
         coef, layout = self._flat(self.coef), self._layout
         *models, p = coef.shape
         if layout is not None and layout.widths:
@@ -189,7 +261,7 @@ class Fit(eqx.Module):
                     f"offset must have shape {(n, *each)}, for each of X's {n} rows; "
                     f"got shape {offset.shape}."
                 )
-        return coef, X, offset
+        return X, offset
 
     def __repr__(self) -> str:
         return eqx.tree_pformat(self, short_arrays=False)
@@ -216,6 +288,15 @@ class Fit(eqx.Module):
         return (self[i] for i in range(len(self)))
 
 
+def wald_table(estimate: Any, stderr: Any, df: Any, level: float, name: str) -> dict[str, Any]:
+    """The columns of a table of estimates, with their tests and intervals."""
+    df = None if df is None else df[..., None]
+    low, high = _intervals(estimate, stderr, df, tail_of(level))
+    with np.errstate(all="ignore"):
+        tests = {"statistic": estimate / stderr, "pvalue": exp(_log_pvalues(estimate, stderr, df))}
+    return {name: estimate, "stderr": stderr, **tests, "low": low, "high": high}
+
+
 @numpy_in_numpy_out
 @jax.jit
 @permissive()
@@ -238,29 +319,17 @@ def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> tup
 @numpy_in_numpy_out
 @jax.jit
 @permissive()
-def _predict(
-    coef: Array,
-    X: Array,
-    offset: Array | None,
-    layout: Layout | None,
-    parts: Packed[Parts] | None,
-) -> Array:
-    if layout is None:
-        eta = dot(coef, X.T) if X.ndim == 2 else dot(X, coef[..., None])[..., 0]
-    else:
-        eta = jnp.vectorize(lambda b, X: layout.linear(b, X.T).T, signature="(q),(n,p)->(n,m)")(
-            coef, X
+def _wald(predictor: Predictor, L: Array, value: Array) -> Test:
+    def one(predictor: Predictor) -> Test:
+        assert predictor.cov is not None
+        rows = jnp.atleast_2d(L).astype(predictor.coef.dtype)
+        estimate = dot(rows, predictor.coef)
+        stderr = stderr_of(rows, predictor.cov, jnp.zeros_like(predictor.aliased))
+        shown = {"estimate": estimate.reshape(L.shape[:-1]), "stderr": stderr.reshape(L.shape[:-1])}
+        return test_of(
+            *wald_statistic(rows, estimate - value, predictor.cov), predictor.df, **shown
         )
-        eta = eta.reshape(*eta.shape[:-1], *layout.predictor)
-    eta = eta if offset is None else eta + offset
-    if parts is None:
-        return eta
 
-    def means(parts: Packed[Parts], eta: Array) -> Array:
-        family, link, _ = parts.unpack()
-        forms = forms_of(family, layout, eta.dtype)
-        return jax.vmap(lambda eta: forms.row_mean(eta, link))(eta)
-
-    for _ in coef.shape[:-1]:
-        means = jax.vmap(means)
-    return means(parts, eta)
+    for _ in predictor.coef.shape[:-1]:
+        one = jax.vmap(one)
+    return one(predictor)

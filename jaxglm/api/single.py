@@ -92,7 +92,7 @@ def fit(
     return fit_problem(resolve(locals()), dtype)
 
 
-def fit_problem(problem: Problem, dtype: DTypeLike | None) -> Fit:
+def fit_problem(problem: Problem, dtype: DTypeLike | None, warn: bool = True) -> Fit:
     """Fit a resolved problem, for a public function that a user has called."""
     placement = place(problem, problem, dtype)
     if placement.origin == Origin.TRACED:
@@ -110,7 +110,7 @@ def fit_problem(problem: Problem, dtype: DTypeLike | None) -> Fit:
     if placement.origin == Origin.HOST:
         found = trimmed(found, problem)
     result = Fit.of(found, problem)
-    if status != Status.CONVERGED:
+    if warn and status != Status.CONVERGED:
         warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=3)
     return result
 

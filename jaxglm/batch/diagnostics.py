@@ -1,15 +1,26 @@
 """Tests and diagnostics that need a fit's rows. Each takes one fit or a batch."""
 
+import contextlib
 from typing import Any, Literal
 
+import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxglm.api.hypotheses import Test
+from jaxglm.api.arrays import as_numbers, tail_of
+from jaxglm.api.hypotheses import Test, test_of
 from jaxglm.api.result import Fit
 from jaxglm.batch.revisit import revisit
-from jaxglm.inference.tails import log_gamma_tails
-from jaxglm.models.fitted import Fitted, dispersion_score
+from jaxglm.families.vectors import MultivariateNormal
+from jaxglm.inference.quantiles import SERVED
+from jaxglm.inference.tails import critical_value, log_gamma_tails
+from jaxglm.models import residuals as rows
+from jaxglm.models.fitted import Fitted, dispersion_score, score_statistic
+from jaxglm.models.profile import profile_end
+from jaxglm.models.residuals import Influence
 
 
 def _one_statistic(fit: Fit, what: str) -> None:
@@ -63,3 +74,123 @@ def _overdispersion(fitted: Fitted, alternative: str) -> Test:
         jnp.where(known, a, jnp.nan) for a in (statistic, df, log, total / mean)
     )
     return Test(statistic, df, None, log, ratio)
+
+
+def residuals(
+    fit: Fit,
+    X: ArrayLike,
+    y: ArrayLike,
+    kind: Literal["deviance", "pearson", "response", "working", "quantile"] = "deviance",
+    *,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    key: PRNGKeyArray | int = 0,
+) -> Float[Array, "*models n"]:
+    """Each row's residual, as R defines it; NaN for a row that a weight of 0 removed.
+
+    Quantile residuals are standard normal under the model. For counts they are randomised, by
+    `key`, which may be a seed. A vector family has "response" and "pearson" residuals.
+    """
+    _choice("kind", kind, rows.KINDS)
+    if kind not in ("response", "pearson"):
+        _one_statistic(fit, f"kind={kind!r}")
+    if kind != "quantile":
+        return revisit(rows.residuals, fit, locals(), kind, by_row=True)
+    if isinstance(fit, Fit) and not isinstance(fit.family, SERVED):
+        raise ValueError(
+            f"{type(fit.family).__name__} has no distribution function to take quantiles of."
+        )
+    with jax.core.eval_context() if isinstance(key, int | np.integer) else contextlib.nullcontext():
+        key = jax.random.key(key) if isinstance(key, int | np.integer) else key
+        keys = jax.random.key_data(jax.random.split(key, np.shape(fit.status)))
+    keys = keys if isinstance(keys, jax.core.Tracer) else np.asarray(keys)
+    return revisit(_quantile_residuals, fit, locals(), each=keys, by_row=True)
+
+
+def _quantile_residuals(fitted: Fitted, key: Array) -> Array:
+    def draw(row: Array) -> Array:
+        one = jax.random.fold_in(jax.random.wrap_key_data(key), row)
+        return jax.random.uniform(one, (), jnp.float32, 2.0**-24)
+
+    uniform = jax.vmap(draw)(jnp.arange(len(fitted.eta)))
+    return rows.residuals(fitted, "quantile", uniform.astype(fitted.eta.dtype))
+
+
+def influence(
+    fit: Fit,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+) -> Influence:
+    """Each row's `leverage`, `cooks_distance` and `standardized_residuals`."""
+    _one_statistic(fit, "influence")
+    return revisit(rows.influence, fit, locals(), by_row=True)
+
+
+def score_test(
+    fit: Fit,
+    X: ArrayLike,
+    y: ArrayLike,
+    added: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+) -> Test:
+    """Rao's χ² test that the columns `added`, (n,) or (n, q), add nothing to a fit of X alone.
+
+    It needs no second fit, and uses the dispersion of this one.
+    """
+    added = as_numbers("added", added)
+    added = added[:, None] if added.ndim == 1 else added
+    if isinstance(fit, Fit) and (fit.penalty is not None or fit.correlation is not None):
+        raise ValueError("A score test is for a fit without a penalty or a working correlation.")
+    if isinstance(X, tuple) or isinstance(getattr(fit, "family", None), MultivariateNormal):
+        raise ValueError("For a tuple of designs or a MultivariateNormal, use lr_test or wald.")
+    if added.ndim != 2 or added.shape[0] != np.shape(X)[-2]:
+        raise ValueError(f"added must have a row for each of X's; got shape {added.shape}.")
+    return revisit(_score, fit, locals(), added, pad=False)
+
+
+def _score(fitted: Fitted, added: Array) -> Test:
+    statistic, df = score_statistic(fitted, added.astype(fitted.eta.dtype))
+    return test_of(statistic / fitted.estimates.dispersion, df, None)
+
+
+def profile_interval(
+    fit: Fit,
+    X: ArrayLike,
+    y: ArrayLike,
+    level: float = 0.95,
+    *,
+    columns: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+) -> Float[Array, "*models columns 2"]:
+    """Profile-likelihood intervals, for all the coefficients or for the `columns` listed.
+
+    They follow a skewed likelihood, and give a diverging coefficient its one finite bound. The
+    cut-off is from the distribution of `pvalues`. Each end takes a few refits.
+    """
+    _one_statistic(fit, "profile_interval")
+    if isinstance(fit, Fit) and (fit.penalty is not None or fit.correlation is not None):
+        raise ValueError("A profile is of a fit without a penalty or a working correlation.")
+    every = np.arange(np.shape(X)[-1])
+    chosen = every if columns is None else np.atleast_1d(every[np.asarray(columns)])
+    traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((fit, X, y, level)))
+    return revisit(_profile, fit, locals(), tail_of(level), chosen, fit._uses_t, traced)
+
+
+def _profile(fitted: Fitted, tail: Array, columns: Array, uses_t: bool, traced: bool) -> Array:
+    held = fitted.estimates
+    critical = critical_value(tail.astype(held.coef.dtype), held.df_dispersion if uses_t else None)
+    sides = jnp.tile(jnp.array([-1, 1], held.coef.dtype), len(columns))
+    ends = jax.lax.map(
+        lambda pair: profile_end(fitted, critical, *pair, traced), (jnp.repeat(columns, 2), sides)
+    )
+    return ends.reshape(-1, 2)

@@ -71,6 +71,7 @@ def fit_batch(
     in_axes: Mapping[str, Any] | None = None,
     chunk_size: int | None = None,
     progress: bool | None = None,
+    warn: bool = True,
 ) -> Fit:
     """`fit_many`, of whatever `resolve` takes."""
     if chunk_size is not None and not (isinstance(chunk_size, int | np.integer) and chunk_size > 0):
@@ -106,7 +107,7 @@ def fit_batch(
         failed, message = np.sum(~result.converged), result.message
         if placement.origin == Origin.DEVICE:
             result = jax.device_put(result, devices[0])
-    if failed:
+    if failed and warn:
         warnings.warn(
             f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{message}",
             FitWarning,

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin, concrete
+from jaxglm.api.padding import padded
 from jaxglm.api.result import Fit
 from jaxglm.batch.axes import find_axes
 from jaxglm.batch.engine import default_chunk_size, scan_chunks
@@ -27,11 +28,14 @@ def revisit(
     arguments: Mapping[str, Any],
     *shared: Any,
     each: PyTree = None,
+    by_row: bool = False,
+    pad: bool = True,
 ) -> PyTree:
     """`kernel(fitted, *shared)` for each model, where `arguments` holds the rows of its fit.
 
-    `each` has a value for every model, and is then the kernel's last argument. On concrete data it
-    raises unless the rows give the statistics that the fit holds.
+    `each` has a value for every model, and is then the kernel's last argument. With `by_row` the
+    results have a value for each row. `pad` lets rows be added. On concrete data it raises unless
+    the rows give the statistics that the fit holds.
     """
     if not isinstance(fit, Fit):
         raise TypeError(
@@ -47,8 +51,12 @@ def revisit(
     placement = place(problem, problem if batch is None else batch.one(), fit.deviance.dtype)
     tail = Packed.of((kernel, shared)), Packed.of((fit._estimates(), each))
 
+    if any(isinstance(a, jax.core.Tracer) for part in tail for a in part.leaves):
+        placement = placement._replace(origin=Origin.TRACED)
+    rows, small = problem.X.shape[-2], pad and not many and placement.origin == Origin.HOST
+
     def run() -> PyTree:
-        packed = Packed.of((cast(problem, placement), *tail))
+        packed = Packed.of((cast(padded(problem, True) if small else problem, placement), *tail))
         if batch is None:
             return _one(packed)
         varies = (*batch.varies, *[False] * len(tail[0].leaves), *[True] * len(tail[1].leaves))
@@ -63,11 +71,9 @@ def revisit(
             "These rows are not those of the fit: give the X, y, offset, weights and frequency "
             "that it was given."
         )
-    if placement.origin == Origin.HOST and not any(
-        isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(found)
-    ):
-        return jax.tree.map(lambda a: np.asarray(a)[()], found)
-    return found
+    if placement.origin != Origin.HOST:
+        return found
+    return jax.tree.map(lambda a: np.array(a)[slice(rows) if small and by_row else ()], found)
 
 
 def _apply(packed: Packed[Any]) -> PyTree:

@@ -17,6 +17,7 @@ from jaxglm.models.model import Model
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import root
 from jaxglm.solvers.objective import Coefficients, Objective, RowTerms, Solution
 
 
@@ -45,7 +46,7 @@ def equations(model: Model, objective: Objective) -> Equations:
 
     def rows(linear: Rows, _: Bool[Array, ""] | bool) -> RowTerms:
         loss, score, w = model.terms_at(model.predictors(linear), True)
-        roots = jnp.where(w > 0, jnp.sqrt(jnp.where(w > 0, w, 1)), 0)
+        roots = root(w)
         residuals = score / jnp.where(w > 0, roots, 1)
         square = jnp.sum(residuals**2) / jnp.maximum(jnp.sum(model.used), 1)
         parameters = correlation.estimate(residuals / jnp.sqrt(jnp.where(square > 0, square, 1)))

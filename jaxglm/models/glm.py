@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
@@ -27,7 +28,8 @@ from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import apply, dot
 from jaxglm.solvers.implicit import Solved, implicit
-from jaxglm.solvers.objective import Coefficients, Crowd, Objective
+from jaxglm.solvers.newton import Newton
+from jaxglm.solvers.objective import Coefficients, Crowd, Objective, Solution
 
 
 class _Steps(NamedTuple):
@@ -83,6 +85,23 @@ def _report(
     return estimates(model, objective, apply(basis.T, x), found, outcome)
 
 
+def _stride(problem: Problem, coefficients: int) -> int:
+    """One row in how many makes a sample whose fit saves passes over a tall design; 1 if none."""
+    # A prime, so as not to fall in step with a design that repeats itself.
+    most = len(problem.X) // max(100 * coefficients, 8192)
+    return max(stride for stride in (1, 11, 17, 31, 61, 127) if stride <= max(most, 1))
+
+
+def _fit_of_a_sample(model: Any, basis: Basis, stride: int) -> Solution:
+    """A rough optimum, in the same coordinates."""
+    names = ("X", "y", "offset", "weights", "frequency")
+    rows = {name: a[::stride] for name in names if (a := getattr(model.problem, name)) is not None}
+    problem = model.problem._replace(**rows, cluster=None, time=None, working=None)
+    sample = model_of(problem, getattr(model, "landmarks", None))
+    objective = sample.objective(basis._replace(Qt=basis.Qt[:, ::stride]), True)
+    return Newton(12, 1e-4).minimise(objective, _steps(problem).start(sample, objective, True))
+
+
 def attempt(
     problem: Problem,
     basis: Basis | None = None,
@@ -101,7 +120,15 @@ def attempt(
     coarse = hasty and problem.y.dtype == jnp.float64 and problem.solver.takes_coarse_steps
     coarse = coarse and model.may_be_coarse
     objective = model.objective(basis, coarse)
-    first = jnp.where(model.valid, how.start(model, objective, hasty), jnp.nan)
+    stride = _stride(problem, len(objective.basis.T))
+    if coarse and stride > 1 and problem.start is None:
+        rough = _fit_of_a_sample(model, basis, stride)
+        first = jax.lax.cond(
+            rough.converged, lambda: rough.x, lambda: how.start(model, objective, hasty)
+        )
+    else:
+        first = how.start(model, objective, hasty)
+    first = jnp.where(model.valid, first, jnp.nan)
     solution = problem.solver.minimise(objective, first, crowd)
     found = how.measure(model, objective, solution.x, refine=not hasty)
     promising = solution.interrupted & found.interior
@@ -110,7 +137,7 @@ def attempt(
     iterations = solution.iterations
     if problem.working is not None:
         x, iterations, ok, _ = gee.solve(model, objective, solution._replace(x=x, converged=ok))
-    landmarks = model.landmarks if isinstance(model, VectorModel) else None
+    landmarks = getattr(model, "landmarks", None)
     frame = Frame(basis._replace(Qt=None, null=None), landmarks, ok & model.valid)
     return Attempt(_report(model, objective, x, found, ok, iterations), promising, x, frame)
 

@@ -18,7 +18,7 @@ from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, root
 from jaxglm.solvers.objective import Coefficients, Objective
 
 
@@ -89,7 +89,7 @@ def estimates(
         cov = where(
             known & known[:, None], (scaled + scaled.T) / 2 * factor / scale / scale[:, None]
         )
-        stderr = where(known, _root(diagonal(scaled)) * _root(factor) / scale)
+        stderr = where(known, root(diagonal(scaled)) * root(factor) / scale)
     return Estimates(
         coef=where(True, coef),
         cov=cov,
@@ -126,11 +126,6 @@ def _dispersion(model: Model | VectorModel, found: Measures, df: Scalar) -> tupl
         return total / jnp.where(estimable, jnp.sum(model.frequency), 1), estimable
     likeliest = most_likely(model.forms, model.response, model.prior, model.frequency, total)
     return jnp.where(jnp.isnan(likeliest), 1, likeliest), estimable & ~jnp.isnan(likeliest)
-
-
-def _root(x: Array) -> Array:
-    """√x, with a slope of 0 at 0."""
-    return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
 
 
 def _has_full_rank(objective: Objective, used: Bool[Array, " n"]) -> Bool[Array, ""]:

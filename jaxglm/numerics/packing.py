@@ -43,6 +43,10 @@ class Packed(Generic[Tree]):
         """The same structure around other leaves."""
         return Packed(leaves, self.static)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As the tree itself: a pickled structure would depend on the version of JAX.
+        return Packed.of, (self.unpack(),)
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
         return self.leaves, self.static
 

@@ -3,6 +3,8 @@
 A design is held transposed, as Qt with shape (p, n), so that its long axis is the contiguous one.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,8 @@ from jaxtyping import Array, Float
 
 # The most elements that the table of a shared design's column products may have.
 _PACKED_LIMIT = 2**25
+# On a CPU a temporary beyond this many elements is slower than a loop over blocks of rows.
+_CACHED, _BLOCK_ROWS = 2**21, 1024
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -56,6 +60,23 @@ def project(Qt: Float[Array, "p n"], s: Float[Array, " n"]) -> Float[Array, " p"
 project.defjvps(lambda dQt, _, Qt, s: _over_rows(s, dQt), lambda ds, _, Qt, s: _over_rows(ds, Qt))
 
 
+def _in_row_blocks(fn: Callable[[Array, Array], Array], Qt: Array, w: Array, cells: int) -> Array:
+    """`fn`, a sum over rows whose temporary has `cells` elements for each row."""
+    n, size = Qt.shape[-1], max(_BLOCK_ROWS, 2**17 // cells)
+    if cells * n <= _CACHED or n < 4 * size:
+        return fn(Qt, w)
+
+    def blocked(Qt: Array, w: Array) -> Array:
+        def add(k: Array, total: Array) -> Array:
+            parts = (jax.lax.dynamic_slice_in_dim(a, k * size, size, -1) for a in (Qt, w))
+            return total + fn(*parts)
+
+        rest = n - n % size
+        return jax.lax.fori_loop(0, n // size, add, fn(Qt[..., rest:], w[..., rest:]))
+
+    return jax.lax.platform_dependent(Qt, w, cpu=blocked, default=fn)
+
+
 def _plain_gram(
     Qt: Float[Array, "p n"], w: Float[Array, "*models n"]
 ) -> Float[Array, "*models p p"]:
@@ -67,13 +88,20 @@ def _gram(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array,
     p, n = Qt.shape
     models = w.size // n
     if 2 * models < p or n * p * p // 2 > max(_PACKED_LIMIT, models * n * p):
-        return _plain_gram(Qt, w)
+        return _in_row_blocks(_plain_gram, Qt, w, models * p)
     rows, columns = np.triu_indices(p)
     position = np.zeros((p, p), np.int32)
     position[rows, columns] = position[columns, rows] = np.arange(rows.size)
     # A width that fills whole SIMD registers is faster than a smaller one that does not.
     rows, columns = (np.pad(index, (0, -index.size % 8)) for index in (rows, columns))
-    return _over_rows(w, Qt[rows] * Qt[columns])[..., position]
+
+    def packed(Qt: Array, w: Array) -> Array:
+        table = Qt[rows] * Qt[columns]
+        if w.ndim == 2 and models < 32:
+            return _over_rows(table, w).T
+        return _over_rows(w, table)
+
+    return _in_row_blocks(packed, Qt, w, rows.size)[..., position]
 
 
 @_gram.def_vmap

@@ -40,6 +40,11 @@ def xlogx(x: Values) -> Values:
     return x * jnp.log(jnp.where(x == 0, 1, x))
 
 
+def root(x: Values) -> Values:
+    """√x, and 0 with a slope of 0 wherever x is not above 0."""
+    return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
+
+
 def capped_exp(x: Values) -> Values:
     """exp(x), held just short of overflow so that 0 times it is 0."""
     cap = math.log(largest(x)) - 4

@@ -17,6 +17,7 @@ from jaxglm.models.measures import Measures
 from jaxglm.models.problem import Problem
 from jaxglm.models.vector.landmarks import Landmarks, expected_statistic
 from jaxglm.models.vector.objective import Scores, VectorObjective, lifted
+from jaxglm.models.vector.softmax import MOST_CLASSES, softmax_terms
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.convex import derivatives
 from jaxglm.numerics.inverse import symmetric_inverse
@@ -102,6 +103,13 @@ class VectorModel:
     def terms_at(self, eta: Scores, expected: Bool[Array, ""] | bool) -> RowTerms:
         """The rows' weighted losses and derivatives. A traced `expected` picks one or the other."""
         link, unit = self.problem.link, self.landmarks.unit.astype(eta.dtype)
+        if self.is_softmax and len(eta) < MOST_CLASSES:
+            y = self.y.astype(eta.dtype)
+            if y.ndim == 1:
+                shares = (y == jnp.arange(len(eta) + 1)[:, None]).astype(y.dtype)
+            else:
+                shares = y / jnp.where(self.used, jnp.sum(y, axis=0), 1)
+            return RowTerms(*map(self.weigh, softmax_terms(shares, eta)))
 
         def row(y: Array, eta: Vector) -> RowTerms:
             shape = self.layout.predictor

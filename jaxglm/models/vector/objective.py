@@ -71,7 +71,8 @@ class VectorObjective(Objective):
         first, second = np.triu_indices(m)
         position = np.zeros((m, m), np.int32)
         position[first, second] = position[second, first] = np.arange(first.size)
-        pairs = jax.vmap(gram, (None, 0))(Qt, w[first, second])
+        upper = jnp.concatenate([w[a, a:] for a in range(m)])
+        pairs = jax.vmap(gram, (None, 0))(Qt, upper)
         return pairs[position].transpose(2, 0, 3, 1).reshape(size, size)
 
     def mass(self, w: Curvatures) -> Scalar:

@@ -1,0 +1,1 @@
+"""Formulas, names, summaries, plots and estimators. These import pandas, so they load on use."""

@@ -1,0 +1,75 @@
+"""The analysis of deviance, term by term."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxglm.api.comparisons import compare
+from jaxglm.api.hypotheses import Test
+from jaxglm.api.result import Fit
+from jaxglm.frames.encoding import Term
+from jaxglm.frames.study import Study
+
+
+def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any]) -> pd.DataFrame:
+    """A row for each term, or for each response and term."""
+    if kind not in ("sequential", "drop"):
+        raise ValueError(f"kind must be 'sequential' or 'drop'; got {kind!r}.")
+    if fit.penalty is not None:
+        raise ValueError("The deviances of penalised fits do not give a test. Fit it without.")
+    encoding = study.encoding
+    terms = [term for term in encoding.terms if term.factors]
+    robust = study.options["cov"] not in ("expected", "observed")
+    robust |= "cluster" in study.by_row or "groups" in study.by_row
+
+    def without(gone: list[Term]) -> Fit:
+        columns = np.ones(len(encoding.names), bool)
+        for term in gone:
+            columns[term.columns] = False
+        return study.fit(columns) if gone else fit
+
+    if kind == "sequential":
+        fits = [without(terms[k:]) for k in range(len(terms) + 1)]
+        pairs = list(zip(terms, fits[1:], fits, strict=False))
+    else:
+        # A term within an interaction cannot be left out on its own.
+        free = [
+            a for a in terms if not any(a.part == b.part and a.factors < b.factors for b in terms)
+        ]
+        pairs = [(term, fit, without([term])) for term in free]
+
+    tables = []
+    for term, larger, smaller in pairs:
+        test = (
+            _wald(larger, term, len(encoding.names)) if robust else compare(larger, smaller, fit)[0]
+        )
+        left = larger if kind == "sequential" else smaller
+        columns = {
+            "term": f"{predictors[term.part]}: {term.name}"
+            if len(encoding.widths) > 1
+            else term.name,
+            "df": np.round(larger.df_model - smaller.df_model),
+            "deviance": smaller.deviance - larger.deviance,
+            "df_resid": left.df_resid,
+            "residual_deviance": left.deviance,
+            "chi_square" if test.df_denominator is None else "F": test.statistic,
+            "pvalue": test.pvalues,
+        }
+        index = pd.Index(study.left.columns if study.many else [0], name="response")
+        tables.append(
+            pd.DataFrame(
+                {k: v if np.ndim(v) else [v] * len(index) for k, v in columns.items()}, index
+            )
+        )
+    if not tables:
+        return pd.DataFrame(index=pd.Index([], name="term"))
+    table = pd.concat(tables)
+    return table.reset_index() if study.many else table.set_index("term")
+
+
+def _wald(fit: Fit, term: Term, p: int) -> Test:
+    columns = fit._layout.columns(p) if fit._layout else np.arange(p)
+    aliased = np.atleast_2d(fit._flat(fit.aliased)).all(axis=0)
+    tested = np.isin(columns, np.arange(p)[term.columns]) & ~aliased
+    return fit.wald(np.diag(tested.astype(float)))

@@ -1,0 +1,142 @@
+"""scikit-learn estimators, as `jaxglm.GLMRegressor` and `jaxglm.GLMClassifier`."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from jaxglm.api.single import fit
+from jaxglm.families.base import Family
+from jaxglm.families.categorical import Multinomial
+from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.continuous import Normal
+from jaxglm.families.discrete import Bernoulli
+from jaxglm.links import LINKS, AbstractLink
+from jaxglm.models.penalties import Ridge
+from jaxglm.numerics.precision import over_arrays
+
+
+class _GLM(BaseEstimator):
+    link: str | AbstractLink | None
+    strength: float
+    fit_intercept: bool
+
+    def _design(self, X: Any) -> np.ndarray:
+        return np.column_stack([np.ones(len(X)), X]) if self.fit_intercept else X
+
+    def _new_design(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self._design(validate_data(self, X, reset=False, dtype=np.float64))
+
+    def _fit(self, X: Any, y: Any, family: Family, weights: np.ndarray) -> None:
+        factors = np.r_[np.zeros(int(self.fit_intercept)), np.ones(X.shape[1])]
+        penalty = None if self.strength == 0 else Ridge(self.strength, factors)
+        self.fit_ = fit(
+            self._design(X), y, family, link=self.link, weights=weights, penalty=penalty
+        )
+        coef = np.asarray(self.fit_.coef)
+        self.intercept_ = coef[0] if self.fit_intercept else 0 * coef[0]
+        self.coef_ = coef[int(self.fit_intercept) :].T
+        self.n_iter_ = int(self.fit_.iterations)
+
+
+def _deviance(family: Family, y: Any, mean: Any) -> Any:
+    return family.forms(y.dtype).row_deviance(y, mean, LINKS["identity"])
+
+
+class GLMRegressor(RegressorMixin, _GLM):
+    """A GLM of one response, by default a Normal one. `fit_` is the `Fit`, intercept first.
+
+    `strength` is a `Ridge`'s.
+    """
+
+    def __init__(
+        self,
+        family: Family | None = None,
+        *,
+        link: str | AbstractLink | None = None,
+        strength: float = 0.0,
+        fit_intercept: bool = True,
+    ):
+        self.family, self.link = family, link
+        self.strength, self.fit_intercept = strength, fit_intercept
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        family = Normal() if self.family is None else self.family
+        self._fit(X, y, family, _check_sample_weight(sample_weight, X, ensure_non_negative=True))
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        design = self._new_design(X)
+        return np.asarray(self.fit_.predict(design))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """D², the share of the deviance that is explained. For a Normal it is R²."""
+        mean, y = self.predict(X), np.ravel(y).astype(float)
+        deviances = (
+            np.average(
+                over_arrays(_deviance, self.fit_.family, (y, m), (0, 0)), weights=sample_weight
+            )
+            for m in (mean, np.average(y, weights=sample_weight))
+        )
+        left, whole = deviances
+        return float(1 - left / whole) if whole > 0 else float(left == 0)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = (
+            isinstance(self.family, ClosedFormFamily) and self.family.means[0] == 0
+        )
+        return tags
+
+
+class GLMClassifier(ClassifierMixin, _GLM):
+    """Logistic regression, or multinomial for more than two classes. `fit_` is the `Fit`.
+
+    The default `strength` is a slight ridge, so that classes that can be told apart exactly still
+    have finite coefficients. With more than two classes `coef_` has a row for each, and those rows
+    sum to 0. A `link` such as "probit" is for two classes.
+    """
+
+    def __init__(
+        self,
+        *,
+        link: str | AbstractLink | None = None,
+        strength: float = 1e-4,
+        fit_intercept: bool = True,
+    ):
+        self.link, self.strength, self.fit_intercept = link, strength, fit_intercept
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(y)
+        weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if (count := len(self.classes_)) < 2:
+            raise ValueError("A classifier needs at least two classes, but y has only one class.")
+        if count > 2 and self.link is not None:
+            raise ValueError(f"link is for two classes, and y has {count}.")
+        self._fit(X, labels, Bernoulli() if count == 2 else Multinomial(count), weights)
+        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        if count > 2:
+            whole = [np.insert(a, 0, 0, axis=0) for a in (self.coef_, self.intercept_)]
+            self.coef_, self.intercept_ = (a - a.mean(axis=0) for a in whole)
+        return self
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """η for two classes; for more, each class's logit."""
+        X = self._new_design(X)[:, int(self.fit_intercept) :]
+        scores = X @ self.coef_.T + self.intercept_
+        return scores if len(self.classes_) > 2 else scores[:, 0]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        design = self._new_design(X)
+        p = np.asarray(self.fit_.predict(design))
+        return p if p.ndim == 2 else np.column_stack([1 - p, p])
+
+    def predict(self, X: Any) -> np.ndarray:
+        likeliest = np.argmax(self.predict_proba(X), axis=1)
+        return self.classes_[likeliest]

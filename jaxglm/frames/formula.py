@@ -1,0 +1,87 @@
+"""`glm`: a model from a formula and a data frame."""
+
+import inspect
+import warnings
+from collections import ChainMap
+from typing import TYPE_CHECKING, Any, Literal
+
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxglm.api.arguments import resolve_link
+from jaxglm.api.failures import FitWarning
+from jaxglm.families.base import Family
+from jaxglm.links import AbstractLink
+from jaxglm.models.covariance import Covariance
+from jaxglm.models.penalties import Ridge
+from jaxglm.solvers.objective import AbstractSolver
+
+if TYPE_CHECKING:
+    from jaxglm.frames.model import Model, Models
+
+Column = str | ArrayLike | None
+
+
+def glm(
+    formula: str,
+    data: Any,
+    family: Family,
+    *,
+    link: str | AbstractLink | None = None,
+    offset: Column = None,
+    exposure: Column = None,
+    weights: Column = None,
+    frequency: Column = None,
+    trials: Column = None,
+    cluster: Column = None,
+    groups: Column = None,
+    time: Column = None,
+    correlation: Literal["independence", "exchangeable", "ar1", "unstructured"] | None = None,
+    responses: Any = None,
+    dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
+    cov: Covariance = "expected",
+    penalty: Ridge | None = None,
+    solver: AbstractSolver | None = None,
+    start: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    max_columns: int = 1000,
+) -> "Model | Models":
+    """Fit a formula to a pandas or polars frame. A row with a gap in any column used is dropped.
+
+        model = jg.glm("claims ~ age + C(region)", df, jg.Poisson(), exposure="years")
+        print(model.summary())
+
+    Args:
+        formula: in formulaic's syntax. For a vector family, `y ~ x | z` gives each predictor its
+            own terms. `successes + failures ~ x` is one Binomial response.
+        exposure: its logarithm is added to the offset.
+        trials: a Binomial's. The response is then a count of successes, or a proportion.
+        groups: makes the model a GEE, with `correlation` and `time` as in `gee`.
+        responses: for many responses against one right side: a list of columns, or a frame with
+            the same rows as `data`. Several terms left of the ~ do the same.
+        max_columns: the most that one term may expand to.
+
+    The other arguments are those of `fit`. One with a value for each row may name a column.
+    """
+    options = {k: v for k, v in locals().items() if k not in _STRUCTURE}
+    # These import pandas, which `import jaxglm` does not.
+    from jaxglm.frames.model import Model, Models
+    from jaxglm.frames.study import Study
+
+    resolve_link(family, link)
+    if cov is None:
+        raise ValueError("A model from a formula reports its errors, so cov cannot be None.")
+    if groups is None and (correlation is not None or time is not None):
+        raise ValueError("correlation and time are for a GEE: give groups too.")
+    unsuited = ("frequency", "cluster", "dispersion", "penalty")
+    if groups is not None and (cov != "expected" or any(options[k] is not None for k in unsuited)):
+        raise ValueError(f"A GEE takes no cov, {', '.join(unsuited)}.")
+    caller: Any = inspect.currentframe()
+    scope = ChainMap(caller.f_back.f_locals, caller.f_back.f_globals)
+    study = Study.of(formula, data, family, responses, scope, max_columns, options)
+    model = (Models if study.many else Model)(study, study.fit())
+    if not model.fit.converged.all():
+        warnings.warn(f"The fit ended {model.message}", FitWarning, stacklevel=2)
+    return model
+
+
+_STRUCTURE = ("formula", "data", "family", "responses", "max_columns")

@@ -1,0 +1,99 @@
+"""From the left side of a formula to a family's y."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import formulaic
+import numpy as np
+import pandas as pd
+
+from jaxglm.families.base import Family
+from jaxglm.families.categorical import Multinomial
+from jaxglm.families.discrete import Bernoulli, Binomial
+from jaxglm.families.ranks import has_scalar_response, takes_vectors
+from jaxglm.frames.encoding import evaluate, variables
+from jaxglm.frames.tables import complete, is_text, numbers, plain
+
+
+class Response(NamedTuple):
+    """What a model predicts."""
+
+    y: np.ndarray
+    trials: np.ndarray | None
+    label: str
+    """What is modelled, for the summary."""
+    levels: list[Any] | None = None
+    """The classes, or the columns of a vector."""
+
+
+def left_columns(left: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> pd.DataFrame:
+    """Each term of the left side, with a gap wherever one of its own variables has one."""
+    found = {}
+    for term in left:
+        if str(term.factors[0].expr) in frame and len(term.factors) == 1:
+            found[term.factors[0].expr] = frame[term.factors[0].expr]
+            continue
+        own = frame[variables([[term]], frame.columns)]
+        kept = own.notna().all(axis=1).to_numpy()
+        matrix = evaluate(formulaic.Formula([term]), complete(own, kept), context)
+        if matrix.shape[1] != 1:
+            raise ValueError(f"The response {term} must be one column: name it without C(...).")
+        values = np.full(len(frame), np.nan)
+        # Only a gap in the data drops a row. A value that cannot be computed is an error.
+        values[kept] = np.nan_to_num(
+            np.asarray(matrix, float)[:, 0], nan=np.inf, posinf=np.inf, neginf=-np.inf
+        )
+        found[str(term)] = values
+    return pd.DataFrame(found)
+
+
+def is_one_response(family: Family, columns: int) -> bool:
+    """Whether this many columns on the left are one response, and not one each."""
+    if isinstance(family, Multinomial) or columns == 1:
+        return True
+    if takes_vectors(family, columns) is True:
+        return not has_scalar_response(family)
+    return isinstance(family, Binomial) and columns == 2
+
+
+def read_response(family: Family, left: pd.DataFrame, trials: np.ndarray | None) -> Response:
+    """One response, from columns without gaps."""
+    names = [str(name) for name in left]
+    if len(names) > 1:
+        y = np.column_stack([numbers(f"The response {name!r}", left[name]) for name in left])
+        if not isinstance(family, Binomial):
+            return Response(y, trials, ", ".join(names), names)
+        if trials is not None:
+            raise ValueError("Give successes and failures, or successes and trials=, not both.")
+        total = y.sum(axis=1)
+        return Response(_share(y[:, 0], total), total, f"{names[0]} against {names[1]}")
+
+    name, series = names[0], plain(left.iloc[:, 0])
+    binary = isinstance(family, Bernoulli | Binomial)
+    if isinstance(family, Multinomial) or (binary and is_text(series)):
+        classes = pd.Categorical(series).remove_unused_categories()
+        levels = classes.categories.tolist()
+        if len(levels) < 2 or (binary and len(levels) > 2):
+            advice = " For more classes use Multinomial()." if len(levels) > 2 else ""
+            raise ValueError(
+                f"The response {name!r} needs {'' if binary else 'at least '}two levels, but has "
+                f"{len(levels)}: {', '.join(map(repr, levels[:10]))}.{advice}"
+            )
+        if len(levels) > max(len(series) // 2, 20):
+            raise ValueError(
+                f"The response {name!r} has {len(levels):,} classes in {len(series):,} rows."
+            )
+        label = f"{name} = {levels[1]}" if binary else f"{name}, against {levels[0]}"
+        return Response(np.asarray(classes.codes, float), trials, label, None if binary else levels)
+    y = numbers(f"The response {name!r}", series)
+    # With trials, whole numbers are counts of successes and fractions are their shares.
+    shares = trials is None or (np.all(y <= 1) and np.any(y % 1 != 0))
+    label = f"{name} = True" if series.dtype.kind == "b" else name
+    return Response(y if shares or trials is None else _share(y, trials), trials, label)
+
+
+def _share(successes: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    if np.any(wrong := (successes > trials) | (successes < 0)):
+        row = np.argmax(wrong)
+        raise ValueError(f"A row has {successes[row]:g} successes in {trials[row]:g} trials.")
+    return successes / np.where(trials == 0, 1, trials)

@@ -1,0 +1,233 @@
+"""A formula, its data and its options, turned into the arrays of a fit."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxglm.api.arguments import resolve
+from jaxglm.api.correlated import gee_arguments
+from jaxglm.api.failures import RowError
+from jaxglm.api.result import Fit
+from jaxglm.api.single import fit_problem
+from jaxglm.batch.many import fit_batch
+from jaxglm.families.base import Family
+from jaxglm.families.categorical import Multinomial
+from jaxglm.families.discrete import Binomial
+from jaxglm.frames.encoding import Encoding, Parsed, variables
+from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
+from jaxglm.frames.tables import Table, complete, numbers
+
+BY_ROW = ("offset", "exposure", "weights", "frequency", "trials", "cluster", "groups", "time")
+
+
+@dataclass(frozen=True)
+class Study:
+    """All that a model is made from. The rest follows from these fields, and is not stored."""
+
+    formula: str
+    available: list[str]
+    """What a `.` in the formula stands for."""
+    context: dict[str, Any]
+    index: pd.Index
+    frame: pd.DataFrame
+    """The columns that the right side reads, in every row."""
+    left: pd.DataFrame
+    many: bool
+    by_row: pd.DataFrame
+    """A column for each option that has a value in every row."""
+    sources: dict[str, str]
+    """The columns that such options named."""
+    family: Family
+    options: dict[str, Any]
+    max_columns: int
+
+    @staticmethod
+    def of(
+        formula: str,
+        data: Any,
+        family: Family,
+        responses: Any,
+        scope: Mapping[str, Any],
+        max_columns: int,
+        options: dict[str, Any],
+    ) -> "Study":
+        table, given = Table(data), {name: options.pop(name) for name in BY_ROW}
+        given = {name: value for name, value in given.items() if value is not None}
+        sources = {name: value for name, value in given.items() if isinstance(value, str)}
+        listed = isinstance(responses, list | tuple | pd.Index)
+        taken = {*sources.values(), *(responses if listed else ())}
+        available = [name for name in table.names if name not in taken]
+        parsed = Parsed.of(formula, available)
+        if (parsed.left is None) == (responses is None):
+            raise ValueError("Name the response once: left of the ~, or as responses=.")
+        context = parsed.outside(table, scope)
+        if listed:
+            table.require(responses, "responses has")
+            left = table.columns(responses)
+        elif responses is not None:
+            others = Table(responses)
+            if not others.index.equals(table.index):
+                raise ValueError("responses must have the rows of data, in the same order.")
+            left = others.columns(others.names)
+        else:
+            left = left_columns(
+                parsed.left, table.columns(variables([parsed.left], table.names)), context
+            )
+        if "trials" in given and not isinstance(family, Binomial | Multinomial):
+            raise ValueError(f"trials is for a Binomial, not a {type(family).__name__}.")
+        by_row = pd.DataFrame({k: table.values(k, v) for k, v in given.items()}, range(len(left)))
+        many = responses is not None or not is_one_response(family, left.shape[1])
+        frame = table.columns(variables(parsed.right, table.names))
+        return Study(
+            formula, available, context, table.index, frame, left, many, by_row, sources, family,
+            options, max_columns,
+        )  # fmt: skip
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        # As NumPy and lists, which open under any version of pandas.
+        for name in ("frame", "left", "by_row"):
+            state[name] = {key: _stored(column) for key, column in state[name].items()}
+        return state | {"index": (self.index.tolist(), list(self.index.names)), "format": 1}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        labels, names = state["index"]
+        state = {key: value for key, value in state.items() if key != "format"}
+        state["index"] = pd.Index(labels).set_names(names)
+        for name in ("frame", "left", "by_row"):
+            columns = {key: _restored(*column) for key, column in state[name].items()}
+            state[name] = pd.DataFrame(columns, range(len(labels)))
+        self.__dict__.update(state)
+
+    def alone(self, response: Any) -> "Study":
+        """The study of one of many responses, on the rows that they all share."""
+        return dataclasses.replace(self, left=self.left[[response]], many=False)
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """The rows without a gap. Among many responses, a gap in one concerns that one alone."""
+        parts = [self.frame, self.by_row, *([] if self.many else [self.left])]
+        kept = np.all([part.notna().all(axis=1) for part in parts], axis=0)
+        if not kept.any():
+            empty = [str(name) for part in parts for name in part if part[name].isna().all()]
+            named = (
+                f" {self.sources.get(empty[0], empty[0])!r} has no value at all." if empty else ""
+            )
+            raise ValueError(f"No row is complete in the columns used.{named}")
+        return kept
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        return complete(self.frame, self.kept)
+
+    @cached_property
+    def encoding(self) -> Encoding:
+        right = Parsed.of(self.formula, self.available).right
+        return Encoding(right, self.rows, self.context, self.max_columns)
+
+    def _numbers(self, name: str) -> np.ndarray | None:
+        return numbers(name, self.by_row[name][self.kept]) if name in self.by_row else None
+
+    @cached_property
+    def response(self) -> Response:
+        trials = self._numbers("trials")
+        if not self.many:
+            return read_response(self.family, complete(self.left, self.kept), trials)
+        left = self.left[self.kept]
+        if trials is None and all(dtype.kind in "bif" for dtype in left.dtypes):
+            return Response(left.to_numpy(float).T, None, f"{left.shape[1]:,} responses")
+        Y = np.full(left.shape[::-1], np.nan)
+        for y, name in zip(Y, left, strict=True):
+            there = left[name].notna().to_numpy()
+            own = None if trials is None else trials[there]
+            y[there] = read_response(self.family, complete(left[[name]], there), own).y
+        return Response(Y, trials, f"{left.shape[1]:,} responses")
+
+    def offset_of(self, offset: np.ndarray | None, exposure: np.ndarray | None) -> Any:
+        """The two together."""
+        if exposure is not None:
+            with np.errstate(all="ignore"):
+                offset = np.log(exposure) + (0 if offset is None else offset)
+        return offset
+
+    @cached_property
+    def arrays(self) -> dict[str, Any]:
+        """X, y, offset, weights and frequency, as `fit` takes them."""
+        X, (y, trials, *_) = self.encoding.X, self.response
+        weights, frequency, exposure = map(self._numbers, ("weights", "frequency", "exposure"))
+        if trials is not None:
+            weights = trials * (1 if weights is None else weights)
+        used = np.all(
+            [np.ones(len(X)), *(a for a in (weights, frequency) if a is not None)], axis=0
+        )
+        if exposure is not None and np.any(wrong := used & ~(exposure > 0)):
+            raise ValueError(
+                f"exposure must be above 0, but {self._row(wrong)} has {exposure[wrong][0]:g}."
+            )
+        if np.any(wrong := used[:, None] & ~np.isfinite(X)):
+            name = self.encoding.names[np.argwhere(wrong)[0, 1]]
+            raise ValueError(f"The term {name} is {X[wrong][0]} in {self._row(wrong.any(axis=1))}.")
+        if self.many and np.isnan(y).any():
+            weights = np.where(np.isnan(y), 0, 1 if weights is None else weights)
+        arrays = {"X": self.encoding.designs(X), "y": y, "weights": weights, "frequency": frequency}
+        offset = self.offset_of(self._numbers("offset"), exposure)
+        if offset is not None:
+            like = resolve(
+                arrays | {"family": self.family, "link": self.options["link"]},
+                {"y": 0} if self.many else None,
+            )
+            offset = on_first_predictor(offset, like.family, like.layout)
+        return arrays | {"offset": offset}
+
+    def _row(self, where: Any) -> str:
+        position = np.argmax(where) if np.ndim(where) else where
+        return f"row {self.index[self.kept].tolist()[position]!r}"
+
+    def fit(self, columns: np.ndarray | None = None, **changes: Any) -> Fit:
+        """The fit, without a warning; with `columns`, that of those columns alone."""
+        given = self.arrays | {"family": self.family} | self.options | changes
+        if columns is not None:
+            # Zeros in place of the others keep the shape, and so the compiled program.
+            given |= {"X": self.encoding.designs(self.encoding.X * columns), "start": None}
+        ids = complete(
+            self.by_row[[k for k in ("cluster", "groups", "time") if k in self.by_row]], self.kept
+        )
+        for name, series in ids.items():
+            given[str(name)] = (
+                series.cat.codes.to_numpy() if series.dtype == "category" else series.to_numpy()
+            )
+        if "groups" in given:
+            given = gee_arguments(**given | {"correlation": given["correlation"] or "independence"})
+        try:
+            if self.many:
+                return fit_batch(given, given["dtype"], {"y": 0}, warn=False)
+            return fit_problem(resolve(given), given["dtype"], warn=False)
+        except RowError as error:
+            message = str(error).replace(f"row {error.row}", self._row(error.row), 1)
+            raise ValueError(message) from None
+
+
+def on_first_predictor(offset: np.ndarray, family: Family, layout: Any) -> np.ndarray:
+    """One offset for each row, in the shape of η: it belongs to the first predictor."""
+    if layout is None or not layout.predictor:
+        return offset
+    if layout.response or isinstance(family, Multinomial):
+        raise ValueError(f"One offset for each row has no meaning for a {type(family).__name__}.")
+    return np.pad(offset[:, None], ((0, 0), (0, layout.predictors - 1)))
+
+
+def _stored(series: Any) -> tuple[np.ndarray, list[Any] | None]:
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return series.cat.codes.to_numpy(), series.cat.categories.tolist()
+    return series.to_numpy(), None
+
+
+def _restored(values: np.ndarray, categories: list[Any] | None) -> pd.Series:
+    if categories is None:
+        return pd.Series(values, dtype=values.dtype)
+    return pd.Series(pd.Categorical.from_codes(values, pd.Index(categories)))

@@ -1,0 +1,43 @@
+"""The multinomial logit's row terms, unrolled over a few classes.
+
+With a separate array for each class every operation is elementwise over the rows, and XLA fuses
+them. That is ten times faster than the general form, whose short axis it reduces over and over.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.solvers.objective import RowTerms
+
+MOST_CLASSES = 8
+
+
+def softmax_terms(shares: Float[Array, "classes n"], eta: Float[Array, "k n"]) -> RowTerms:
+    """The derivatives of `Multinomial.row_chart`'s loss."""
+    logits = [jnp.zeros_like(eta[0]), *eta]
+    peak, taken, tops = functools.reduce(jnp.maximum, logits), jnp.array(False), []
+    for logit in logits:
+        tops.append((logit == peak) & ~taken)
+        taken |= tops[-1]
+
+    def loss(eta: list[Rows]) -> tuple[Scalar, Rows]:
+        logits = [jnp.zeros_like(eta[0]), *eta]
+        peak = sum(jnp.where(top, logit, 0) for top, logit in zip(tops, logits, strict=True))
+        gaps = [jnp.where(top, 0, logit - peak) for top, logit in zip(tops, logits, strict=True)]
+        others = sum(jnp.where(top, 0, jnp.exp(gap)) for top, gap in zip(tops, gaps, strict=True))
+        rows = jnp.log1p(others) - sum(t * gap for t, gap in zip(shares, gaps, strict=True))
+        return jnp.sum(rows), rows
+
+    score, change, rows = jax.linearize(jax.grad(loss, has_aux=True), list(eta), has_aux=True)
+    k = range(len(eta))
+    columns = [change([jnp.full_like(rows, a == b) for b in k]) for a in k]
+    curvature = jnp.stack([columns[min(a, b)][max(a, b)] for a in k for b in k])
+    # Fused into a `stack`, the scores would be computed one element at a time.
+    stacked = jnp.zeros_like(eta)
+    for a in k:
+        stacked = jax.lax.dynamic_update_index_in_dim(stacked, score[a], a, 0)
+    return RowTerms(rows, stacked, curvature.reshape(len(eta), *eta.shape))
