@@ -4,6 +4,7 @@ A contender takes a workload, its data and a dtype, does what is not to be timed
 call that gives coefficients and standard errors (None if the peer has none) as NumPy arrays.
 """
 
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -77,79 +78,108 @@ _worker = {}
 
 
 def _start_worker(work, ready):
-    import statsmodels.api as sm
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(1)
-    families = {
-        "Poisson": sm.families.Poisson(),
-        "logistic": sm.families.Binomial(),
-        "NB": sm.families.NegativeBinomial(alpha=ALPHA),
-    }
-    _worker.update(GLM=sm.GLM, family=families[work.family], data=work.data())
+    _worker.update(work=work, data=work.data())
     ready.wait()
 
 
-def _fit_some(models):
-    X, Y = _worker["data"]
-    fits = (
-        _worker["GLM"](Y[i], X[i] if X.ndim == 3 else X, _worker["family"]).fit() for i in models
-    )
-    return [(fit.params, fit.bse) for fit in fits]
+def _some(one, models):
+    return [one(_worker["work"], *_worker["data"], i) for i in models]
 
 
-def statsmodels_loop(work, X, Y, dtype, stack):
-    """One process a core, each started and holding the data before the clock starts."""
+def in_a_loop(one, work, count, stack):
+    """A call of `one(work, *data, i)` for each i, which gives a pair of arrays.
+
+    There is one process a core, each started and holding the data before the clock starts.
+    """
     context = multiprocessing.get_context("spawn")
     pool = stack.enter_context(
         ProcessPoolExecutor(CORES, context, _start_worker, (work, context.Barrier(CORES)))
     )
-    list(pool.map(_fit_some, [[0]] * CORES))
+    some = functools.partial(_some, one)
+    list(pool.map(some, [[0]] * CORES))
 
     def call():
-        parts = pool.map(_fit_some, np.array_split(np.arange(work.models), 8 * CORES))
+        parts = pool.map(some, np.array_split(np.arange(count), 8 * CORES))
         return np.moveaxis(np.array([pair for part in parts for pair in part]), 1, 0)
 
     return call
 
 
-_EDGER = """
-suppressMessages(library(edgeR))
-a <- commandArgs(TRUE); size <- as.integer(a[2:5]); path <- function(f) file.path(a[1], f)
-X <- matrix(readBin(path("X"), "double", size[2] * size[3]), size[2], byrow = TRUE)
-Y <- matrix(readBin(path("Y"), "double", size[1] * size[2]), size[1], byrow = TRUE)
-parts <- lapply(parallel::splitIndices(size[1], size[4]), function(i) Y[i, , drop = FALSE])
-one <- function(y) mglmLevenberg(y, X, dispersion = as.numeric(a[6]))$coefficients
-time <- system.time(coef <- do.call(rbind, parallel::mclapply(parts, one, mc.cores = size[4])))
+def _by_statsmodels(work, X, Y, i):
+    import statsmodels.api as sm
+
+    kind = {"Poisson": "Poisson", "logistic": "Binomial", "NB": "NegativeBinomial"}[work.family]
+    family = getattr(sm.families, kind)(**{"alpha": ALPHA} if work.family == "NB" else {})
+    fit = sm.GLM(Y[i], X[i] if X.ndim == 3 else X, family).fit()
+    return fit.params, fit.bse
+
+
+def statsmodels_loop(work, X, Y, dtype, stack):
+    return in_a_loop(_by_statsmodels, work, work.models, stack)
+
+
+_PRELUDE = """
+a <- commandArgs(TRUE); cores <- as.integer(a[2]); path <- function(f) file.path(a[1], f)
+load <- function(f) {
+  shape <- readBin(path(paste0(f, ".shape")), "integer", 2)
+  matrix(readBin(path(f), "double", prod(shape)), shape[1], byrow = TRUE)
+}
+X <- load("X"); Y <- load("Y")
+parts <- lapply(parallel::splitIndices(nrow(Y), cores), function(i) Y[i, , drop = FALSE])
+"""
+_TIMING = """
+run <- function(y) tryCatch(one(y), error = function(e) { message(e); quit(status = 1) })
+time <- system.time(coef <- do.call(rbind, parallel::mclapply(parts, run, mc.cores = cores)))
 writeBin(c(t(coef)), path("coef")); cat(time[["elapsed"]])
 """
 
 
-def edger(work, X, Y, dtype, stack):
-    """Timed inside R, so the call returns its own seconds too."""
+def in_r(code, X, Y, stack):
+    """A call of R's `one`, which `code` defines, on each core's share of the rows of Y.
+
+    It is timed inside R, so the call returns its own seconds too.
+    """
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    X.tofile(folder / "X")
-    Y.tofile(folder / "Y")
-    (folder / "fit.R").write_text(_EDGER)
-    arguments = [folder, work.models, work.rows, work.columns, CORES, ALPHA * (work.family == "NB")]
+    for name, array in (("X", X), ("Y", Y)):
+        np.asarray(array, float).tofile(folder / name)
+        np.array(array.shape, np.int32).tofile(folder / f"{name}.shape")
+    (folder / "fit.R").write_text(_PRELUDE + code + _TIMING)
+    cores = min(CORES, len(Y))
 
     def call():
-        command = ["Rscript", folder / "fit.R", *map(str, arguments)]
-        seconds = subprocess.check_output(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
-        return np.fromfile(folder / "coef").reshape(work.models, -1), None, float(seconds)
+        command = ["Rscript", folder / "fit.R", folder, str(cores)]
+        threads = {"OPENBLAS_NUM_THREADS": str(CORES // cores)}
+        seconds = subprocess.check_output(command, env=os.environ | threads)
+        return np.fromfile(folder / "coef").reshape(len(Y), -1), None, float(seconds)
 
     return call
+
+
+def edger(work, X, Y, dtype, stack):
+    alpha = ALPHA * (work.family == "NB")
+    code = f"one <- function(y) edgeR::mglmLevenberg(y, X, dispersion = {alpha})$coefficients"
+    return in_r('invisible(loadNamespace("edgeR"))\n' + code, X, Y, stack)
+
+
+def in_python(*packages):
+    return all(map(importlib.util.find_spec, packages))
+
+
+def in_r_library(package):
+    command = ["Rscript", "-e", f"library({package})"]
+    return shutil.which("Rscript") and not subprocess.run(command, capture_output=True).returncode
 
 
 def available(work):
     """The contenders that are installed and can fit this workload, by name. Ours comes first."""
     found = {"jaxglm fit_many": fit_many, "jaxglm jit(vmap(fit))": vmap_of_fit}
-    if importlib.util.find_spec("statsmodels") and importlib.util.find_spec("threadpoolctl"):
+    if in_python("statsmodels", "threadpoolctl"):
         found["statsmodels loop"] = statsmodels_loop
-    if importlib.util.find_spec("glmax") and work.family != "NB":
+    if work.family != "NB" and in_python("glmax"):
         found["glmax under vmap"] = glmax_vmap
-    if shutil.which("Rscript") and work.family != "logistic":
-        check = subprocess.run(["Rscript", "-e", "library(edgeR)"], capture_output=True)
-        if check.returncode == 0:
-            found["edgeR mglmLevenberg"] = edger
+    if work.family != "logistic" and in_r_library("edgeR"):
+        found["edgeR mglmLevenberg"] = edger
     return found

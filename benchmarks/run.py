@@ -15,6 +15,7 @@ from importlib.metadata import version
 
 import numpy as np
 from contenders import CORES, available
+from contests import CONTESTS
 from studies import STUDIES
 from workloads import WORKLOADS
 
@@ -39,42 +40,42 @@ def measure(contender, work, dtype, repeats):
     with contextlib.ExitStack() as stack:
         call = contender(work, *work.data(), dtype, stack)
         # A slow peer is not run to the full count.
-        while len(times) < 2 or (len(times) <= repeats and sum(times[1:]) < 10):
+        while not times or (len(times) <= repeats and sum(times[1:]) < 6 and times[0] < 20):
             start = time.perf_counter()
             coef, stderr, *own_time = call()
             times.append(own_time[0] if own_time else time.perf_counter() - start)
-    return times[0], float(np.median(times[1:])), coef, stderr
+    return times[0], float(np.median(times[1:] or times)), coef, stderr
 
 
-def compare(work, dtype, repeats):
+def compare(work, contenders, dtype, repeats, agreement=AGREEMENT):
     print(
         f"\n{work}\n  "
         f"{'':24}{'first call':>12}{'later':>11}{'/ ours':>9}{'/ our first':>13}  difference"
     )
     ours, agree = None, True
-    for name, contender in available(work).items():
+    for name, contender in contenders.items():
         first, later, coef, stderr = apart(measure, contender, work, dtype, repeats)
         if ours is None:
             # One process has only one first call, and one sample is noisy.
             more = [
-                apart(measure, contender, work, dtype, 1)[0] for _ in range(min(repeats - 1, 4))
+                apart(measure, contender, work, dtype, 1)[0] for _ in range(min(repeats - 1, 2))
             ]
             first = float(np.median([first, *more]))
         our_first, our_later, our_coef, our_stderr = ours = ours or (first, later, coef, stderr)
         gaps = [coef - our_coef] if stderr is None else [coef - our_coef, stderr - our_stderr]
         gap = np.max(np.abs(gaps) / our_stderr)
-        agree &= gap < AGREEMENT
+        agree &= gap < agreement
         print(
             f"  {name:24}{first:10.2f} s{later:9.3f} "
             f"s{later / our_later:8.1f}x{first / our_first:12.1f}x"
-            f"  {gap:.0e} se{'' if gap < AGREEMENT else '  DISAGREES'}",
+            f"  {gap:.0e} se{'' if gap < agreement else '  DISAGREES'}",
             flush=True,
         )
     return agree
 
 
 def main():
-    names = [*WORKLOADS, *STUDIES]
+    names = [*WORKLOADS, *CONTESTS, *STUDIES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu", "tpu"], default="cpu")
     parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
@@ -93,10 +94,13 @@ def main():
     for name in options.only:
         if name in STUDIES:
             agree &= apart(STUDIES[name], options.dtype, options.scale, options.repeats)
+        elif name in CONTESTS:
+            contest = CONTESTS[name].scaled(options.scale)
+            entries = contest.contenders()
+            agree &= compare(contest, entries, options.dtype, options.repeats, contest.agreement)
         else:
-            work = WORKLOADS[name]
-            work = work._replace(models=max(CORES, round(work.models * options.scale)))
-            agree &= compare(work, options.dtype, options.repeats)
+            work = WORKLOADS[name].scaled(options.scale)
+            agree &= compare(work, available(work), options.dtype, options.repeats)
     return 0 if agree else 1
 
 

@@ -18,6 +18,9 @@ class Workload(NamedTuple):
         design = "own designs" if self.own_designs else "shared design"
         return f"{self.family} {self.models:,} x ({self.rows:,} x {self.columns}), {design}"
 
+    def scaled(self, scale: float) -> "Workload":
+        return self._replace(models=max(2, round(self.models * scale)))
+
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """An intercept and standard normal columns, with coefficients of sd 0.3."""
         rng = np.random.default_rng(0)

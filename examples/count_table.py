@@ -1,4 +1,4 @@
-"""Fit a negative binomial model to each row of a count table, such as the genes of an RNA-seq run.
+"""Find the rows of a count table that change with a covariate, such as the genes of an RNA-seq run.
 
 COUNTS has a header of sample names and a row for each gene, its name first. SAMPLES has a header
 and a row for each sample, its name first and then its covariates. Either may be separated by
@@ -9,6 +9,7 @@ import argparse
 import csv
 import time
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -156,18 +157,29 @@ def log_size_factors(counts):
 
 
 def analyse(X, counts):
-    """A Poisson fit gives each gene a moment estimate of alpha, with which it is fitted again."""
-    offset = log_size_factors(counts)
-
-    def fit(alpha):
-        # Pearson's dispersion makes the tests t tests, which allow for alpha being estimated.
-        return jg.fit_many(
-            X, counts, jg.NegativeBinomial(alpha), offset=offset, dispersion="pearson"
-        )
-
-    poisson = fit(np.zeros(len(counts)))
-    mean = poisson.predict(X, offset).mean(axis=1)
-    return fit(np.fmax((poisson.dispersion - 1) / mean, 0))
+    """Each gene's fit, with its alpha moderated, and a table of the last column's tests."""
+    Y, offset = counts.to_numpy(), log_size_factors(counts.to_numpy())
+    full, reduced = (
+        jg.fit_many(design, Y, jg.NegativeBinomial(), offset=offset) for design in (X, X[:, :-1])
+    )
+    full = jg.moderate(full)
+    # Unlike Wald's, this test serves a gene that is zero in one whole group.
+    p = jg.lr_test(full, reduced).pvalues
+    # A gene with hardly a count can never be a discovery, and would only dilute the others.
+    expressed = np.sum(Y / np.exp(offset) >= 10, axis=1) >= min(3, len(X) // 2)
+    change = np.where(
+        full.diverging[:, -1], np.copysign(np.inf, full.coef[:, -1]), full.coef[:, -1]
+    )
+    results = {
+        "mean count": full.mean_response,
+        "log2 change": change / np.log(2),
+        "stderr": full.stderr[:, -1] / np.log(2),
+        "alpha": full.family.alpha,
+        "p": p,
+        "q": jg.adjust_pvalues(np.where(expressed, p, np.nan)),
+        "status": [jg.Status(status).name for status in full.status],
+    }
+    return full, pd.DataFrame(results, counts.index.rename("gene"))
 
 
 def main():
@@ -178,6 +190,8 @@ def main():
         "--test", help="the covariate to test; by default `condition`, or else the last"
     )
     parser.add_argument("--fractional", action="store_true", help="allow counts that are not whole")
+    parser.add_argument("--output", metavar="CSV", help="where to write every gene's results")
+    parser.add_argument("--plot", metavar="PNG", help="where to save a volcano plot")
     options = parser.parse_args()
     if options.counts and not options.samples:
         parser.error("give both COUNTS and SAMPLES, or neither")
@@ -188,35 +202,32 @@ def main():
             if options.counts
             else simulate()
         )
-        X = design(
-            samples,
-            options.test,
-        )
+        X = design(samples, options.test)
         start = time.perf_counter()
-        fits = analyse(X.to_numpy(), counts.to_numpy())
+        fits, results = analyse(X.to_numpy(), counts)
         seconds = time.perf_counter() - start
     except ValueError as error:
         parser.exit(1, f"error: {error}\n")
 
-    results = {
-        "mean count": counts.to_numpy().mean(axis=1),
-        "log2 change": fits.coef[:, -1] / np.log(2),
-        "stderr": fits.stderr[:, -1] / np.log(2),
-        "alpha": fits.family.alpha,
-        "p": fits.pvalues[:, -1],
-    }
     print(f"{len(counts):,} genes, {len(X)} samples. Terms: {', '.join(X.columns)}")
     print(f"\nTop genes for {X.columns[-1]}")
+    print(results.nsmallest(10, "p").to_string(float_format="{:.4g}".format), end="\n\n")
+    tested, hits = results["q"].notna(), results["q"] < 0.05
     print(
-        pd.DataFrame(results, counts.index)
-        .dropna()
-        .nsmallest(10, "p")
-        .to_string(float_format="{:.4g}".format),
-        end="\n\n",
+        f"{hits.sum():,} of {tested.sum():,} expressed genes change, "
+        "at a 5% false discovery rate.\n"
     )
+    if options.output:
+        results.sort_values("p").to_csv(options.output)
+    if options.plot:
+        shown = results[tested]
+        points = SimpleNamespace(coef=shown["log2 change"], log_pvalues=np.log(shown["p"]))
+        figure = jg.plots.volcano(points)
+        figure.axes[0].set_xlabel(f"log₂ change, {X.columns[-1]}", parse_math=False)
+        figure.savefig(options.plot, dpi=120)
     for status in jg.Status:
         print(f"{np.sum(fits.status == status):7,} {status.name}")
-    print(f"\nFitted twice in {seconds:.1f} s, compiling included.")
+    print(f"\nAnalysed in {seconds:.1f} s, compiling included.")
     if truth is not None:
         good = fits.converged
         low, high = fits.conf_int()[good, -1].T
@@ -230,6 +241,7 @@ def main():
             f"{np.mean((low < truth[good]) & (truth[good] < high)):.1%}"
         )
         print(f"Unchanged genes with p < 0.05: {np.mean(results['p'][null] < 0.05):.1%}")
+        print(f"Discoveries that are false: {np.mean(truth[hits] == 0):.1%}")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def main():
     test = jg.glm(FORMULA, data, jg.Poisson()).overdispersion_test()
     print(f"A Poisson will not do: its dispersion is {test.estimate:.1f}, not 1.\n")
 
-    model = jg.glm(FORMULA, data, jg.NegativeBinomial(1.3))
+    model = jg.glm(FORMULA, data, jg.NegativeBinomial())
     print(model.summary())
     print(
         "\nEach term left out:",

@@ -11,8 +11,10 @@ from jaxglm.api.failures import FitWarning
 from jaxglm.api.hypotheses import Test, adjust_pvalues
 from jaxglm.api.maxent import MaxEnt, maxent
 from jaxglm.api.mle import MLE, mle
+from jaxglm.api.moderation import moderate
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit
+from jaxglm.batch.bootstrap import Bootstrap, bootstrap
 from jaxglm.batch.diagnostics import (
     influence,
     overdispersion_test,
@@ -21,6 +23,7 @@ from jaxglm.batch.diagnostics import (
     score_test,
 )
 from jaxglm.batch.many import fit_many
+from jaxglm.batch.scan import Scan, scan
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.continuous import Exponential, Gamma, InverseGaussian, Normal, Tweedie
@@ -48,6 +51,7 @@ __all__ = [
     "Bernoulli",
     "Beta",
     "Binomial",
+    "Bootstrap",
     "Dirichlet",
     "Exponential",
     "Family",
@@ -69,11 +73,13 @@ __all__ = [
     "Poisson",
     "Quasi",
     "Ridge",
+    "Scan",
     "Status",
     "Test",
     "Tweedie",
     "VonMises",
     "adjust_pvalues",
+    "bootstrap",
     "check_family",
     "fit",
     "fit_many",
@@ -85,10 +91,12 @@ __all__ = [
     "lr_test",
     "maxent",
     "mle",
+    "moderate",
     "nn",
     "overdispersion_test",
     "profile_interval",
     "residuals",
+    "scan",
     "score_test",
     "special",
 ]

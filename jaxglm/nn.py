@@ -158,6 +158,8 @@ class GLMHead(eqx.Module):
             raise ValueError("A head must know how many classes there are: give num_classes.")
         nothing = np.full((1, response_size) if response_size else 1, np.nan)
         like = resolve({"X": np.ones((1, 1)), "y": nothing, "family": family, "link": link})
+        if like.shape is not None:
+            raise ValueError("A head does not estimate a NegativeBinomial's alpha: give it.")
         self.family, self.link, self._layout = like.family, like.link, like.layout
         # Small coefficients about a feasible η, so that the first loss is finite under any link.
         shape = (in_features, *(like.layout.predictor if like.layout else ()))

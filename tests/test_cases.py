@@ -21,7 +21,9 @@ HARD = read(ROOT / "tests/cases/hard.jsonl") + read(DATA / "published.jsonl")
 
 
 MORE = [
-    case for name in ("general", "inference") for case in read(ROOT / f"tests/cases/{name}.jsonl")
+    case
+    for name in ("general", "inference", "shape", "shape-hard")
+    for case in read(ROOT / f"tests/cases/{name}.jsonl")
 ]
 VARIANCES = {
     "mu^2": lambda mu: mu**2,

@@ -55,8 +55,12 @@ def test_count_table_on_pasilla(example):
     assert "FBgn0025111" in out
 
 
-def test_count_table_recovers_a_simulation(example):
-    out = example("count_table.py")
+@pytest.mark.exhaustive
+def test_count_table_recovers_a_simulation(example, tmp_path):
+    out = example("count_table.py", "--output", tmp_path / "a.csv", "--plot", tmp_path / "a.png")
+    assert len(pd.read_csv(tmp_path / "a.csv")) == 20_000
+    assert (tmp_path / "a.png").exists()
+    assert numbers("that are false:", out)[0] < 7
     assert numbers("true changes:", out)[0] > 0.95
     assert 94 < numbers("hold the truth:", out)[0] < 96
 
@@ -126,6 +130,11 @@ def test_new_families_recover_their_coefficients(example):
     out = example("new_families.py")
     assert out.count("No problem found") == 2
     assert max(numbers("furthest from the truth by", out)) < 3
+
+
+@pytest.mark.exhaustive
+def test_the_scan_finds_its_planted_variants(example):
+    assert "3 of the 3 planted variants, and 0 others" in example("variant_scan.py")
 
 
 @pytest.mark.exhaustive

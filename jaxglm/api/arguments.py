@@ -11,8 +11,10 @@ from jax.typing import DTypeLike
 
 from jaxglm.api.arrays import Placement, as_codes, as_numbers
 from jaxglm.api.layouts import is_built_in, with_layout
+from jaxglm.api.sources import Source, is_sliceable
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
+from jaxglm.families.discrete import NegativeBinomial
 from jaxglm.families.forms import mean_at
 from jaxglm.families.quasi import Quasi
 from jaxglm.families.vectors import MultivariateNormal
@@ -42,14 +44,23 @@ def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = No
     ):
         if not isinstance(value := getattr(given, name), kind | None):
             raise TypeError(f"{name} must be an object such as jaxglm.{example}; got {value!r}.")
-    given = _with_numbers(given._replace(link=link), "y", "offset", "weights", "frequency", "time")
+    given = given._replace(link=link, **({} if in_axes is None else _deferred(given)))
+    given = _with_numbers(given, "y", "offset", "weights", "frequency", "time")
     given = _with_numbers(with_layout(given, in_axes), "X", "start")
     return given._replace(
         dispersion=_dispersion(given),
         cov=_cov(given),
         cluster=None if given.cluster is None else as_codes(_cluster_name(given), given.cluster),
         solver=given.solver or _DEFAULT_SOLVER,
+        shape=_shape(given),
     )
+
+
+def _deferred(given: Problem) -> dict[str, Source]:
+    """Those of a batch's arrays that may be read a chunk at a time."""
+    ranks = {"X": 2, "y": 1, "offset": 1, "weights": 1, "frequency": 1}
+    values = {name: value for name in ranks if is_sliceable(value := getattr(given, name))}
+    return {name: Source(name, a) for name, a in values.items() if len(a.shape) > ranks[name]}
 
 
 def _cluster_name(problem: Problem) -> str:
@@ -86,6 +97,21 @@ def _dispersion(given: Problem) -> Any:
             f"{type(family).__name__} has none. Use 'pearson'."
         )
     return method
+
+
+def _shape(given: Problem) -> str | None:
+    family = given.family
+    if not (isinstance(family, NegativeBinomial) and family.alpha is None):
+        return None
+    for unsuited, reason in (
+        (given.working is not None, "in a GEE"),
+        (given.dispersion is not None, "beside a dispersion"),
+        (isinstance(given.link, NaturalLink), "under a link that depends on it"),
+        (given.matrix_free, "without a Hessian"),
+    ):
+        if unsuited:
+            raise ValueError(f"A NegativeBinomial's alpha cannot be estimated {reason}: give it.")
+    return family.method
 
 
 def _cov(given: Problem) -> str | None:

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxglm.numerics.packing import Deferred
 from jaxglm.numerics.precision import host_dtype
 
 
 def as_numbers(name: str, value: Any) -> Any:
     """A real array, NumPy's or JAX's, not copied if it is one already. Gaps become NaN."""
+    if isinstance(value, Deferred):
+        return value
     if isinstance(value, list | tuple) and any(
         isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
     ):

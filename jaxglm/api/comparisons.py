@@ -55,7 +55,9 @@ def compare(full: Fit, reduced: Fit, largest: Fit) -> tuple[Test, dict[str, Arra
         estimates = estimates._replace(
             dispersion=largest.dispersion, df_dispersion=largest.df_dispersion
         )
-    return _compare(estimates, reduced._estimates(), Packed.of(_basis_of(full)))
+    ratio = 1.0 if largest.moderation is None else largest.moderation.ratio
+    extra = 0.0 if largest.moderation is None else largest.moderation.df_prior
+    return _compare(estimates, reduced._estimates(), ratio, extra, Packed.of(_basis_of(full)))
 
 
 def _check(full: Fit, reduced: Fit) -> None:
@@ -69,6 +71,8 @@ def _check(full: Fit, reduced: Fit) -> None:
         raise ValueError("A GEE has no likelihood. Test its coefficients with `wald`.")
     if full.penalty is not None or reduced.penalty is not None:
         raise ValueError("The deviances of penalised fits do not give a test. Fit them without.")
+    if full._shape != reduced._shape:
+        raise ValueError("Estimate alpha in both fits by the same method, or give both the same.")
     for name in ("family", "link"):
         pair = [jax.tree.flatten(Packed.of(getattr(fit, name))) for fit in (full, reduced)]
         values = zip(*([concrete(a) for a in leaves] for leaves, _ in pair), strict=False)
@@ -77,7 +81,7 @@ def _check(full: Fit, reduced: Fit) -> None:
             a is not None and b is not None and not np.allclose(a, b, equal_nan=True)
             for a, b in values
         )
-        if len(kinds) > 1 or (differs and name == "family"):
+        if len(kinds) > 1 or (differs and name == "family" and full._shape is None):
             raise ValueError(f"The two fits are not nested: they differ in their {name}.")
 
 
@@ -85,14 +89,14 @@ def _basis_of(fit: Fit) -> tuple[str, bool]:
     """What to compare, and whether by F."""
     if isinstance(fit.family, MultivariateNormal) and fit._uses_t:
         return "wilks", True
-    return "deviance", fit._uses_t
+    return fit._shape or "deviance", fit._uses_t
 
 
 @numpy_in_numpy_out
 @jax.jit
 @permissive()
 def _compare(
-    full: Estimates, reduced: Estimates, how: Packed[Any]
+    full: Estimates, reduced: Estimates, ratio: Array, df_prior: Array, how: Packed[Any]
 ) -> tuple[Test, dict[str, Array]]:
     basis, uses_f = how.unpack()
     eps, df = epsilon(full.deviance), full.df_model - reduced.df_model
@@ -104,12 +108,20 @@ def _compare(
 
     gain = 2 * gap(full.log_likelihood, reduced.log_likelihood)
     size, denominator = jnp.abs(full.log_likelihood), full.df_dispersion if uses_f else None
+    signs = None
     if basis == "wilks":
         statistic, denominator = _rao(
             gain / full.nobs, full.dispersion.shape[-1], df, full.df_resid
         )
         gain = statistic * df
-    else:
+    elif basis == "cox_reid":
+        # Each likelihood is at its own α, as a Normal's would be at its own unbiased variance. The
+        # log of their ratio, t, then turns the likelihood ratio into F, exactly so for a Normal.
+        t = (gain - gap(reduced.deviance, full.deviance)) / full.nobs
+        gain = (gain + (full.df_resid + df) * jnp.expm1(t) - full.nobs * t) / ratio
+        gain, denominator = jnp.where(gain < 0, 0, gain), full.df_resid + df_prior
+        signs = 2 * gap(full.log_likelihood, reduced.log_likelihood) + 2 * df + 2
+    elif basis == "deviance":
         has_deviance = ~jnp.isnan(full.deviance)
         scale = jnp.where(full.dispersion > 0, full.dispersion, 1)
         drop = jnp.where(full.dispersion > 0, gap(reduced.deviance, full.deviance) / scale, jnp.nan)
@@ -124,7 +136,7 @@ def _compare(
         "rows": differ(full.nobs, reduced.nobs, 0)
         | differ(full.mean_response, reduced.mean_response, 1e-3 * spread),
         "rank": df < 0.5,
-        "loss": gain < -(1e-6 + eps**0.6 * size),
+        "loss": (gain if signs is None else signs) < -(1e-6 + eps**0.6 * size),
     }
     good = usable & ~faults["rows"] & ~faults["rank"] & ~faults["loss"]
     test = test_of(jnp.where(good, jnp.maximum(gain, 0), jnp.nan), df, denominator)

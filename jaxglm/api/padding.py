@@ -89,5 +89,6 @@ def trimmed(found: Estimates, problem: Problem) -> Estimates:
     size = len(problem.layout.columns(problem.p)) if problem.layout else problem.p
     found = jax.tree.map(np.array, found)
     kept = {name: getattr(found, name)[:size] for name in BY_COEFFICIENT}
-    found = found._replace(cov=None if found.cov is None else found.cov[:size, :size], **kept)
+    square = {name: getattr(found, name) for name in ("cov", "cov_slope")}
+    found = found._replace(**kept, **jax.tree.map(lambda a: a[:size, :size], square))
     return jax.tree.map(lambda a: a[()], found)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from jaxglm.api.padding import padded_rows
 from jaxglm.api.predictions import Predictor, predict
 from jaxglm.families.base import Family
 from jaxglm.families.continuous import Normal
+from jaxglm.families.discrete import NegativeBinomial
 from jaxglm.inference.contrasts import stderr_of, wald_statistic
 from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.links import AbstractLink
@@ -28,6 +29,17 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out, permissive
 from jaxglm.numerics.products import dot
+
+
+class Moderation(NamedTuple):
+    """What `moderate` did to each model."""
+
+    prior: Float[Array, "*models"]
+    """The trend's dispersion or α."""
+    df_prior: Float[Array, "*models"]
+    """The degrees of freedom that the trend is worth."""
+    ratio: Float[Array, "*models"]
+    """The moderated variance of a response over the model's own."""
 
 
 class Fit(eqx.Module):
@@ -71,8 +83,13 @@ class Fit(eqx.Module):
     """The value of a `Status`."""
     correlation: Float[Array, "*models"] | None
     """A GEE's working correlation: a number, or a matrix if it is unstructured."""
+    cov_slope: Float[Array, "*models p p"] | None = eqx.field(repr=False)
+    """The slope of `cov` in an α that Cox–Reid estimated."""
+    moderation: Moderation | None
     _parts: Packed[tuple[Family, AbstractLink, Ridge | None]] = eqx.field(repr=False)
     _layout: Layout | None = eqx.field(static=True, repr=False)
+    _cov: str | None = eqx.field(static=True, repr=False)
+    _shape: str | None = eqx.field(static=True, repr=False)
     _uses_t: bool = eqx.field(static=True, repr=False)
 
     @staticmethod
@@ -80,15 +97,23 @@ class Fit(eqx.Module):
         layout, fields = problem.layout, estimates._asdict()
         if layout is not None:
             fields |= {name: layout.shaped(fields[name]) for name in BY_COEFFICIENT}
+        family, estimated = problem.family, isinstance(problem.dispersion, str)
+        if (alpha := fields.pop("alpha")) is not None:
+            assert isinstance(family, NegativeBinomial)
+            family = family.with_alpha(alpha)
         return Fit(
             **fields,
-            _parts=Packed.of((problem.family, problem.link, problem.penalty)),
+            moderation=None,
+            _cov=problem.cov,
+            _shape=problem.shape,
+            _parts=Packed.of((family, problem.link, problem.penalty)),
             _layout=layout,
-            _uses_t=isinstance(problem.dispersion, str) and problem.working is None,
+            _uses_t=(estimated and problem.working is None) or problem.shape == "cox_reid",
         )
 
     def _estimates(self) -> Estimates:
-        fields = {name: getattr(self, name) for name in Estimates._fields}
+        fields: dict[str, Any] = {name: getattr(self, name, None) for name in Estimates._fields}
+        fields["alpha"] = getattr(self.family, "alpha", None) if self._shape else None
         return Estimates(**fields | {name: self._flat(fields[name]) for name in BY_COEFFICIENT})
 
     def _flat(self, values: Any) -> Any:
@@ -146,7 +171,7 @@ class Fit(eqx.Module):
 
     @property
     def pvalues(self) -> Float[Array, "*models p"]:
-        """Two-sided tests that a coefficient is 0: t if the dispersion was estimated, else z."""
+        """Two-sided tests that a coefficient is 0: t where a dispersion was estimated, else z."""
         return jax.tree.map(exp, self.log_pvalues)
 
     @property

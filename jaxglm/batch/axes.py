@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.api.arguments import row_shapes
+from jaxglm.api.sources import Source
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Packed, is_numeric
@@ -91,18 +92,18 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch:
                 f"or in_axes={{'{leaf.argument}': 0}}; "
                 "a dict in place of the axis names single fields."
             )
-    moved = (_to_front(leaf.value, leaf.axis) if leaf.axis else leaf.value for leaf in leaves)
+    moved = (_to_front(leaf.value, leaf.axis) for leaf in leaves)
     return Batch(
         Packed.of(problem).holding(moved), tuple(leaf.axis is not None for leaf in leaves), size
     )
 
 
-def _to_front(value: Any, axis: int) -> Any:
-    return (
-        jnp.moveaxis(value, axis, 0)
-        if isinstance(value, jax.Array)
-        else np.moveaxis(value, axis, 0)
-    )
+def _to_front(value: Any, axis: int | None) -> Any:
+    if isinstance(value, Source):
+        return np.asarray(value) if axis is None else value.along(axis)
+    if not axis:
+        return value
+    return (jnp if isinstance(value, jax.Array) else np).moveaxis(value, axis, 0)
 
 
 def _read(problem: Problem, name: str, in_axes: Mapping[str, Any]) -> list[_Leaf]:

@@ -7,6 +7,7 @@ lost to a slow model, since a vmapped loop runs until its last member ends.
 import os
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import jax
@@ -14,11 +15,13 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
+from tqdm.auto import tqdm
 
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating
 
+_PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
 MODELS = "jaxglm_models"
 """The name of the `vmap` axis that runs over a chunk."""
 
@@ -47,19 +50,21 @@ def _on_cpu(problem: Problem) -> bool:
     return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
 
 
-def default_chunk_size(problem: Problem, shared_design: bool) -> int:
-    """A power of two of models: what a core's cache holds, or enough to fill an accelerator."""
-    (n, p), m = problem.X.shape[-2:], problem.layout.predictors if problem.layout else 1
-    n, p = n * m * m, p * m
-    cells = (
-        4 * n
-        + (8 * p if problem.matrix_free else 4 * p * p)
-        + (0 if shared_design else 2 * n * p // m)
-    )
+def chunk_of(problem: Problem, cells: int, least: int = 1) -> int:
+    """A power of two of models that each take this many cells: what a core's cache holds, or
+    enough to fill an accelerator."""
     budget, most = (2**20, 2**11) if _on_cpu(problem) else (2**27, 2**16)
-    # A shared design is read once a chunk, so even tall models gain from going together.
-    least = min(2 * p, 2**25 // cells) if shared_design else 1
+    least = min(least, 2**25 // cells)
     return 1 << max(min(max(budget // cells, least), most).bit_length() - 1, 0)
+
+
+def default_chunk_size(problem: Problem, shared_design: bool) -> int:
+    """How many fits go together."""
+    (n, p), m = problem.X.shape[-2:], problem.layout.predictors if problem.layout else 1
+    square = 8 * p if problem.matrix_free else 4 * (p * m) ** 2
+    cells = 4 * n * m * m + square + (0 if shared_design else 2 * n * p * m * m)
+    # A shared design is read once a chunk, so even tall models gain from going together.
+    return chunk_of(problem, cells, 2 * p if shared_design else 1)
 
 
 def thread_count(problem: Problem) -> int:
@@ -104,6 +109,41 @@ def run_chunks(
         yield from pool.map(in_this_context(work), chunks[1:])
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class Results:
+    """The latest of what a kernel has found for each of `size` models."""
+
+    def __init__(self, size: int, tree: PyTree = None):
+        self.size, self.tree = size, tree
+
+    def store(self, models: np.ndarray, found: PyTree) -> None:
+        if self.tree is None:
+            self.tree = jax.tree.map(lambda a: np.empty((self.size, *a.shape[1:]), a.dtype), found)
+        for whole, part in zip(jax.tree.leaves(self.tree), jax.tree.leaves(found), strict=True):
+            whole[models] = part
+
+
+def collect(
+    kernel: Callable[[Any], PyTree],
+    models: np.ndarray,
+    chunk_size: int,
+    threads: int,
+    results: Results,
+    notify: Callable[[PyTree, np.ndarray], Any] | None = None,
+) -> None:
+    """Run a kernel over the sorted `models`, and store what it finds."""
+    with closing(run_chunks(kernel, models, chunk_size, threads)) as chunks:
+        for chunk, found in chunks:
+            results.store(chunk, found)
+            if notify is not None:
+                notify(found, chunk)
+
+
+def progress_bar(total: int, unit: str, progress: bool | None) -> tqdm:
+    return tqdm(
+        total=total, unit=unit, disable=progress is False, delay=0 if progress else _PATIENCE
+    )
 
 
 def scan_chunks(

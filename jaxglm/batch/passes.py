@@ -6,14 +6,12 @@ their time, in the same program. The third diagnoses the rest, and compiles only
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
-from tqdm.auto import tqdm
 
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Placement
@@ -23,10 +21,12 @@ from jaxglm.api.single import find_basis
 from jaxglm.batch.axes import Batch
 from jaxglm.batch.engine import (
     MODELS,
+    Results,
+    collect,
     default_chunk_size,
     in_this_context,
     over_models,
-    run_chunks,
+    progress_bar,
     thread_count,
 )
 from jaxglm.models.glm import attempt, diagnose
@@ -35,8 +35,6 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.solvers.objective import Crowd
-
-_PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
 
 
 @partial(host_jit, static_argnums=1)
@@ -53,19 +51,6 @@ def _diagnose(packed: Packed[Problem], varies: tuple[bool, ...]) -> PyTree:
     return over_models(lambda one: (diagnose(one.unpack()), False), packed, varies)
 
 
-class _Results:
-    """Every model's latest estimates, and whether more time alone would finish it."""
-
-    def __init__(self, size: int, like: tuple[Estimates, np.ndarray]):
-        empty = jax.tree.map(lambda a: np.empty((size, *a.shape[1:]), a.dtype), like)
-        self.estimates, self.promising = empty
-        self._leaves = jax.tree.leaves(empty)
-
-    def store(self, models: np.ndarray, found: tuple[Estimates, np.ndarray]) -> None:
-        for whole, part in zip(self._leaves, jax.tree.leaves(found), strict=True):
-            whole[models] = part
-
-
 def fit_in_passes(
     batch: Batch, placement: Placement, chunk_size: int | None, progress: bool | None
 ) -> Estimates:
@@ -80,9 +65,7 @@ def fit_in_passes(
 
     basis = _shared_basis(batch, first, take, chunk_for(True))
     size = chunk_for(basis is not None)
-    bar = tqdm(
-        total=batch.size, unit="fit", disable=progress is False, delay=0 if progress else _PATIENCE
-    )
+    bar, results = progress_bar(batch.size, "fit", progress), Results(batch.size)
 
     def attempts(hurry: bool) -> Callable[[Any], PyTree]:
         return lambda index: _attempt(take(index), varies, basis, np.bool_(hurry))
@@ -90,33 +73,24 @@ def fit_in_passes(
     def diagnoses(index: Any) -> PyTree:
         return _diagnose(take(index), varies)
 
-    def run(
-        kernel: Callable[[Any], PyTree],
-        models: np.ndarray,
-        size: int,
-        results: _Results | None,
-        last: bool,
-    ) -> _Results:
-        with closing(run_chunks(kernel, models, size, thread_count(problem))) as chunks:
-            for chunk, found in chunks:
-                results = results or _Results(batch.size, found)
-                results.store(chunk, found)
-                bar.update(int(np.sum(last | (found[0].status != Status.NOT_CONVERGED))))
-        assert results is not None
-        return results
+    def run(kernel: Callable[[Any], PyTree], which: np.ndarray, size: int, last: bool) -> None:
+        def finished(found: PyTree, _: np.ndarray) -> None:
+            bar.update(int(np.sum(last | (found[0].status != Status.NOT_CONVERGED))))
+
+        collect(kernel, np.flatnonzero(which), size, thread_count(problem), results, finished)
 
     # Without a p × p matrix there is no diagnosis, and so only one pass.
     only = problem.matrix_free
     with bar:
-        results = run(attempts(not only), np.arange(batch.size), size, None, only)
-        status = results.estimates.status
-        if np.all(status == Status.INVALID):
+        run(attempts(not only), np.ones(batch.size, bool), size, only)
+        estimates, promising = results.tree
+        if np.all(estimates.status == Status.INVALID):
             _raise_if_shared(batch, first)
         if not only:
-            run(attempts(False), np.flatnonzero(results.promising), size, results, False)
+            run(attempts(False), promising, size, False)
             size = min(size, max(default_chunk_size(problem, False) // 2, 1))
-            run(diagnoses, np.flatnonzero(status == Status.NOT_CONVERGED), size, results, True)
-    return results.estimates
+            run(diagnoses, estimates.status == Status.NOT_CONVERGED, size, True)
+    return estimates
 
 
 def _chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packed[Problem]]:
@@ -166,7 +140,15 @@ def _with_common_rows(
     changes = {}
     for name in ("weights", "frequency"):
         if not batch.shares(name):
-            changes[name] = combine(np.asarray(getattr(whole, name)), axis=0).astype(one.X.dtype)
+            values, step = getattr(whole, name), max(2**22 // len(one.X), 1)
+            common = combine(np.asarray(values[:step]), axis=0)
+            for k in range(step, batch.size, step):
+                # Once every row is used by some model, the rest need not be read.
+                if not (combine is np.any and common.all()):
+                    common = combine(
+                        [common, combine(np.asarray(values[k : k + step]), axis=0)], axis=0
+                    )
+            changes[name] = common.astype(one.X.dtype)
     return Packed.of(one._replace(**changes))
 
 

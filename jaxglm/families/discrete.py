@@ -1,7 +1,7 @@
 """Families for binary responses, proportions and counts."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -152,29 +152,53 @@ _natural_and_partition.defjvp(_natural_and_partition_jvp, symbolic_zeros=True)
 
 
 class NegativeBinomial(ClosedFormFamily):
-    """Counts with variance μ + α μ², for a given α ≥ 0.
+    """Counts with variance μ + α μ², for α ≥ 0.
 
     θ = log(μ / (1 + α μ)) and A = −log(1 − α exp θ) / α, so α = 0 is the Poisson.
+
+    Where `alpha` is None a fit estimates it, and reports it as `fit.family.alpha`. "cox_reid"
+    adjusts the likelihood for the coefficients, and goes with t tests. "ml" is `MASS::glm.nb`,
+    whose z tests are too bold for a few rows.
     """
 
-    alpha: Any = eqx.field(converter=parameter)
+    alpha: Any = eqx.field(default=None, converter=parameter)
+    method: Literal["cox_reid", "ml"] = eqx.field(default="cox_reid", static=True)
 
     means = (0.0, math.inf)
     default_link = "log"
 
+    def __check_init__(self) -> None:
+        if self.method not in ("cox_reid", "ml"):
+            raise ValueError(f"method must be 'cox_reid' or 'ml'; got {self.method!r}.")
+
+    def with_alpha(self, alpha: Any) -> "NegativeBinomial":
+        """The family at an α that is taken as it is, in any dtype and shape."""
+        return eqx.tree_at(lambda f: f.alpha, self, alpha, is_leaf=lambda a: a is None)
+
+    def _require_alpha(self) -> None:
+        if self.alpha is None:
+            raise ValueError("This NegativeBinomial has no alpha: give one, or use `fit.family`.")
+
     def log_partition(self, theta: Scalar) -> Scalar:
+        self._require_alpha()
         return -_log1p_over(-jnp.exp(theta), self.alpha)
 
     def valid_parameters(self) -> Flag:
-        return (self.alpha >= 0) & (self.alpha < math.inf)
+        return self.alpha is None or (self.alpha >= 0) & (self.alpha < math.inf)
 
     def row_natural(self, mean: Scalar) -> Scalar:
+        self._require_alpha()
         return jnp.log(mean) - jnp.log1p(self.alpha * mean)
 
     def row_conjugate(self, y: Scalar) -> Scalar:
         return xlogx(y) - y * jnp.log1p(self.alpha * y) - _log1p_over(y, self.alpha)
 
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        self._require_alpha()
+        return log_poisson_peak(y) + self.peak_beyond_poisson(y)
+
+    def peak_beyond_poisson(self, y: Scalar) -> Scalar:
+        """The part of `row_log_peak` that depends on α."""
         # log_poisson_peak(1/α) − log_poisson_peak(y + 1/α), by Stirling's series where it cancels.
         alpha, log = self.alpha, jnp.log1p(self.alpha * y)
         small = alpha < 1e-2
@@ -183,7 +207,7 @@ class NegativeBinomial(ClosedFormFamily):
             c * (reduced**k - alpha**k) for k, c in ((1, 1 / 12), (3, -1 / 360), (5, 1 / 1260))
         )
         exact = log_poisson_peak(size) - log_poisson_peak(y + size)
-        return log_poisson_peak(y) - log + jnp.where(small, log / 2 + series, exact)
+        return jnp.where(small, log / 2 + series, exact) - log
 
     def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         log_mean = link.log_mean(eta)

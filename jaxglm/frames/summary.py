@@ -121,6 +121,10 @@ def _facts(model: Any, study: Study) -> list[tuple[str, str]]:
         *[(name.capitalize(), study.sources.get(name, "given")) for name in study.by_row],
         ("Rows", rows + f", {unweighted:,} of weight 0" * (unweighted > 0)),
     ]
+    if fit._shape is not None:
+        facts.insert(
+            2, ("Alpha", f"estimated by {'Cox–Reid' if fit._uses_t else 'maximum likelihood'}")
+        )
     if fit.penalty is not None:
         facts.append(("Penalty", _described(fit.penalty)))
     if fit.correlation is not None:

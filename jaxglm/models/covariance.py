@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from jaxglm.inference.sandwich import by_cluster, by_row, leverages
 from jaxglm.models.measures import Measures
+from jaxglm.models.shape import covariance_slope
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import Coefficients, Objective
@@ -18,6 +19,8 @@ def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Me
     """`found`, with `covariance` in the objective's basis. `model` is of either kind."""
     problem, bread = model.problem, found.inverse
     kind = problem.cov
+    if problem.shape == "cox_reid" and kind == "expected":
+        return found._replace(slope=covariance_slope(model, objective, x, bread))
     if kind in ("expected", None) or problem.working is not None or bread is None:
         return found
     _, score, w = model.terms_at(model.predictors(objective.linear(x)), kind != "observed")
@@ -36,10 +39,11 @@ def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Me
     # A row's score holds all its copies, each of which is an observation of its own.
     share, unknown = 1 / jnp.where(model.used, model.frequency, 1), jnp.array(False)
     if kind in ("HC2", "HC3"):
-        free = 1 - leverages(objective.basis.Qt, bread, w * share)
+        Qt = objective.row_gradients(jnp.ones_like(w))
+        free = 1 - leverages(Qt, bread, w * share)
         # A row that is fitted exactly, whatever its y, says nothing of the variance that it adds.
         exact = free < epsilon(x) ** 0.6
-        moves = dot(objective.basis.T, dot(bread, objective.basis.Qt)) ** 2 * w
+        moves = dot(objective.basis.T, dot(bread, Qt)) ** 2 * w
         unknown = jnp.sum(moves * exact, axis=1) > epsilon(x) ** 0.6 * jnp.sum(moves, axis=1)
         share /= jnp.where(exact, 1, free) ** (int(kind[2]) - 1)
     covariance = by_row(bread, gradients, share)

@@ -6,7 +6,7 @@ on a boundary.
 
 import jax.numpy as jnp
 
-from jaxglm.models import gee
+from jaxglm.models import gee, shape
 from jaxglm.models.boundary import follow_barrier
 from jaxglm.models.covariance import with_covariance
 from jaxglm.models.measures import measure, residual_sums
@@ -31,9 +31,14 @@ def diagnose(model: Model) -> Estimates:
     basis = orthogonalise(jnp.where(separated[:, None], 0, X)).first_rows(n)
     separated, X = separated[:n], X[:n]
 
-    rest = model.without(separated)
+    model = model if problem.shape is None else shape.with_alpha(model, shape.ROUGH_ALPHA)
+    rest, settled = model.without(separated), True
+    x = starting_point(rest, rest.objective(basis))
+    if problem.shape is not None:
+        estimate = shape.estimate(rest, basis, x, hasty=False, coarse=False, crowd=None)
+        model, rest = (shape.with_alpha(a, estimate.alpha) for a in (model, rest))
+        x, settled = estimate.x if geometry.unconstrained else x, estimate.converged
     objective = rest.objective(basis)
-    x = starting_point(rest, objective)
     path = (
         None
         if geometry.unconstrained
@@ -41,9 +46,9 @@ def diagnose(model: Model) -> Estimates:
     )
     x, iterations, converged, _ = problem.solver.minimise(objective, x if path is None else path.x)
     found = measure(rest, objective, x, refine=True, doubt=False)
-    regular, on_boundary = converged & found.accurate & found.interior, jnp.array(False)
+    regular, on_boundary = converged & found.accurate & found.interior & settled, jnp.array(False)
     if path is not None:
-        on_boundary = path.on_boundary & ~regular
+        on_boundary = path.on_boundary & ~regular & settled
         x = jnp.where(on_boundary, path.x, x)
         iterations = jnp.where(
             on_boundary, path.iterations, iterations + converged * path.iterations

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxglm.families.vectors import MultivariateNormal
-from jaxglm.models import diagnosis, gee, measures, start
+from jaxglm.models import diagnosis, gee, measures, shape, start
 from jaxglm.models.covariance import with_covariance
 from jaxglm.models.measures import Measures
 from jaxglm.models.model import Model
@@ -102,6 +102,33 @@ def _fit_of_a_sample(model: Any, basis: Basis, stride: int) -> Solution:
     return Newton(12, 1e-4).minimise(objective, _steps(problem).start(sample, objective, True))
 
 
+def _start(model: Any, objective: Objective, basis: Basis, hasty: bool) -> Coefficients:
+    def usual() -> Coefficients:
+        return _steps(model.problem).start(model, objective, hasty)
+
+    stride = _stride(model.problem, len(objective.basis.T))
+    if objective.coarse is None or stride == 1 or model.problem.start is not None:
+        return jnp.where(model.valid, usual(), jnp.nan)
+    rough = _fit_of_a_sample(model, basis, stride)
+    return jnp.where(model.valid, jax.lax.cond(rough.converged, lambda: rough.x, usual), jnp.nan)
+
+
+def _with_shape(
+    model: Model, basis: Basis, hasty: bool, coarse: bool, crowd: Crowd | None
+) -> tuple[Model, Objective, Solution]:
+    """Estimate α. A coarse search leaves β as near its optimum as the solver would."""
+    rough = shape.with_alpha(model, shape.ROUGH_ALPHA)
+    first = _start(rough, rough.objective(basis, coarse), basis, hasty)
+    quick = hasty and model.geometry.unconstrained
+    alpha, *found = shape.estimate(model, basis, first, hasty=quick, coarse=coarse, crowd=crowd)
+    model, solution = shape.with_alpha(model, alpha), Solution(*found)
+    objective = model.objective(basis, coarse)
+    if coarse:
+        return model, objective, solution
+    x, _, converged, _ = model.problem.solver.minimise(objective, solution.x)
+    return model, objective, solution._replace(x=x, converged=solution.converged & converged)
+
+
 def attempt(
     problem: Problem,
     basis: Basis | None = None,
@@ -119,17 +146,11 @@ def attempt(
     basis = problem.design.basis(problem.matrix_free) if basis is None else basis
     coarse = hasty and problem.y.dtype == jnp.float64 and problem.solver.takes_coarse_steps
     coarse = coarse and model.may_be_coarse
-    objective = model.objective(basis, coarse)
-    stride = _stride(problem, len(objective.basis.T))
-    if coarse and stride > 1 and problem.start is None:
-        rough = _fit_of_a_sample(model, basis, stride)
-        first = jax.lax.cond(
-            rough.converged, lambda: rough.x, lambda: how.start(model, objective, hasty)
-        )
+    if problem.shape is None:
+        objective = model.objective(basis, coarse)
+        solution = problem.solver.minimise(objective, _start(model, objective, basis, hasty), crowd)
     else:
-        first = how.start(model, objective, hasty)
-    first = jnp.where(model.valid, first, jnp.nan)
-    solution = problem.solver.minimise(objective, first, crowd)
+        model, objective, solution = _with_shape(model, basis, hasty, coarse, crowd)
     found = how.measure(model, objective, solution.x, refine=not hasty)
     promising = solution.interrupted & found.interior
     ok = solution.converged & found.accurate & found.interior
@@ -149,36 +170,45 @@ def diagnose(problem: Problem) -> Estimates:
 
 def _solve(packed: Packed[Problem]) -> Solved:
     result, _, x, frame = attempt(packed.unpack(), hasty=False)
-    return Solved(x, frame, frame.ok, result)
+    return Solved(
+        x if result.alpha is None else jnp.append(x, result.alpha), frame, frame.ok, result
+    )
 
 
-def rebuild(frame: Frame, problem: Problem) -> tuple[Any, Objective]:
-    """The model and its objective again, differentiably. A failed one has all its rows removed."""
+def _rebuild(frame: Frame, packed: Packed[Problem]) -> tuple[Any, Basis]:
+    """The model and its basis again, differentiably. A failed one has all its rows removed."""
+    problem = packed.unpack()
     X, T = problem.design.cleaned(), frame.basis.T
     Qt = (X * T).T if T.ndim == 1 else dot(T.T, X.T)
     frequency = jnp.ones(len(X), X.dtype) if problem.frequency is None else problem.frequency
     model = model_of(problem._replace(frequency=jnp.where(frame.ok, frequency, 0)), frame.landmarks)
-    return model, model.objective(frame.basis._replace(Qt=Qt))
+    return model, frame.basis._replace(Qt=Qt)
 
 
-def _solved_system(frame: Frame, packed: Packed[Problem]) -> Objective:
-    model, objective = rebuild(frame, packed.unpack())
+def _equations(frame: Frame, packed: Packed[Problem]) -> Objective | shape.JointEquations:
+    """What the solution solves."""
+    model, basis = _rebuild(frame, packed)
+    if model.problem.shape is not None:
+        return shape.JointEquations(model, basis)
+    objective = model.objective(basis)
     return objective if model.problem.working is None else gee.equations(model, objective)
 
 
 def _gradient(x: Coefficients, frame: Frame, packed: Packed[Problem]) -> Coefficients:
-    objective = _solved_system(frame, packed)
-    return objective.gradient(x, objective.terms(x).score)
+    return _equations(frame, packed).residual(x)
 
 
 def _divide(
     x: Coefficients, frame: Frame, packed: Packed[Problem], b: Coefficients
 ) -> Coefficients:
-    return _solved_system(frame, packed).divide(x, b)
+    return _equations(frame, packed).divide(x, b)
 
 
 def _report_again(x: Coefficients, frame: Frame, packed: Packed[Problem]) -> Estimates:
-    model, objective = rebuild(frame, packed.unpack())
+    model, basis = _rebuild(frame, packed)
+    if model.problem.shape is not None:
+        model, x = shape.with_alpha(model, x[-1]), x[:-1]
+    objective = model.objective(basis)
     found = _steps(model.problem).measure(model, objective, x, refine=True)
     # A fit that converged is valid, and looking at every element again would cost a pass.
     return _report(replace(model, valid=frame.ok), objective, x, found, frame.ok, jnp.int32(0))

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.quasi import Quasi
 from jaxglm.models.model import Model
-from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, largest
 from jaxglm.solvers.objective import Coefficients, Objective
@@ -35,6 +35,8 @@ class Measures(NamedTuple):
     likelihood: tuple[Scalar, int] | None = None
     """The log-likelihood and its further parameters, unless they follow from the deviance."""
     correlation: Array | None = None
+    slope: Float[Array, "p p"] | None = None
+    """The slope of `inverse` in an estimated α."""
 
 
 def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar, Scalar]:
@@ -61,7 +63,7 @@ def measure(
     No size of η enters, so a far point raises no alarm. With `doubt`, δ is widened by its rounding
     error, which is all that is left of it once separated rows have faded.
     """
-    Qt, eps = objective.basis.Qt, epsilon(x)
+    eps = epsilon(x)
     eta = model.predictors(objective.linear(x))
     loss, score, w = model.terms_at(eta, True)
     low, high = model.geometry.at_edges(model.y)
@@ -79,7 +81,7 @@ def measure(
         step = apply(inverse, gradient)
         rounding = eps * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
         noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
-        moves = dot(jnp.abs(step) + noise, jnp.abs(Qt))
+        moves = objective.spread(jnp.abs(step) + noise)
     share = 0.5
     if not model.geometry.unconstrained:
         # Against an edge at a finite η, steps shrink with the room left, which is about score / w.

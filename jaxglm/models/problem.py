@@ -43,6 +43,8 @@ class Problem(NamedTuple):
     """The working correlation within clusters, if the problem is a GEE."""
     layout: Layout | None
     """None for a family with one statistic."""
+    shape: str | None
+    """The method by which a negative binomial's α is to be estimated, if it is."""
 
     @property
     def p(self) -> int:
@@ -112,6 +114,8 @@ class Estimates(NamedTuple):
     iterations: Int[Array, ""]
     status: Int[Array, ""]
     correlation: Float[Array, "*times"] | None
+    alpha: Scalar | None
+    cov_slope: Float[Array, "p p"] | None
 
 
 BY_COEFFICIENT = ("coef", "stderr", "aliased", "diverging")

@@ -70,10 +70,13 @@ def estimates(
             problem.family, model.forms, *rows, deviance, dispersion, given
         )
 
+    extra = extra + int(problem.shape is not None)
+    alpha = None if problem.shape is None else getattr(problem.family, "alpha", None)
+
     def where(defined: Array | bool, value: Array) -> Array:
         return jnp.where(model.valid & defined, value, jnp.nan)
 
-    cov, stderr = None, jnp.full_like(coef, jnp.nan)
+    cov, slope, stderr = None, None, jnp.full_like(coef, jnp.nan)
     if problem.cov is not None and found.inverse is not None:
         factor, known = dispersion, estimable
         if found.scaling != "dispersion":
@@ -81,7 +84,9 @@ def estimates(
             ratio = model.observations / responses / jnp.where(known, df_resid, 1)
             factor = ratio if found.scaling == "df" else jnp.ones_like(ratio)
         known &= outcome.regular & ~outcome.aliased & ~outcome.diverging
-        known &= ~jnp.asarray(found.unknown)
+        known &= ~jnp.asarray(found.unknown) & (problem.shape != "cox_reid" or df_dispersion > 0)
+        if found.slope is not None:
+            slope = where(known & known[:, None], dot(T, dot(found.slope, T.T)))
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.
         scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=1))
         inner = found.inverse if found.covariance is None else found.covariance
@@ -109,6 +114,8 @@ def estimates(
         iterations=jnp.where(model.valid, outcome.iterations, 0),
         status=jnp.where(model.valid, outcome.status, Status.INVALID).astype(jnp.int32),
         correlation=None if found.correlation is None else where(True, found.correlation),
+        alpha=None if alpha is None else where(True, alpha),
+        cov_slope=slope,
     )
 
 

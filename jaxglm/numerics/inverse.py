@@ -79,6 +79,21 @@ def _symmetric_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]):
     return found, (-dot(inverse, dot(tangents[0], inverse)), jnp.sum(inverse * tangents[0]))
 
 
+def checked_inverse(
+    H: Float[Array, "p p"], aliased: Bool[Array, " p"], borrowed: bool
+) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
+    """H⁻¹ over the columns not aliased, and whether it is good to six digits, or three in float32.
+
+    In a `borrowed` basis, made for more rows, a column can be rounding error on all of these.
+    """
+    inverse, eps = symmetric_inverse(H)[0], epsilon(H)
+    inflation = diagonal(H) * diagonal(inverse)
+    good = jnp.all(aliased | ((inflation > 0.5) & (inflation < (1e10 if eps < 1e-10 else 1e4))))
+    if borrowed:
+        good &= jnp.max(diagonal(H)) * jnp.max(diagonal(inverse)) < 0.01 / eps
+    return inverse, good
+
+
 def general_inverse(J: Float[Array, "p p"]) -> Float[Array, "p p"]:
     """J⁻¹, for a J that need not be symmetric. A column of zeros is passed over."""
     unused = jnp.all(J == 0, axis=0)

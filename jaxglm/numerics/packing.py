@@ -9,11 +9,25 @@ import numpy as np
 Tree = TypeVar("Tree")
 
 
+class Deferred:
+    """An array that has yet to be read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
 def is_numeric(leaf: Any) -> bool:
     """Whether a leaf is an array or a float. Integers, strings and functions are structure."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind in "biuf"
-    return isinstance(leaf, jax.Array | float)
+    return isinstance(leaf, jax.Array | float | Deferred)
 
 
 @jax.tree_util.register_pytree_node_class

@@ -90,9 +90,7 @@ class _SecondOrder(AbstractSolver):
             new = self._advance(objective, state, trial)
             if crowd is None:
                 return new
-            # The longer the batch has run, the larger the share of it that it may leave behind.
-            running = jax.lax.pmean((~(state.done | new.done)).astype(start.dtype), crowd.axis)
-            leave = crowd.hurry & ~new.done & (running * 12 <= new.trips - 2)
+            leave = crowd.leaves(state.done | new.done, new.trips) & ~new.done
             return new._replace(interrupted=leave, done=new.done | leave)
 
         zero, no, count = jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)

@@ -81,6 +81,10 @@ class Objective:
         """Each row's part of Qᵀ s."""
         return self.basis.Qt * score
 
+    def spread(self, sizes: Coefficients) -> Float[Array, " n"]:
+        """|Q| times the sizes of a step: a bound on how far it moves each row."""
+        return dot(sizes, jnp.abs(self.basis.Qt))
+
     def gram(self, Qt: Float[Array, "p n"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
         """Qᵀ W Q."""
         return gram(Qt, w)
@@ -134,11 +138,15 @@ class Objective:
         inverse, _ = self.inverse(w, True)
         return lambda b: apply(inverse, b)
 
+    def residual(self, x: Coefficients) -> Coefficients:
+        """The gradient at x."""
+        return self.gradient(x, self.terms(x).score)
+
     def divide(self, x: Coefficients, b: Coefficients) -> Coefficients:
         """J⁻¹ b, for the Jacobian J of the gradient at x."""
         if not self.coupled:
             return self.exact_solver(self.terms(x).curvature)(b)
-        J = jax.jacfwd(lambda x: self.gradient(x, self.terms(x).score))(x)
+        J = jax.jacfwd(self.residual)(x)
         return apply(general_inverse(J), b)
 
     def _conjugate_gradients(
@@ -177,6 +185,11 @@ class Crowd(NamedTuple):
 
     axis: str
     hurry: Bool[Array, ""]
+
+    def leaves(self, done: Bool[Array, ""], trips: Int[Array, ""]) -> Bool[Array, ""]:
+        """Whether to interrupt. The longer a batch has run, the more of it it may leave behind."""
+        running = jax.lax.pmean((~done).astype(jnp.float32), self.axis)
+        return self.hurry & ~done & (running * 12 <= trips - 2)
 
 
 class AbstractSolver(eqx.Module):

@@ -10,10 +10,9 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.models.layout import Layout
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import diagonal
-from jaxglm.numerics.inverse import symmetric_inverse
+from jaxglm.numerics.inverse import checked_inverse
 from jaxglm.numerics.products import dot, gram
 from jaxglm.numerics.shapes import Scalar, Vector
-from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import Coefficients, Objective
 
 Scores = Float[Array, "m n"]
@@ -89,10 +88,4 @@ class VectorObjective(Objective):
     def inverse(self, w: Curvatures, refine: bool) -> tuple[Float[Array, "P P"], Bool[Array, ""]]:
         H = self.gram(self.basis.Qt, w)
         H = H if self.quadratic is None else H + self.quadratic
-        inverse, eps = symmetric_inverse(H)[0], epsilon(H)
-        inflation = diagonal(H) * diagonal(inverse)
-        limit = 1e10 if eps < 1e-10 else 1e4
-        good = jnp.all(self.basis.aliased | ((inflation > 0.5) & (inflation < limit)))
-        if refine:
-            return inverse, good
-        return inverse, good & (jnp.max(diagonal(H)) * jnp.max(diagonal(inverse)) < 0.01 / eps)
+        return checked_inverse(H, self.basis.aliased, not refine)

@@ -1,0 +1,95 @@
+"""`moderate`: dispersions or shapes shrunk across a batch."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxglm.api.arrays import as_numbers
+from jaxglm.api.result import Fit, Moderation
+from jaxglm.models.status import Status
+
+
+def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
+    """Shrink each model's dispersion, or estimated α, towards a trend that the batch shares.
+
+    With few rows a model's own estimate is noisy, and its tests weak. The result is the same batch
+    with moderated errors and more degrees of freedom, which `pvalues`, `wald` and `lr_test` use.
+    Coefficients and deviances are left as they were.
+
+        fits = jg.moderate(jg.fit_many(X, counts, jg.NegativeBinomial(), offset=offset))
+
+    Args:
+        fits: a batch that estimated a dispersion or, by Cox–Reid, an α; or `Models` of one.
+        trend: a covariate with a value for each model; True for the mean response, on a log scale
+            if it is never negative; False for no trend.
+    """
+    if not isinstance(fits, Fit) and isinstance(getattr(fits, "fit", None), Fit):
+        return type(fits)(fits._study, moderate(fits.fit, trend))  # pyright: ignore
+    # SciPy's splines are slow to import.
+    from jaxglm.inference.shrinkage import variance_prior
+
+    _check(fits)
+    held: Fit = jax.tree.map(np.asarray, fits)
+    df, mean = held.df_dispersion.astype(float), held.mean_response.astype(float)
+    own_family: Any = held.family
+    with np.errstate(all="ignore"):
+        if held._shape is None:
+            own = held.dispersion.astype(float)
+        else:
+            # The squared coefficient of variation. At α = 0 Pearson's φ tells how far below it is.
+            alpha = own_family.alpha
+            own = (alpha + 1 / mean) * np.where(alpha > 0, 1, np.minimum(held.pearson / df, 1))
+        usable = (held.status <= Status.SEPARATED) & (df > 0) & np.isfinite(own)
+        if usable.sum() < 3:
+            raise ValueError("Moderating needs at least 3 models with residual degrees of freedom.")
+        prior, df_prior = variance_prior(own, df, _covariate(trend, mean, usable), usable)
+        shrunk = np.where(usable, (df_prior * prior + df * own) / (df_prior + df), np.nan)
+        changes: dict[str, Any] = {"df_dispersion": np.where(usable, df + df_prior, df)}
+        if held._shape is None:
+            ratio, cov = shrunk / own, held.cov * (shrunk / own)[:, None, None]  # pyright: ignore
+            changes["dispersion"] = shrunk
+        else:
+            new = np.where(usable, np.maximum(shrunk - 1 / mean, 0), alpha)
+            ratio = np.where(usable, (new + 1 / mean) / (alpha + 1 / mean), 1)
+            cov = held.cov + (new - alpha)[:, None, None] * held.cov_slope
+            prior, family = np.maximum(prior - 1 / mean, 0), own_family.with_alpha(new)
+            changes["_parts"] = type(held._parts).of((family, held.link, held.penalty))
+        stderr = held._shaped(np.sqrt(np.diagonal(cov, axis1=1, axis2=2)))
+    changes |= {"cov": cov, "stderr": stderr, "moderation": Moderation(prior, df_prior, ratio)}
+    dtype, on_device = held.deviance.dtype, isinstance(fits.status, jax.Array)
+    result = jax.tree.map(
+        lambda a: a.astype(dtype) if a.dtype.kind == "f" else a,
+        dataclasses.replace(held, **changes),
+    )
+    return jax.device_put(result) if on_device else result
+
+
+def _check(fits: Any) -> None:
+    if not isinstance(fits, Fit) or fits.status.ndim != 1:
+        raise TypeError("moderate takes a batch of fits, from fit_many.")
+    if isinstance(fits.status, jax.core.Tracer):
+        raise ValueError("moderate runs on the host: call it outside any JAX transform.")
+    if fits.moderation is not None:
+        raise ValueError("These fits are moderated already.")
+    if not fits._uses_t or fits.dispersion.ndim > 1:
+        raise ValueError(
+            "There is nothing to moderate: fit with an estimated dispersion, such as "
+            "dispersion='pearson', or with NegativeBinomial() and its default method."
+        )
+    if fits._cov != "expected" and not (fits._cov == "observed" and fits._shape is None):
+        raise ValueError(f"moderate rescales the model's own covariance, but cov is {fits._cov!r}.")
+
+
+def _covariate(trend: Any, mean: np.ndarray, usable: np.ndarray) -> np.ndarray | None:
+    if trend is False:
+        return None
+    if trend is True:
+        return np.log(np.fmax(mean, np.min(mean[usable]))) if np.all(mean[usable] > 0) else mean
+    values = np.asarray(as_numbers("trend", trend), float)
+    if values.shape != mean.shape or not np.isfinite(values[usable]).all():
+        raise ValueError(f"trend must have one finite value for each of the {len(mean)} models.")
+    return values

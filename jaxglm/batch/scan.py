@@ -1,0 +1,167 @@
+"""`scan`: many candidate columns, each tested beside the same covariates."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxglm.api.arguments import cast, resolve
+from jaxglm.api.arrays import Origin, Placement, as_numbers, exp
+from jaxglm.api.failures import FitWarning
+from jaxglm.api.single import fit_problem
+from jaxglm.api.sources import Source, is_sliceable
+from jaxglm.batch.axes import find_axes
+from jaxglm.batch.engine import progress_bar
+from jaxglm.batch.many import fit_batch
+from jaxglm.batch.screening import Screen, find_null
+from jaxglm.families.base import Family
+from jaxglm.links import AbstractLink
+from jaxglm.models.candidates import is_discrete
+from jaxglm.models.covariance import Covariance
+from jaxglm.models.status import Status
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import evaluating
+from jaxglm.solvers.objective import AbstractSolver
+
+_TOGETHER = 64  # how many responses share one reading of the candidates
+
+
+class Scan(eqx.Module):
+    """A test for each candidate, or a row of them for each response. NaN where none exists."""
+
+    statistic: Float[Array, "*responses candidates"]
+    """χ² on one degree of freedom."""
+    log_pvalues: Float[Array, "*responses candidates"]
+    coef: Float[Array, "*responses candidates"]
+    """For the score test, one scoring step from 0. A diverging one is infinite."""
+    stderr: Float[Array, "*responses candidates"]
+    status: Int[Array, "*responses candidates"]
+
+    @property
+    def pvalues(self) -> Float[Array, "*responses candidates"]:
+        return exp(self.log_pvalues)
+
+
+def scan(
+    X: ArrayLike,
+    G: ArrayLike,
+    y: ArrayLike,
+    family: Family,
+    test: Literal["score", "wald", "lr"] = "score",
+    *,
+    link: str | AbstractLink | None = None,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
+    cov: Covariance = "expected",
+    cluster: ArrayLike | None = None,
+    solver: AbstractSolver | None = None,
+    start: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    saddlepoint: bool = True,
+    missing: float | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> Scan:
+    """Test each row of G as one more column of X.
+
+    A candidate that is constant, or collinear with X, gets NaN. A gap in one is filled with its
+    mean over the rows in use.
+
+        hits = jg.scan(covariates, genotypes, cases, jg.Bernoulli()).pvalues < 5e-8
+
+    Args:
+        G: (candidates, n), in any dtype. It is read a chunk at a time, and may be on disk.
+        y: (n,), or (responses, n).
+        test: the score test needs no refit, and is far the fastest. A robust `cov` needs "wald".
+        saddlepoint: whether to correct a score test's small p-values for skew, as a rare candidate
+            or an unbalanced response needs. It serves binary and count families at φ = 1.
+        missing: the value that marks a gap in G, such as −1 or −9. NaN always does.
+
+    The other arguments are those of `fit_many`.
+    """
+    arguments = dict(locals())
+    many, axes = np.ndim(y) == 2, {"y": 0}
+    problem = resolve(arguments, axes if many else None)
+    G = _candidates(G, problem.X.shape)
+    _check(problem, arguments)
+    if isinstance(G, jax.Array) and dtype is None:
+        leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
+        dtype = Placement.of([G, *leaves], None).dtype
+    nulls = (
+        fit_batch(arguments, dtype, axes, warn=False)
+        if many
+        else fit_problem(problem, dtype, False)
+    )
+    placement = Placement.of([nulls.status, G], nulls.deviance.dtype)
+    batch = find_axes(problem, axes) if many else None
+
+    def null_problems() -> Iterator[tuple[Packed[Any], Any]]:
+        for r in range(batch.size if batch else 1):
+            one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
+            yield cast(one._replace(family=fit.family, shape=None), placement), fit._estimates()
+
+    exact = saddlepoint and is_discrete(problem) and not isinstance(problem.dispersion, str)
+    screen = Screen(G, test, exact, missing, placement.dtype, chunk_size)
+    if placement.origin == Origin.TRACED:
+        found = [screen.traced(find_null(*pair)) for pair in null_problems()]
+        return Scan(*(jax.tree.map(lambda *rows: jnp.stack(rows), *found) if many else found[0]))
+
+    found, pairs = [], null_problems()
+    with (
+        evaluating(placement.dtype),
+        progress_bar(nulls.status.size * len(G), "test", progress) as bar,
+    ):
+        while group := [find_null(*pair) for _, pair in zip(range(_TOGETHER), pairs, strict=False)]:
+            found += screen.run(group, bar)
+        result = Scan(*(jax.tree.map(lambda *rows: np.stack(rows), *found) if many else found[0]))
+        _warn(result, test)
+        return jax.device_put(result) if placement.origin == Origin.DEVICE else result
+
+
+def _candidates(G: Any, shape: tuple[int, ...]) -> Any:
+    G = Source("G", G) if is_sliceable(G) else as_numbers("G", G)
+    if len(shape) != 2:
+        raise ValueError(f"X must have shape (rows, columns); got {shape}.")
+    if len(G.shape) != 2 or G.shape[1] != shape[0] or not G.shape[0]:
+        advice = " Transpose it." if G.shape[:1] == shape[:1] else ""
+        raise ValueError(f"G must have shape (candidates, {shape[0]}); got {G.shape}.{advice}")
+    return G
+
+
+def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
+    test, size = arguments["test"], arguments["chunk_size"]
+    if test not in ("score", "wald", "lr"):
+        raise ValueError(f"test must be 'score', 'wald' or 'lr'; got {test!r}.")
+    if problem.layout is not None:
+        raise ValueError(
+            f"scan is for families of one statistic, not {type(problem.family).__name__}."
+        )
+    if problem.cov is None or (problem.cov != "expected" and test != "wald"):
+        raise ValueError(
+            f"test={test!r} cannot use cov={problem.cov!r}. Only 'wald' takes a robust one."
+        )
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ValueError(f"chunk_size must be a positive integer; got {size!r}.")
+
+
+def _warn(result: Scan, test: str) -> None:
+    counts = np.bincount(np.ravel(result.status), minlength=len(Status))
+    # A separated candidate has a likelihood-ratio test like any other.
+    counts[[Status.CONVERGED, *([Status.SEPARATED] * (test == "lr"))]] = 0
+    if counts.any():
+        listed = ", ".join(
+            f"{count} {status.name}" for status, count in zip(Status, counts, strict=True) if count
+        )
+        advice = " A separated candidate has a score or 'lr' test." * bool(counts[Status.SEPARATED])
+        message = (
+            f"{counts.sum()} of {result.status.size} tests failed: {listed}; see `status`.{advice}"
+        )
+        warnings.warn(message, FitWarning, stacklevel=3)

@@ -1,0 +1,176 @@
+"""The passes of a scan: a fast one over all the candidates, then slower ones over those left."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxglm.api.compiling import host_jit
+from jaxglm.batch.engine import MODELS, Results, chunk_of, collect, scan_chunks, thread_count
+from jaxglm.models import candidates
+from jaxglm.models.candidates import Association, Null
+from jaxglm.models.glm import diagnose, differentiable_fit
+from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.status import Status
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import permissive
+from jaxglm.numerics.products import dot
+from jaxglm.solvers.objective import Crowd
+
+Prepared = Packed[tuple[Null, Array]]
+"""A null fit and its table."""
+
+
+@jax.jit
+@permissive()
+def find_null(problem: Packed[Problem], held: Estimates) -> Prepared:
+    null = Null.of(problem.unpack(), held)
+    return Packed.of((null, null.table()))
+
+
+def _filled(null: Null, G: Array, missing: Array) -> Array:
+    return candidates.imputed(G, missing, null.used, null.w.dtype)
+
+
+@partial(host_jit, static_argnums=3)
+def _screen(prepared: Prepared, G: Array, missing: Array, exact: bool) -> PyTree:
+    null, table = prepared.unpack()
+    G = _filled(null, G, missing)
+    return candidates.screen(null, dot(G, table.T), jnp.sum(G * G * null.w, axis=1), exact)
+
+
+@partial(host_jit, static_argnums=3)
+def _score(prepared: Prepared, G: Array, missing: Array, exact: bool) -> PyTree:
+    null = prepared.unpack()[0]
+    return jax.vmap(lambda g: (candidates.score_test(null, g, exact), False))(
+        _filled(null, G, missing)
+    )
+
+
+@partial(host_jit, static_argnums=3)
+def _refit(prepared: Prepared, G: Array, missing: Array, lr: bool, hurry: Array) -> PyTree:
+    null = prepared.unpack()[0]
+    one = partial(candidates.refit, null, lr=lr, crowd=Crowd(MODELS, hurry))
+    return jax.vmap(one, axis_name=MODELS)(_filled(null, G, missing))
+
+
+@partial(host_jit, static_argnums=3)
+def _diagnose(prepared: Prepared, G: Array, missing: Array, lr: bool) -> PyTree:
+    null = prepared.unpack()[0]
+
+    def one(g: Array) -> PyTree:
+        return candidates.from_whole_fit(
+            null, g, diagnose(candidates.with_candidate(null, g)), lr
+        ), False
+
+    return jax.vmap(one)(_filled(null, G, missing))
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+@permissive()
+def _traced(
+    prepared: Prepared, G: Array, missing: Array, test: str, exact: bool, size: int
+) -> Association:
+    null = prepared.unpack()[0]
+
+    def one(packed: Packed[Any]) -> Association:
+        g = _filled(null, packed.unpack(), missing)
+        if test == "score":
+            return candidates.score_test(null, g, exact)
+        full = differentiable_fit(Packed.of(candidates.with_candidate(null, g)))
+        return candidates.from_whole_fit(null, g, full, test == "lr")
+
+    return scan_chunks(one, Packed.of(G), (True,), size)
+
+
+@dataclass(frozen=True)
+class Screen:
+    """The candidates, and how they are to be tested."""
+
+    G: Any
+    test: str
+    exact: bool
+    missing: float | None
+    dtype: np.dtype
+    chunk_size: int | None
+
+    def _size(self, problem: Problem, cells_a_row: int) -> int:
+        default = chunk_of(problem, cells_a_row * self.G.shape[1], 4 if cells_a_row > 8 else 16)
+        return min(int(self.chunk_size or default), 1 << (len(self.G) - 1).bit_length())
+
+    @property
+    def _gap(self) -> np.ndarray:
+        return np.asarray(np.nan if self.missing is None else self.missing, self.dtype)
+
+    def _read(self, index: Any) -> Any:
+        part = self.G[index]
+        if self.missing is None and part.dtype == np.int8 and (low := int(part.min())) < 0:
+            coded = part.max() <= 2 and (low < -2 or (low == -1 and part.max() == 2))
+            if coded and not ((part < 0) & (part != low)).any():
+                raise ValueError(
+                    f"G looks like genotypes with {low} for a missing one. Say so with "
+                    f"missing={low}, or pass missing=np.nan if {low} is a value."
+                )
+        return part
+
+    def traced(self, prepared: Prepared) -> Association:
+        problem = prepared.unpack()[0].problem
+        size = self._size(problem, 4 if self.test == "score" else 2 * problem.p)
+        return _traced(prepared, jnp.asarray(self.G[:]), self._gap, self.test, self.exact, size)
+
+    def run(self, nulls: list[Prepared], bar: Any) -> list[Association]:
+        """Each null's tests, as NumPy."""
+        problem, lr = nulls[0].unpack()[0].problem, self.test == "lr"
+        threads, count = thread_count(problem), len(self.G)
+        first, more = (_screen, (self.exact,)) if self.test == "score" else (_refit, (lr, np.True_))
+
+        def all_nulls(index: Any) -> PyTree:
+            part = jax.device_put(self._read(index))
+            return [first(null, part, self._gap, *more) for null in nulls]
+
+        size, results = self._size(problem, 4), Results(count)
+        collect(
+            all_nulls,
+            np.arange(count),
+            size,
+            threads,
+            results,
+            lambda _, chunk: bar.update(len(chunk) * len(nulls)),
+        )
+
+        for null, (found, again) in zip(nulls, results.tree, strict=True):
+            own = Results(count, (found, again))
+
+            def redo(
+                kernel: Callable[..., PyTree],
+                which: np.ndarray,
+                size: int,
+                *more: Any,
+                null: Prepared = null,
+                own: Results = own,
+            ) -> None:
+                collect(
+                    lambda index: kernel(null, self.G[index], self._gap, *more),
+                    np.flatnonzero(which),
+                    size,
+                    threads,
+                    own,
+                )
+
+            if self.test == "score":
+                redo(_score, again, max(size // 4, 1), self.exact)
+                continue
+            redo(_refit, again, size, lr, np.False_)
+            if null.unpack()[0].held.status <= Status.SEPARATED:
+                redo(
+                    _diagnose,
+                    found.status == Status.NOT_CONVERGED,
+                    self._size(problem, 4 * problem.p + 8),
+                    lr,
+                )
+        return [found for found, _ in results.tree]

@@ -1,0 +1,271 @@
+"""One candidate column added to a model whose fit without it is known."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
+from jaxglm.families.forms import slope
+from jaxglm.inference.saddlepoint import Cumulants, log_two_tails
+from jaxglm.inference.tails import log_two_sided
+from jaxglm.models.covariance import with_covariance
+from jaxglm.models.fitted import Fitted
+from jaxglm.models.measures import measure
+from jaxglm.models.model import Model, is_canonical
+from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.report import Outcome, estimates
+from jaxglm.models.status import Status
+from jaxglm.numerics.basis import Basis, reciprocal_scale
+from jaxglm.numerics.inverse import checked_inverse
+from jaxglm.numerics.products import apply, dot, gram, project
+from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import epsilon, root
+from jaxglm.solvers.objective import Coefficients, Crowd, Objective
+
+
+class Null(NamedTuple):
+    """The fit without a candidate, less its separated rows, on which no candidate can improve."""
+
+    problem: Problem
+    """With the fit's η as its offset, so that every candidate starts from zeros."""
+    basis: Basis
+    score: Rows
+    w: Rows
+    solved: Float[Array, "p n"]
+    """H⁻¹ Qᵀ W: the coefficients of a column's weighted regression on the covariates."""
+    held: Estimates
+
+    @staticmethod
+    def of(problem: Problem, held: Estimates) -> "Null":
+        fitted = Fitted.of(problem, held)
+        model, w = fitted.model, fitted.model.terms_at(fitted.eta, True).curvature
+        gone = jnp.any(held.diverging) & (w <= epsilon(w) ** 0.8 * jnp.maximum(jnp.max(w), 1))
+        frequency = jnp.where(fitted.regular & ~gone, model.frequency, 0)
+        problem = problem._replace(offset=fitted.eta, frequency=frequency, start=None)
+        basis = jax.lax.stop_gradient(problem.design.basis(False))
+        basis = basis._replace(Qt=dot(basis.T.T, problem.design.cleaned().T), null=None)
+        model = Model.of(problem)
+        _, score, w = model.terms_at(model.predictors(0 * w), True)
+        solved = dot(model.objective(basis).inverse(w, True)[0], basis.Qt * w)
+        # What the solver's tolerance left of the covariates' score is taken out.
+        return Null(problem, basis, score - dot(project(basis.Qt, score), solved), w, solved, held)
+
+    @property
+    def used(self) -> Bool[Array, " n"]:
+        return self.problem.design.used_rows()
+
+    def table(self) -> Float[Array, "p+2 n"]:
+        """Rows whose products with a candidate g give Σ w g, its score, and its projection."""
+        H = gram(self.basis.Qt, self.w)
+        factors = Objective(self.basis, None).factorise(H)  # pyright: ignore[reportArgumentType]
+        whitened = dot(
+            factors.lower * jnp.sqrt(factors.reciprocals)[:, None], self.basis.Qt * self.w
+        )
+        return jnp.concatenate([self.w[None], self.score[None], whitened])
+
+
+class Association(NamedTuple):
+    """One candidate's test."""
+
+    statistic: Scalar
+    log_pvalues: Scalar
+    coef: Scalar
+    stderr: Scalar
+    status: Int[Array, ""]
+
+
+def imputed(g: Array, missing: Array, used: Bool[Array, " n"], dtype: jnp.dtype) -> Rows:
+    """Candidates, along the last axis, with their mean over the rows in use for each gap."""
+    known, g = used & (g != missing) & (g == g), g.astype(dtype)
+    g = jnp.where(known, g, 0)
+    mean = jnp.sum(g, -1, keepdims=True) / jnp.maximum(jnp.sum(known, -1, keepdims=True), 1)
+    return jnp.where(known, g, jnp.where(used, mean, 0))
+
+
+def _association(
+    chi_square: Array, coef: Array, stderr: Array, status: Array, df: Array | None
+) -> Association:
+    log = log_two_sided(jnp.where(jnp.isnan(chi_square), jnp.nan, root(chi_square)), df)
+    return Association(chi_square, log, coef, stderr, jnp.asarray(status, jnp.int32))
+
+
+def _from_score(
+    null: Null, score: Array, variance: Array, known: Array, status: Array
+) -> Association:
+    """The coefficient is one scoring step from 0."""
+    known &= null.held.dispersion > 0
+    variance, phi = jnp.where(known, variance, 1), jnp.where(known, null.held.dispersion, 1)
+    values = (score**2 / (variance * phi), -score / variance, jnp.sqrt(phi / variance))
+    return _association(*(jnp.where(known, a, jnp.nan) for a in values), status, None)
+
+
+def _null_status(null: Null) -> Array:
+    return jnp.where(null.held.status == Status.SEPARATED, Status.CONVERGED, null.held.status)
+
+
+def is_discrete(problem: Problem) -> bool:
+    """Whether a score's distribution is known exactly, and may be far from normal."""
+    return isinstance(problem.family, Bernoulli | Binomial | Poisson | NegativeBinomial)
+
+
+def screen(
+    null: Null,
+    sums: Float[Array, "candidates p+2"],
+    squares: Float[Array, " candidates"],
+    exact: bool,
+) -> tuple[Association, Bool[Array, " candidates"]]:
+    """Score tests from the products with `table`, and Σ w g²; and which need `score_test`.
+
+    Those are the candidates whose variance has cancelled and, if `exact`, those in a tail.
+    """
+    variance = squares - jnp.sum(sums[:, 2:] ** 2, axis=1)
+    spread = squares - sums[:, 0] ** 2 / jnp.sum(null.w)
+    clear = jnp.minimum(variance, spread) > epsilon(sums) ** 0.3 * squares
+    status = jnp.full(len(sums), _null_status(null))
+    found = _from_score(null, sums[:, 1], variance, clear, status)
+    return found, (status == Status.CONVERGED) & (~clear | (exact & (found.statistic > 4)))
+
+
+def _residual(null: Null, g: Rows) -> tuple[Rows, Bool[Array, ""], Array]:
+    """What the covariates leave of a candidate, whether that is anything, and a status."""
+    finite = jnp.all(jnp.isfinite(g))
+    g = jnp.where(finite, g, 0)
+    left = g - dot(project(null.solved, g), null.basis.Qt)
+    left = jnp.where(null.used, left - dot(project(null.solved, left), null.basis.Qt), 0)
+    varies = jnp.max(g, where=null.used, initial=-jnp.inf) > jnp.min(
+        g, where=null.used, initial=jnp.inf
+    )
+    enough = jnp.sum(null.w * left**2) > max(1e-22, (50 * epsilon(g)) ** 2) * jnp.sum(null.w * g**2)
+    return left, varies & enough, jnp.where(finite, _null_status(null), Status.INVALID)
+
+
+def score_test(null: Null, g: Rows, exact: bool) -> Association:
+    """One candidate's score test; if `exact`, with the saddlepoint's p-value where that differs."""
+    left, real, status = _residual(null, g)
+    score, variance = jnp.sum(left * null.score), jnp.sum(null.w * left**2)
+    found = _from_score(null, score, variance, real, status)
+    if not exact:
+        return found
+    model = Model.of(null.problem)
+    family, link, eta = null.problem.family, null.problem.link, model.predictors(0 * left)
+
+    def natural(eta: Scalar) -> Scalar:
+        if is_canonical(family, link):
+            return eta
+        return model.forms.row_natural(model.forms.row_mean(eta, link))
+
+    # The score is Σ aᵢ (yᵢ − μᵢ), with each row's count of trials or copies as a power.
+    theta, a = jax.vmap(natural)(eta), left * jax.vmap(slope(natural))(eta)
+    size = jnp.sqrt(jnp.where(real, variance, 1))
+    law = Cumulants(
+        family.log_partition, theta, jnp.where(real & (null.w > 0), a / size, 0), model.weight
+    )
+    wanted = real & (found.statistic > 4) & (null.held.dispersion == 1)
+    return found._replace(log_pvalues=log_two_tails(law, -score / size, wanted, found.log_pvalues))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bordered(Objective):
+    """The covariates' shared Q, which is `basis.Qt`, and one more column that is kept apart."""
+
+    column: Rows
+
+    def linear(self, x: Coefficients) -> Rows:
+        return dot(x[:-1], self.basis.Qt) + x[-1] * self.column
+
+    def project(self, score: Rows) -> Coefficients:
+        return jnp.append(project(self.basis.Qt, score), jnp.sum(score * self.column))
+
+    def row_gradients(self, score: Rows) -> Float[Array, "p n"]:
+        return jnp.concatenate([self.basis.Qt, self.column[None]]) * score
+
+    def spread(self, sizes: Coefficients) -> Rows:
+        return dot(sizes[:-1], jnp.abs(self.basis.Qt)) + sizes[-1] * jnp.abs(self.column)
+
+    def gram(self, Qt: Array, w: Rows) -> Float[Array, "p p"]:
+        column = self.column.astype(w.dtype)
+        side, corner = project(Qt, w * column), jnp.sum(w * column**2)
+        return jnp.block([[gram(Qt, w), side[:, None]], [side, corner]])
+
+    def inverse(self, w: Rows, refine: bool) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
+        return checked_inverse(self.gram(self.basis.Qt, w), self.basis.aliased, True)
+
+
+def refit(null: Null, g: Rows, lr: bool, crowd: Crowd) -> tuple[Association, Bool[Array, ""]]:
+    """The Wald or likelihood-ratio test, by a hasty fit; and whether it only needs more time.
+
+    A candidate that is nonzero only in rows that it can carry to their edges is separated, as a
+    rare variant with no cases is. Its limit is the fit of the other rows.
+    """
+    left, real, status = _residual(null, g)
+    whole, shared = Model.of(null.problem), null.basis
+    pull, carriers = jnp.sign(g) * whole.geometry.sides(whole.y), whole.used & (g != 0)
+    upwards = jnp.all(~carriers | (pull > 0))
+    separated = real & (upwards | jnp.all(~carriers | (pull < 0)))
+    model, kept = whole.without(carriers & separated), real & ~separated
+    scale = jnp.where(kept, reciprocal_scale(jnp.max(jnp.abs(left))), 0)
+    column = left * scale
+    basis = shared._replace(
+        T=jnp.diag(jnp.append(~shared.aliased, scale)),
+        aliased=jnp.append(shared.aliased, ~kept),
+        reach=jnp.append(shared.reach, jnp.max(jnp.abs(column))),
+        squares=jnp.append(shared.squares, jnp.mean(column**2)),
+    )
+    solver = null.problem.solver
+    coarse = model.may_be_coarse and g.dtype == jnp.float64 and solver.takes_coarse_steps
+    objective = Bordered(**vars(model.objective(basis, coarse)), column=column)
+    start = (
+        jnp.zeros_like(basis.reach)
+        .at[-1]
+        .set(-jnp.sum(column * null.score) / jnp.maximum(jnp.sum(null.w * column**2), 1e-30))
+    )
+    # The score's step is the first of Newton's. Where it is long, the line search must take it.
+    near = model.geometry.unconstrained & (objective.reach(start) < objective.unit)
+    start = jnp.where(real & (status == Status.CONVERGED), jnp.where(near, start, 0), jnp.nan)
+    x, iterations, converged, interrupted = solver.minimise(objective, start, crowd)
+    found = measure(model, objective, x, refine=False)
+    ok = converged & found.accurate & found.interior
+    x = x - found.step if coarse else x
+    outcome = Outcome(status, iterations, basis.aliased, jnp.zeros_like(basis.aliased), ok)
+    found = with_covariance(model, objective, x, found)
+    full = estimates(
+        replace(model, valid=jnp.array(True)), objective, apply(basis.T, x), found, outcome
+    )
+    full = full._replace(
+        status=jnp.where(ok, jnp.where(separated, Status.SEPARATED, status), Status.NOT_CONVERGED),
+        coef=jnp.where(separated, jnp.where(upwards, jnp.inf, -jnp.inf), full.coef),
+    )
+    return _summed_up(null, full, real, status, lr), interrupted & found.interior
+
+
+def with_candidate(null: Null, g: Rows) -> Problem:
+    """The whole problem of one candidate, for the fits that `refit` cannot make."""
+    X = jnp.column_stack([null.problem.X, jnp.where(jnp.isfinite(g), g, 0)])
+    return null.problem._replace(X=X)
+
+
+def from_whole_fit(null: Null, g: Rows, full: Estimates, lr: bool) -> Association:
+    """The test, from the estimates of `with_candidate`."""
+    _, real, status = _residual(null, g)
+    limit = jnp.where(full.coef > 0, jnp.inf, -jnp.inf)
+    full = full._replace(coef=jnp.where(full.diverging, limit, full.coef))
+    return _summed_up(null, full, real & ~full.aliased[-1], status, lr)
+
+
+def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool) -> Association:
+    real &= status == Status.CONVERGED
+    known, coef, stderr = real & (full.status <= Status.BOUNDARY), full.coef[-1], full.stderr[-1]
+    if lr:
+        tested = known & (full.dispersion > 0)
+        drop = jnp.where(tested, null.held.deviance - full.deviance, 1)
+        chi_square = jnp.maximum(drop, 0) / jnp.where(tested, full.dispersion, 1)
+    else:
+        tested = known & (stderr > 0)
+        chi_square = (jnp.where(tested, coef, 1) / jnp.where(tested, stderr, 1)) ** 2
+    df = full.df_dispersion if isinstance(null.problem.dispersion, str) else None
+    coef, stderr = (jnp.where(known, a, jnp.nan) for a in (coef, stderr))
+    status = jnp.where(real, full.status, status)
+    return _association(jnp.where(tested, chi_square, jnp.nan), coef, stderr, status, df)
