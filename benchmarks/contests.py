@@ -102,7 +102,8 @@ class Genes(Contest):
 
     def glmgampoi(self, X, Y, dtype, stack):
         code = """suppressMessages(library(glmGamPoi))
-        one <- function(y) glm_gp(y, X, size_factors = FALSE, overdispersion_shrinkage = FALSE)$Beta"""
+        one <- function(y) glm_gp(y, X, size_factors = FALSE,
+                                  overdispersion_shrinkage = FALSE)$Beta"""
         return in_r(code, X, Y, stack)
 
     def contenders(self):
@@ -147,9 +148,130 @@ class Variants(Contest):
         return ours | ({"statsmodels loop": Variants.statsmodels} if loop else {})
 
 
+class Lasso(Contest):
+    """Every contender has the same strengths and folds, and gives the objective at its answers.
+
+    Their differences are in thousandths of a nat for each row, so `agreement` is 1e-5 nats.
+    """
+
+    def strengths(self, X, Y):
+        greatest = np.median(np.abs((Y - Y.mean(1, keepdims=True)) @ X).max(1)) / len(X)
+        return 1.5 * greatest * np.geomspace(1, 1e-3, 30)
+
+    def objective(self, X, Y, coef, strength):
+        eta = coef @ X.T
+        value = np.mean(np.exp(eta) - Y * eta, -1) + strength * np.abs(coef[..., 1:]).sum(-1)
+        return value, np.full_like(value, 1e-3)
+
+    def sparse_data(self, responses, rows, columns):
+        rng = np.random.default_rng(0)
+        X = _design(rng, rows, columns)
+        coef = rng.normal(0, 0.15, (responses, columns)) * (rng.random((responses, columns)) < 0.2)
+        return X, rng.poisson(np.exp(0.5 + coef @ X.T)).astype(float)
+
+    def glmnet_code(self, X, Y, body):
+        strengths = ", ".join(map(repr, self.strengths(X, Y).tolist()))
+        return f"suppressMessages(library(glmnet)); lambda <- c({strengths})\n{body}"
+
+    def contenders(self):
+        kind, peers = type(self), {}
+        if in_r_library("glmnet"):
+            peers["glmnet"] = kind.glmnet
+        if in_python("glum", "threadpoolctl"):
+            peers["glum"] = kind.glum
+        return {"jaxglm": kind.ours} | peers
+
+
+class Neurons(Lasso):
+    def __str__(self):
+        return f"Poisson lasso, {self.size} responses x 5 folds x 30 strengths on 2,000 x 50"
+
+    def scaled(self, scale):
+        return dataclasses.replace(self, size=max(2, round(self.size * scale)))
+
+    def data(self):
+        return self.sparse_data(self.size, 2000, 50)
+
+    def scored(self, X, Y, found):
+        """From each response's chosen strength and its coefficients there, side by side."""
+        return self.objective(X, Y, found[:, 1:], found[:, 0])
+
+    def ours(self, X, Y, dtype, stack):
+        options = {"folds": np.arange(2000) % 5, "strengths": self.strengths(X, Y), "dtype": dtype}
+
+        def call():
+            cv = jg.cross_validate(X, Y, jg.Poisson(), progress=False, **options)
+            return self.scored(X, Y, np.c_[cv.best_strength, cv.fit.coef])
+
+        return call
+
+    def glmnet(self, X, Y, dtype, stack):
+        body = """one <- function(Y) t(apply(Y, 1, function(y) {
+            cv <- cv.glmnet(X[, -1], y, family = "poisson", lambda = lambda, standardize = FALSE,
+                            foldid = (seq_along(y) - 1) %% 5 + 1)
+            c(cv$lambda.min, as.numeric(coef(cv, s = "lambda.min")))
+        }))"""
+        call = in_r(self.glmnet_code(X, Y, body), X, Y, stack)
+        return lambda: (*self.scored(X, Y, (found := call())[0]), found[2])
+
+    def one_by_glum(self, X, Y, i):
+        from glum import GeneralizedLinearRegressorCV
+        from sklearn.model_selection import PredefinedSplit
+
+        options = {"alphas": self.strengths(X, Y), "cv": PredefinedSplit(np.arange(2000) % 5)}
+        cv = GeneralizedLinearRegressorCV(family="poisson", l1_ratio=1, **options).fit(
+            X[:, 1:], Y[i]
+        )
+        return (np.r_[cv.alpha_, cv.intercept_, cv.coef_],) * 2
+
+    def glum(self, X, Y, dtype, stack):
+        call = in_a_loop(Neurons.one_by_glum, self, self.size, stack)
+        return lambda: self.scored(X, Y, call()[0])
+
+
+class OnePath(Lasso):
+    def __str__(self):
+        return f"Poisson lasso, one path of 30 strengths on {self.size:,} x 200"
+
+    def data(self):
+        return self.sparse_data(1, self.size, 200)
+
+    def ours(self, X, Y, dtype, stack):
+        strengths = self.strengths(X, Y)
+
+        def call():
+            found = jg.path(X, Y[0], jg.Poisson(), strengths=strengths, dtype=dtype, progress=False)
+            return self.objective(X, Y, found.coef, strengths)
+
+        return call
+
+    def glmnet(self, X, Y, dtype, stack):
+        body = """one <- function(Y) t(as.numeric(as.matrix(coef(
+            glmnet(X[, -1], Y[1, ], "poisson", lambda = lambda, standardize = FALSE)))))"""
+        call, strengths = in_r(self.glmnet_code(X, Y, body), X, Y, stack), self.strengths(X, Y)
+        return lambda: (
+            *self.objective(X, Y, (found := call())[0].reshape(30, -1), strengths),
+            found[2],
+        )
+
+    def glum(self, X, Y, dtype, stack):
+        from glum import GeneralizedLinearRegressor
+
+        strengths, columns = self.strengths(X, Y), X[:, 1:].copy()
+        options = {"family": "poisson", "l1_ratio": 1, "alpha": strengths, "alpha_search": True}
+
+        def call():
+            fit = GeneralizedLinearRegressor(**options).fit(columns, Y[0])
+            return self.objective(X, Y, np.c_[fit.intercept_path_, fit.coef_path_], strengths)
+
+        return call
+
+
 CONTESTS = {
     "multinomial": Classes(100_000),
     "gee": Groups(10_000),
     "nb-estimated": Genes(20_000),
     "scan": Variants(10_000),
+    "lasso-cv": Neurons(200),
+    "lasso-path": OnePath(100_000),
 }

@@ -40,8 +40,8 @@ def main():
         )
 
     top = np.argsort(scan.log_pvalues)[:5]
-    refits = jg.scan(X, G[top], cases, jg.Bernoulli(), "lr", missing=-9)
-    print("\nvariant   score p   odds ratio")
+    refits = jg.scan(X, G[top], cases, jg.Bernoulli(), missing=-9, firth=1)
+    print("\nvariant   score p   odds ratio (Firth)")
     for variant, coef in zip(top, refits.coef, strict=True):
         print(f"{variant:7d}  {scan.pvalues[variant]:8.1e}  {np.exp(coef):11.2f}")
     if path:

@@ -16,6 +16,7 @@ from jaxglm.api.result import Fit
 from jaxglm.api.single import fit
 from jaxglm.batch.bootstrap import Bootstrap, bootstrap
 from jaxglm.batch.diagnostics import (
+    firth_test,
     influence,
     overdispersion_test,
     profile_interval,
@@ -23,6 +24,7 @@ from jaxglm.batch.diagnostics import (
     score_test,
 )
 from jaxglm.batch.many import fit_many
+from jaxglm.batch.paths import CrossValidation, Path, cross_validate, path
 from jaxglm.batch.scan import Scan, scan
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
@@ -39,7 +41,7 @@ from jaxglm.families.vectors import (
 )
 from jaxglm.frames.formula import glm
 from jaxglm.links import Link
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.penalties import ElasticNet, Firth, Ridge
 from jaxglm.models.status import Status
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.newton import IRLS, Newton
@@ -52,10 +54,13 @@ __all__ = [
     "Beta",
     "Binomial",
     "Bootstrap",
+    "CrossValidation",
     "Dirichlet",
+    "ElasticNet",
     "Exponential",
     "Family",
     "FamilyReport",
+    "Firth",
     "Fit",
     "FitWarning",
     "Gamma",
@@ -70,6 +75,7 @@ __all__ = [
     "Normal",
     "NormalMeanVariance",
     "Optax",
+    "Path",
     "Poisson",
     "Quasi",
     "Ridge",
@@ -81,6 +87,8 @@ __all__ = [
     "adjust_pvalues",
     "bootstrap",
     "check_family",
+    "cross_validate",
+    "firth_test",
     "fit",
     "fit_many",
     "gee",
@@ -94,6 +102,7 @@ __all__ = [
     "moderate",
     "nn",
     "overdispersion_test",
+    "path",
     "profile_interval",
     "residuals",
     "scan",

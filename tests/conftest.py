@@ -11,6 +11,7 @@ import jaxglm as jg
 # run. Set XLA_FLAGS, even to nothing, to test optimised machine code.
 OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLD_EMITTERS)
+os.environ.setdefault("MPLBACKEND", "agg")
 gc.set_threshold(100_000, 20, 100)
 
 

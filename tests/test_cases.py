@@ -22,7 +22,7 @@ HARD = read(ROOT / "tests/cases/hard.jsonl") + read(DATA / "published.jsonl")
 
 MORE = [
     case
-    for name in ("general", "inference", "shape", "shape-hard")
+    for name in ("general", "inference", "shape", "shape-hard", "penalties")
     for case in read(ROOT / f"tests/cases/{name}.jsonl")
 ]
 VARIANCES = {

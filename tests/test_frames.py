@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 
-import matplotlib
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -16,7 +15,6 @@ from support import assert_same, compilations
 
 import jaxglm as jg
 
-matplotlib.use("agg")
 N, FORMULA = 150, "y ~ x + region + flag"
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame(

@@ -138,6 +138,13 @@ def test_the_scan_finds_its_planted_variants(example):
 
 
 @pytest.mark.exhaustive
+def test_each_neuron_gains_from_its_own_strength(example, tmp_path):
+    out = example("neurons.py", "--neurons", 20, "--plot", tmp_path / "a.png")
+    own, common, none = numbers("deviance", out)
+    assert own <= common < none
+
+
+@pytest.mark.exhaustive
 def test_the_doctor_visits_report(example, tmp_path):
     out = example("doctor_visits.py", "--plots", tmp_path)
     assert "20,190 used" in out

@@ -14,15 +14,17 @@ from jaxglm.api.layouts import is_built_in, with_layout
 from jaxglm.api.sources import Source, is_sliceable
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
-from jaxglm.families.discrete import NegativeBinomial
+from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
 from jaxglm.families.forms import mean_at
 from jaxglm.families.quasi import Quasi
 from jaxglm.families.vectors import MultivariateNormal
 from jaxglm.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
 from jaxglm.models.covariance import KINDS
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.model import is_canonical
+from jaxglm.models.penalties import ElasticNet, Firth, Penalty, Shrinkage
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Packed, is_numeric
+from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import AbstractSolver
 
@@ -39,7 +41,7 @@ def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = No
     given = Problem(**{name: arguments.get(name, default) for name, default in _DEFAULTS.items()})
     link = resolve_link(given.family, given.link)
     for name, kind, example in (
-        ("penalty", Ridge, "Ridge(0.1)"),
+        ("penalty", Penalty, "Ridge(0.1)"),
         ("solver", AbstractSolver, "IRLS()"),
     ):
         if not isinstance(value := getattr(given, name), kind | None):
@@ -47,6 +49,7 @@ def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = No
     given = given._replace(link=link, **({} if in_axes is None else _deferred(given)))
     given = _with_numbers(given, "y", "offset", "weights", "frequency", "time")
     given = _with_numbers(with_layout(given, in_axes), "X", "start")
+    check_penalty(given)
     return given._replace(
         dispersion=_dispersion(given),
         cov=_cov(given),
@@ -99,6 +102,22 @@ def _dispersion(given: Problem) -> Any:
     return method
 
 
+def check_penalty(given: Problem) -> None:
+    """Refuse a penalty that does not go with the family or the solver."""
+    family, penalty, solver = given.family, given.penalty, given.solver
+    served = isinstance(family, Bernoulli | Binomial | Poisson) and is_canonical(family, given.link)
+    if isinstance(penalty, Firth) and not served:
+        raise ValueError(
+            "Firth serves Bernoulli and Binomial with the logit link, and Poisson with the log; "
+            f"not {type(family).__name__} with this link. A Ridge also keeps estimates finite."
+        )
+    by_score = getattr(solver, "stop", None) == "score"
+    if isinstance(penalty, ElasticNet | Firth) and isinstance(solver, Optax):
+        raise ValueError(f"{type(penalty).__name__} needs the solver Newton or IRLS.")
+    if isinstance(penalty, ElasticNet) and by_score:
+        raise ValueError("An ElasticNet's optimum has no score of 0: choose another rule to stop.")
+
+
 def _shape(given: Problem) -> str | None:
     family = given.family
     if not (isinstance(family, NegativeBinomial) and family.alpha is None):
@@ -108,6 +127,7 @@ def _shape(given: Problem) -> str | None:
         (given.dispersion is not None, "beside a dispersion"),
         (isinstance(given.link, NaturalLink), "under a link that depends on it"),
         (given.matrix_free, "without a Hessian"),
+        (isinstance(given.penalty, ElasticNet), "under an ElasticNet"),
     ):
         if unsuited:
             raise ValueError(f"A NegativeBinomial's alpha cannot be estimated {reason}: give it.")
@@ -181,7 +201,14 @@ def check_shapes(one: Problem) -> None:
     if isinstance(one.family, BuiltInFamily):
         fields = vars(one.family).items()
         scalars |= {f"family's {name}": value for name, value in fields if is_numeric(value)}
-    if one.penalty is not None:
+    if isinstance(one.penalty, ElasticNet):
+        scalars["penalty's l1_ratio"] = one.penalty.l1_ratio
+        if np.shape(one.penalty.factors) not in ((), (p,)):
+            raise ValueError(
+                f"An ElasticNet's factors must have shape ({p},), one for each column of X; "
+                f"got {np.shape(one.penalty.factors)}."
+            )
+    if isinstance(one.penalty, Shrinkage):
         scalars["penalty's strength"] = one.penalty.strength
         if one.penalty.factors is not None and np.shape(one.penalty.factors) not in ((p,), (p, p)):
             raise ValueError(

@@ -146,3 +146,9 @@ def tail_of(level: Any) -> Any:
     if not isinstance(level, jax.core.Tracer) and not (np.ndim(level) == 0 and 0 < level < 1):
         raise ValueError(f"level must be one number between 0 and 1, such as 0.95; got {level!r}.")
     return 1 - level
+
+
+def generator(key: Any, *stream: int) -> np.random.Generator:
+    """NumPy's random numbers, from a seed or a JAX key that is not traced."""
+    seed = [key] if isinstance(key, int | np.integer) else np.ravel(jax.random.key_data(key))
+    return np.random.default_rng([*stream, *map(int, seed)])

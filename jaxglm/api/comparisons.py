@@ -11,6 +11,7 @@ from jaxglm.api.arrays import concrete
 from jaxglm.api.hypotheses import Test, test_of
 from jaxglm.api.result import Fit
 from jaxglm.families.vectors import MultivariateNormal
+from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Estimates
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
@@ -69,6 +70,8 @@ def _check(full: Fit, reduced: Fit) -> None:
         )
     if full.correlation is not None or reduced.correlation is not None:
         raise ValueError("A GEE has no likelihood. Test its coefficients with `wald`.")
+    if isinstance(full.penalty, Firth):
+        raise ValueError("Two Firth fits have different penalties. Use jaxglm.firth_test.")
     if full.penalty is not None or reduced.penalty is not None:
         raise ValueError("The deviances of penalised fits do not give a test. Fit them without.")
     if full._shape != reduced._shape:

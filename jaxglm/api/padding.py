@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxglm.api.arguments import row_shapes
-from jaxglm.models.penalties import default_factors
+from jaxglm.models.penalties import Shrinkage, default_factors
 from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
 
 _MOST_CELLS = 2**18
@@ -54,7 +54,7 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
         return whole
 
     penalty, ones = problem.penalty, np.ones(n)
-    if penalty is not None and not several:
+    if isinstance(penalty, Shrinkage) and not several:
         # The default factors are spelt out, or they would penalise the added columns into use.
         factors = penalty.factors
         if factors is None:

@@ -23,7 +23,7 @@ from jaxglm.inference.contrasts import stderr_of, wald_statistic
 from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.links import AbstractLink
 from jaxglm.models.layout import Layout
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
@@ -86,7 +86,7 @@ class Fit(eqx.Module):
     cov_slope: Float[Array, "*models p p"] | None = eqx.field(repr=False)
     """The slope of `cov` in an α that Cox–Reid estimated."""
     moderation: Moderation | None
-    _parts: Packed[tuple[Family, AbstractLink, Ridge | None]] = eqx.field(repr=False)
+    _parts: Packed[tuple[Family, AbstractLink, Penalty | None]] = eqx.field(repr=False)
     _layout: Layout | None = eqx.field(static=True, repr=False)
     _cov: str | None = eqx.field(static=True, repr=False)
     _shape: str | None = eqx.field(static=True, repr=False)
@@ -131,7 +131,7 @@ class Fit(eqx.Module):
         return self._parts.unpack()[1]
 
     @property
-    def penalty(self) -> Ridge | None:
+    def penalty(self) -> Penalty | None:
         return self._parts.unpack()[2]
 
     @property

@@ -18,7 +18,7 @@ from jaxglm.links import AbstractLink
 from jaxglm.models.covariance import Covariance
 from jaxglm.models.design import Design
 from jaxglm.models.glm import attempt, diagnose, differentiable_fit
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
@@ -54,7 +54,7 @@ def fit(
     dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
     cov: Covariance | None = "expected",
     cluster: ArrayLike | None = None,
-    penalty: Ridge | None = None,
+    penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
     dtype: DTypeLike | None = None,
@@ -81,7 +81,7 @@ def fit(
         cov: the expected or observed information's inverse, a sandwich ("HC0" to "HC3" or
             "cluster"), or None to leave out the covariance and the standard errors.
         cluster: (n,) ids of any kind. Giving them selects the clustered covariance.
-        penalty: a `Ridge`.
+        penalty: a `Ridge`, an `ElasticNet` or `Firth()`.
         solver: `Newton` (the default), `IRLS` or `Optax`.
         start: coefficients to start from, if they are feasible and beat the default start.
         dtype: float32 or float64.

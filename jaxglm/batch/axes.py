@@ -1,6 +1,7 @@
 """Which arguments of a batch are shared, and which have one value for each model."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxglm.api.arguments import row_shapes
 from jaxglm.api.sources import Source
 from jaxglm.families.closed_form import BuiltInFamily
+from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Packed, is_numeric
 
@@ -41,9 +43,9 @@ class Batch(NamedTuple):
         ).unpack()
 
     def shares(self, *names: str) -> bool:
-        """Whether all models have the same value of each of these arguments."""
+        """Whether all models have the same value of each of these arguments, or of their fields."""
         flags = self.packed.holding(np.bool_(own) for own in self.varies).unpack()
-        return not any(flag for name in names for flag in Packed.of(getattr(flags, name)).leaves)
+        return not any(flag for name in names for flag in Packed.of(attrgetter(name)(flags)).leaves)
 
 
 class _Leaf(NamedTuple):
@@ -64,6 +66,12 @@ def checked_axes(in_axes: Mapping[str, Any] | None) -> Mapping[str, Any]:
             f"got {in_axes!r}."
         )
     return in_axes
+
+
+def has_models(problem: Problem, in_axes: Mapping[str, Any]) -> bool:
+    """Whether any argument has an axis of models."""
+    leaves = (leaf for name in Problem._fields for leaf in _read(problem, name, in_axes))
+    return any(leaf.axis is not None for leaf in leaves)
 
 
 def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch:
@@ -140,7 +148,7 @@ def _infer(
         rank = _RANKS[name] + len(row_shapes(problem).get(name, ()))
         return (0 if len(shape) > rank else None), False
     if (name, field) == ("penalty", "factors"):
-        square = len(shape) == 2 and shape[0] == shape[1]
+        square = len(shape) == 2 and shape[0] == shape[1] and isinstance(problem.penalty, Ridge)
         return (0 if len(shape) > 1 and not square else None), square
     if name == "penalty" or (name == "family" and isinstance(problem.family, BuiltInFamily)):
         return (0 if shape else None), False

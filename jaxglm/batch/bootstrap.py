@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.api.arguments import resolve
-from jaxglm.api.arrays import as_codes, concrete, tail_of
+from jaxglm.api.arrays import as_codes, concrete, generator, tail_of
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit, fit_problem
@@ -82,18 +82,12 @@ class _Resamples:
 
     dtype = np.dtype("float32")
 
-    def __init__(
-        self, replicates: int, seed: list[int], frequency: np.ndarray, units: np.ndarray | None
-    ):
-        self.shape, self.seed, self.frequency, self.units = (
-            (replicates, len(frequency)),
-            seed,
-            frequency,
-            units,
-        )
+    def __init__(self, replicates: int, key: Any, frequency: np.ndarray, units: np.ndarray | None):
+        self.shape, self.key = (replicates, len(frequency)), key
+        self.frequency, self.units = frequency, units
 
     def _draw(self, replicate: int) -> np.ndarray:
-        rng, f = np.random.default_rng([replicate, *self.seed]), self.frequency
+        rng, f = generator(self.key, replicate), self.frequency
         if self.units is not None:
             count = self.units.max() + 1
             return f * np.bincount(rng.integers(count, size=count), minlength=count)[self.units]
@@ -149,13 +143,8 @@ def bootstrap(
         raise ValueError(
             "Rows are resampled one copy at a time, so frequency must be whole numbers."
         )
-    seed = (
-        [int(key)]
-        if isinstance(key, int | np.integer)
-        else np.ravel(jax.random.key_data(key)).tolist()
-    )
     arguments |= {
-        "frequency": _Resamples(replicates, seed, frequency, units),
+        "frequency": _Resamples(replicates, key, frequency, units),
         "cov": options.get("cov"),
     }
     arguments["family"] = problem.family

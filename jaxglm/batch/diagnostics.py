@@ -19,8 +19,10 @@ from jaxglm.inference.quantiles import SERVED
 from jaxglm.inference.tails import critical_value, log_gamma_tails
 from jaxglm.models import residuals as rows
 from jaxglm.models.fitted import Fitted, dispersion_score, score_statistic
+from jaxglm.models.penalties import Firth, Shrinkage
 from jaxglm.models.profile import profile_end
 from jaxglm.models.residuals import Influence
+from jaxglm.models.restricted import penalised_drop
 
 
 def _one_statistic(fit: Fit, what: str) -> None:
@@ -161,6 +163,39 @@ def _score(fitted: Fitted, added: Array) -> Test:
     return test_of(statistic / fitted.estimates.dispersion, df, None)
 
 
+def firth_test(
+    fit: Fit,
+    X: ArrayLike,
+    y: ArrayLike,
+    columns: ArrayLike | None = None,
+    *,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+) -> Test:
+    """Penalised likelihood-ratio tests of a Firth fit, which hold under separation.
+
+    By default there is one for each coefficient. With `columns` there is one, that those
+    coefficients are all 0. The smaller model is fitted under the whole model's penalty.
+    """
+    if isinstance(fit, Fit) and not isinstance(fit.penalty, Firth):
+        raise ValueError("firth_test is for a fit with penalty=Firth(). For others, use lr_test.")
+    every = np.arange(np.shape(X)[-1])
+    held = (
+        every == every[:, None] if columns is None else np.isin(every, every[np.asarray(columns)])
+    )
+    return revisit(_firth, fit, locals(), held)
+
+
+def _firth(fitted: Fitted, held: Array) -> Test:
+    found = fitted.estimates
+    drops = jax.lax.map(
+        lambda one: penalised_drop(fitted, one, 0 * found.coef), jnp.atleast_2d(held)
+    )
+    df = jnp.sum(held & ~found.aliased, axis=-1).astype(drops.dtype)
+    return test_of(drops.reshape(df.shape) / found.dispersion, df, None)
+
+
 def profile_interval(
     fit: Fit,
     X: ArrayLike,
@@ -175,11 +210,12 @@ def profile_interval(
     """Profile-likelihood intervals, for all the coefficients or for the `columns` listed.
 
     They follow a skewed likelihood, and give a diverging coefficient its one finite bound. The
-    cut-off is from the distribution of `pvalues`. Each end takes a few refits.
+    cut-off is from the distribution of `pvalues`. Each end takes a few refits. Those of a Firth
+    fit are of its penalised likelihood.
     """
     _one_statistic(fit, "profile_interval")
-    if isinstance(fit, Fit) and (fit.penalty is not None or fit.correlation is not None):
-        raise ValueError("A profile is of a fit without a penalty or a working correlation.")
+    if isinstance(fit, Fit) and (isinstance(fit.penalty, Shrinkage) or fit.correlation is not None):
+        raise ValueError("A profile is of a fit without shrinkage or a working correlation.")
     every = np.arange(np.shape(X)[-1])
     chosen = every if columns is None else np.atleast_1d(every[np.asarray(columns)])
     traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((fit, X, y, level)))

@@ -21,7 +21,7 @@ from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
 from jaxglm.models.covariance import Covariance
 from jaxglm.models.glm import differentiable_fit
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating, permissive
@@ -40,7 +40,7 @@ def fit_many(
     dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
     cov: Covariance | None = "expected",
     cluster: ArrayLike | None = None,
-    penalty: Ridge | None = None,
+    penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
     dtype: DTypeLike | None = None,
@@ -77,6 +77,13 @@ def fit_batch(
     if chunk_size is not None and not (isinstance(chunk_size, int | np.integer) and chunk_size > 0):
         raise ValueError(f"chunk_size must be a positive integer; got {chunk_size!r}.")
     batch = find_axes(resolve(arguments, checked_axes(in_axes)), in_axes or {})
+    return fit_axes(batch, dtype, chunk_size, progress, warn)
+
+
+def fit_axes(
+    batch: Batch, dtype: DTypeLike | None, chunk_size: int | None, progress: bool | None, warn: bool
+) -> Fit:
+    """Fit a batch whose axes are known."""
     if batch.size == 0:
         raise ValueError("The batch has no models: an argument's first axis has length 0.")
     problem = batch.packed.unpack()
@@ -111,7 +118,7 @@ def fit_batch(
         warnings.warn(
             f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{message}",
             FitWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return result
 

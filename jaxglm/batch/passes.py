@@ -29,7 +29,9 @@ from jaxglm.batch.engine import (
     progress_bar,
     thread_count,
 )
+from jaxglm.models.design import Design
 from jaxglm.models.glm import attempt, diagnose
+from jaxglm.models.penalties import ElasticNet
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
@@ -57,7 +59,7 @@ def fit_in_passes(
     """Every model's estimates, as NumPy. Raises for a fault that all the models share."""
     problem, varies = batch.packed.unpack(), batch.varies
     first = cast(batch.take(0).unpack(), placement)
-    take = _chunk_reader(batch, first)
+    take = chunk_reader(batch, first)
 
     def chunk_for(shared_design: bool) -> int:
         enough = 1 << (batch.size - 1).bit_length()
@@ -93,7 +95,7 @@ def fit_in_passes(
     return estimates
 
 
-def _chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packed[Problem]]:
+def chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packed[Problem]]:
     """What is shared is converted and sent once; the rest stays as it is until its chunk is due."""
     leaves = [
         (whole, one.dtype) if own else (jax.device_put(one), None)
@@ -109,6 +111,16 @@ def _chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packe
     return take
 
 
+def shared_design(batch: Batch, first: Packed[Problem]) -> Design | None:
+    """The design on the rows that any model uses, if the models' bases differ in nothing else."""
+    penalty = batch.packed.unpack().penalty
+    # An elastic net's basis is the same at every strength above 0.
+    alike = isinstance(penalty, ElasticNet) and bool(np.all(np.asarray(penalty.strength) > 0))
+    if not batch.shares("X", "penalty.factors" if alike else "penalty"):
+        return None
+    return _with_common_rows(batch, first, np.any).unpack().design
+
+
 def _shared_basis(
     batch: Batch, first: Packed[Problem], take: Callable[[Any], Packed[Problem]], size: int
 ) -> Basis | None:
@@ -118,9 +130,8 @@ def _shared_basis(
     optimum is not proved and it is diagnosed in a basis of its own.
     """
     matrix_free, same_rows = first.unpack().matrix_free, batch.shares("weights", "frequency")
-    if not batch.shares("X", "penalty") or (matrix_free and not same_rows):
+    if (design := shared_design(batch, first)) is None or (matrix_free and not same_rows):
         return None
-    design = _with_common_rows(batch, first, np.any).unpack().design
     with ThreadPoolExecutor(1) as pool:
         like = find_basis.eval_shape(design, matrix_free)
         pending = pool.submit(in_this_context(find_basis), design, matrix_free)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxglm.api.arguments import cast, resolve
+from jaxglm.api.arguments import cast, check_penalty, resolve
 from jaxglm.api.arrays import Origin, Placement, as_numbers, exp
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.single import fit_problem
@@ -24,6 +24,7 @@ from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
 from jaxglm.models.candidates import is_discrete
 from jaxglm.models.covariance import Covariance
+from jaxglm.models.penalties import Firth
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating
@@ -67,6 +68,7 @@ def scan(
     dtype: DTypeLike | None = None,
     saddlepoint: bool = True,
     missing: float | None = None,
+    firth: float | None = None,
     chunk_size: int | None = None,
     progress: bool | None = None,
 ) -> Scan:
@@ -84,6 +86,8 @@ def scan(
         saddlepoint: whether to correct a score test's small p-values for skew, as a rare candidate
             or an unbalanced response needs. It serves binary and count families at φ = 1.
         missing: the value that marks a gap in G, such as −1 or −9. NaN always does.
+        firth: a p-value. Candidates at or below it, and separated ones that have none, are refitted
+            with `Firth`, and take that fit's coefficient and its penalised likelihood-ratio test.
 
     The other arguments are those of `fit_many`.
     """
@@ -109,8 +113,12 @@ def scan(
             yield cast(one._replace(family=fit.family, shape=None), placement), fit._estimates()
 
     exact = saddlepoint and is_discrete(problem) and not isinstance(problem.dispersion, str)
-    screen = Screen(G, test, exact, missing, placement.dtype, chunk_size)
+    screen = Screen(G, test, exact, missing, placement.dtype, chunk_size, firth)
     if placement.origin == Origin.TRACED:
+        if firth is not None:
+            raise ValueError(
+                "Which candidates firth refits depends on values, so it cannot be traced."
+            )
         found = [screen.traced(find_null(*pair)) for pair in null_problems()]
         return Scan(*(jax.tree.map(lambda *rows: jnp.stack(rows), *found) if many else found[0]))
 
@@ -148,6 +156,10 @@ def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
         raise ValueError(
             f"test={test!r} cannot use cov={problem.cov!r}. Only 'wald' takes a robust one."
         )
+    if (firth := arguments["firth"]) is not None:
+        if isinstance(firth, bool) or not 0 < firth <= 1:
+            raise ValueError(f"firth must be a p-value, such as 0.001; got {firth!r}.")
+        check_penalty(problem._replace(penalty=Firth()))
     if size is not None and not (isinstance(size, int | np.integer) and size > 0):
         raise ValueError(f"chunk_size must be a positive integer; got {size!r}.")
 
@@ -160,7 +172,9 @@ def _warn(result: Scan, test: str) -> None:
         listed = ", ".join(
             f"{count} {status.name}" for status, count in zip(Status, counts, strict=True) if count
         )
-        advice = " A separated candidate has a score or 'lr' test." * bool(counts[Status.SEPARATED])
+        advice = " A separated candidate has a score or 'lr' test, or use firth=." * bool(
+            counts[Status.SEPARATED]
+        )
         message = (
             f"{counts.sum()} of {result.status.size} tests failed: {listed}; see `status`.{advice}"
         )

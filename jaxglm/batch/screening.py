@@ -14,7 +14,7 @@ from jaxglm.api.compiling import host_jit
 from jaxglm.batch.engine import MODELS, Results, chunk_of, collect, scan_chunks, thread_count
 from jaxglm.models import candidates
 from jaxglm.models.candidates import Association, Null
-from jaxglm.models.glm import diagnose, differentiable_fit
+from jaxglm.models.glm import attempt, diagnose, differentiable_fit
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
@@ -22,26 +22,28 @@ from jaxglm.numerics.precision import permissive
 from jaxglm.numerics.products import dot
 from jaxglm.solvers.objective import Crowd
 
-Prepared = Packed[tuple[Null, Array]]
-"""A null fit and its table."""
+Prepared = Packed[tuple[Null, Array, Problem]]
+"""A null fit, its table, and its problem as given."""
 
 
 @jax.jit
 @permissive()
 def find_null(problem: Packed[Problem], held: Estimates) -> Prepared:
     null = Null.of(problem.unpack(), held)
-    return Packed.of((null, null.table()))
+    return Packed.of((null, null.table(), problem.unpack()))
 
 
-def _filled(null: Null, G: Array, missing: Array) -> Array:
+def _filled(null: Null, G: Array, missing: Array | None) -> Array:
+    if missing is None:
+        return G.astype(null.w.dtype)
     return candidates.imputed(G, missing, null.used, null.w.dtype)
 
 
 @partial(host_jit, static_argnums=3)
 def _screen(prepared: Prepared, G: Array, missing: Array, exact: bool) -> PyTree:
-    null, table = prepared.unpack()
+    null, table, _ = prepared.unpack()
     G = _filled(null, G, missing)
-    return candidates.screen(null, dot(G, table.T), jnp.sum(G * G * null.w, axis=1), exact)
+    return candidates.screen(null, dot(G, table.T), dot(G * G, null.w), exact)
 
 
 @partial(host_jit, static_argnums=3)
@@ -71,6 +73,17 @@ def _diagnose(prepared: Prepared, G: Array, missing: Array, lr: bool) -> PyTree:
     return jax.vmap(one)(_filled(null, G, missing))
 
 
+@host_jit
+def _firth(prepared: Prepared, G: Array, missing: Array) -> PyTree:
+    null, _, problem = prepared.unpack()
+    G = candidates.imputed(G, missing, problem.design.used_rows(), null.w.dtype)
+
+    def fit(whole: Problem) -> Estimates:
+        return attempt(whole, hasty=False).estimates
+
+    return jax.vmap(lambda g: (candidates.firth_refit(problem, null, g, fit), False))(G)
+
+
 @partial(jax.jit, static_argnums=(3, 4, 5))
 @permissive()
 def _traced(
@@ -98,6 +111,7 @@ class Screen:
     missing: float | None
     dtype: np.dtype
     chunk_size: int | None
+    firth: float | None
 
     def _size(self, problem: Problem, cells_a_row: int) -> int:
         default = chunk_of(problem, cells_a_row * self.G.shape[1], 4 if cells_a_row > 8 else 16)
@@ -131,7 +145,9 @@ class Screen:
 
         def all_nulls(index: Any) -> PyTree:
             part = jax.device_put(self._read(index))
-            return [first(null, part, self._gap, *more) for null in nulls]
+            # Integers with no code for a gap have none, and the screen need not look for any.
+            whole = first is _screen and self.missing is None and part.dtype.kind != "f"
+            return [first(null, part, None if whole else self._gap, *more) for null in nulls]
 
         size, results = self._size(problem, 4), Results(count)
         collect(
@@ -143,34 +159,26 @@ class Screen:
             lambda _, chunk: bar.update(len(chunk) * len(nulls)),
         )
 
-        for null, (found, again) in zip(nulls, results.tree, strict=True):
-            own = Results(count, (found, again))
-
-            def redo(
-                kernel: Callable[..., PyTree],
-                which: np.ndarray,
-                size: int,
-                *more: Any,
-                null: Prepared = null,
-                own: Results = own,
-            ) -> None:
-                collect(
-                    lambda index: kernel(null, self.G[index], self._gap, *more),
-                    np.flatnonzero(which),
-                    size,
-                    threads,
-                    own,
-                )
-
-            if self.test == "score":
-                redo(_score, again, max(size // 4, 1), self.exact)
-                continue
-            redo(_refit, again, size, lr, np.False_)
-            if null.unpack()[0].held.status <= Status.SEPARATED:
-                redo(
-                    _diagnose,
-                    found.status == Status.NOT_CONVERGED,
-                    self._size(problem, 4 * problem.p + 8),
-                    lr,
-                )
+        for null, tree in zip(nulls, results.tree, strict=True):
+            self._finish(null, Results(count, tree))
         return [found for found, _ in results.tree]
+
+    def _finish(self, prepared: Prepared, results: Results) -> None:
+        """The slower passes of one response."""
+        null, (found, again), lr = prepared.unpack()[0], results.tree, self.test == "lr"
+        size, small = (self._size(null.problem, cells) for cells in (4, 4 * null.problem.p + 8))
+
+        def redo(kernel: Callable[..., PyTree], which: np.ndarray, size: int, *more: Any) -> None:
+            def chunk(index: Any) -> PyTree:
+                return kernel(prepared, self.G[index], self._gap, *more)
+
+            collect(chunk, np.flatnonzero(which), size, thread_count(null.problem), results)
+
+        if self.test == "score":
+            redo(_score, again, max(size // 4, 1), self.exact)
+        elif null.held.status <= Status.SEPARATED:
+            redo(_refit, again, size, lr, np.False_)
+            redo(_diagnose, found.status == Status.NOT_CONVERGED, small, lr)
+        if self.firth is not None:
+            untested = (found.status == Status.SEPARATED) & np.isnan(found.log_pvalues)
+            redo(_firth, untested | (found.log_pvalues <= np.log(self.firth)), small)

@@ -8,14 +8,18 @@ import pandas as pd
 from jaxglm.api.comparisons import compare
 from jaxglm.api.hypotheses import Test
 from jaxglm.api.result import Fit
+from jaxglm.batch.diagnostics import firth_test
 from jaxglm.frames.encoding import Term
 from jaxglm.frames.study import Study
+from jaxglm.models.penalties import Firth
 
 
 def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any]) -> pd.DataFrame:
     """A row for each term, or for each response and term."""
     if kind not in ("sequential", "drop"):
         raise ValueError(f"kind must be 'sequential' or 'drop'; got {kind!r}.")
+    if isinstance(fit.penalty, Firth):
+        return _by_firth(study, fit, kind)
     if fit.penalty is not None:
         raise ValueError("The deviances of penalised fits do not give a test. Fit it without.")
     encoding = study.encoding
@@ -33,11 +37,7 @@ def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any
         fits = [without(terms[k:]) for k in range(len(terms) + 1)]
         pairs = list(zip(terms, fits[1:], fits, strict=False))
     else:
-        # A term within an interaction cannot be left out on its own.
-        free = [
-            a for a in terms if not any(a.part == b.part and a.factors < b.factors for b in terms)
-        ]
-        pairs = [(term, fit, without([term])) for term in free]
+        pairs = [(term, fit, without([term])) for term in _droppable(terms)]
 
     tables = []
     for term, larger, smaller in pairs:
@@ -56,16 +56,43 @@ def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any
             "chi_square" if test.df_denominator is None else "F": test.statistic,
             "pvalue": test.pvalues,
         }
-        index = pd.Index(study.left.columns if study.many else [0], name="response")
-        tables.append(
-            pd.DataFrame(
-                {k: v if np.ndim(v) else [v] * len(index) for k, v in columns.items()}, index
-            )
-        )
-    if not tables:
+        tables.append(columns)
+    return _table(study, tables)
+
+
+def _droppable(terms: list[Term]) -> list[Term]:
+    """A term within an interaction cannot be left out on its own."""
+    return [
+        a
+        for a in terms
+        if a.factors and not any(a.part == b.part and a.factors < b.factors for b in terms)
+    ]
+
+
+def _table(study: Study, rows: list[dict[str, Any]]) -> pd.DataFrame:
+    if not rows:
         return pd.DataFrame(index=pd.Index([], name="term"))
-    table = pd.concat(tables)
+    index = pd.Index(study.left.columns if study.many else [0], name="response")
+    table = pd.concat(
+        pd.DataFrame({k: np.broadcast_to(v, len(index)) for k, v in row.items()}, index)
+        for row in rows
+    )
     return table.reset_index() if study.many else table.set_index("term")
+
+
+def _by_firth(study: Study, fit: Fit, kind: str) -> pd.DataFrame:
+    if kind != "drop":
+        raise ValueError(
+            "A Firth fit has penalised tests of each term left out: use anova('drop')."
+        )
+    rows = []
+    for term in _droppable(study.encoding.terms):
+        columns = np.arange(term.columns.start, term.columns.stop)
+        test = firth_test(fit, columns=columns, **study.arrays)
+        rows.append(
+            {"term": term.name, "df": test.df, "chi_square": test.statistic, "pvalue": test.pvalues}
+        )
+    return _table(study, rows)
 
 
 def _wald(fit: Fit, term: Term, p: int) -> Test:

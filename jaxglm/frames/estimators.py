@@ -14,13 +14,15 @@ from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.continuous import Normal
 from jaxglm.families.discrete import Bernoulli
 from jaxglm.links import LINKS, AbstractLink
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.penalties import ElasticNet, Firth, Ridge
 from jaxglm.numerics.precision import over_arrays
 
 
 class _GLM(BaseEstimator):
     link: str | AbstractLink | None
     strength: float
+    l1_ratio: float
+    firth: bool
     fit_intercept: bool
 
     def _design(self, X: Any) -> np.ndarray:
@@ -32,7 +34,11 @@ class _GLM(BaseEstimator):
 
     def _fit(self, X: Any, y: Any, family: Family, weights: np.ndarray) -> None:
         factors = np.r_[np.zeros(int(self.fit_intercept)), np.ones(X.shape[1])]
-        penalty = None if self.strength == 0 else Ridge(self.strength, factors)
+        penalty = ElasticNet(self.strength, self.l1_ratio, factors)
+        if self.firth or self.strength == 0:
+            penalty = Firth() if self.firth else None
+        elif self.l1_ratio == 0:
+            penalty = Ridge(self.strength, factors)
         self.fit_ = fit(
             self._design(X), y, family, link=self.link, weights=weights, penalty=penalty
         )
@@ -49,7 +55,7 @@ def _deviance(family: Family, y: Any, mean: Any) -> Any:
 class GLMRegressor(RegressorMixin, _GLM):
     """A GLM of one response, by default a Normal one. `fit_` is the `Fit`, intercept first.
 
-    `strength` is a `Ridge`'s.
+    `strength` and `l1_ratio` are an `ElasticNet`'s. `firth` takes `Firth` in their place.
     """
 
     def __init__(
@@ -58,10 +64,13 @@ class GLMRegressor(RegressorMixin, _GLM):
         *,
         link: str | AbstractLink | None = None,
         strength: float = 0.0,
+        l1_ratio: float = 0.0,
+        firth: bool = False,
         fit_intercept: bool = True,
     ):
         self.family, self.link = family, link
-        self.strength, self.fit_intercept = strength, fit_intercept
+        self.strength, self.l1_ratio, self.firth = strength, l1_ratio, firth
+        self.fit_intercept = fit_intercept
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
@@ -98,7 +107,7 @@ class GLMClassifier(ClassifierMixin, _GLM):
 
     The default `strength` is a slight ridge, so that classes that can be told apart exactly still
     have finite coefficients. With more than two classes `coef_` has a row for each, and those rows
-    sum to 0. A `link` such as "probit" is for two classes.
+    have a mean of 0, or under an L1 penalty a median. A `link` such as "probit" is for two classes.
     """
 
     def __init__(
@@ -106,9 +115,12 @@ class GLMClassifier(ClassifierMixin, _GLM):
         *,
         link: str | AbstractLink | None = None,
         strength: float = 1e-4,
+        l1_ratio: float = 0.0,
+        firth: bool = False,
         fit_intercept: bool = True,
     ):
-        self.link, self.strength, self.fit_intercept = link, strength, fit_intercept
+        self.strength, self.l1_ratio, self.firth = strength, l1_ratio, firth
+        self.link, self.fit_intercept = link, fit_intercept
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, dtype=np.float64)
@@ -123,7 +135,8 @@ class GLMClassifier(ClassifierMixin, _GLM):
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         if count > 2:
             whole = [np.insert(a, 0, 0, axis=0) for a in (self.coef_, self.intercept_)]
-            self.coef_, self.intercept_ = (a - a.mean(axis=0) for a in whole)
+            middle = np.median if self.l1_ratio > 0 else np.mean
+            self.coef_, self.intercept_ = whole[0] - middle(whole[0], 0), whole[1] - whole[1].mean()
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`glm`: a model from a formula and a data frame."""
 
+import dataclasses
 import inspect
 import warnings
 from collections import ChainMap
@@ -12,7 +13,7 @@ from jaxglm.api.failures import FitWarning
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
 from jaxglm.models.covariance import Covariance
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.penalties import Penalty, Shrinkage
 from jaxglm.solvers.objective import AbstractSolver
 
 if TYPE_CHECKING:
@@ -39,7 +40,9 @@ def glm(
     responses: Any = None,
     dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
     cov: Covariance = "expected",
-    penalty: Ridge | None = None,
+    penalty: Penalty | None = None,
+    standardize: bool = False,
+    folds: int | Column = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -58,6 +61,10 @@ def glm(
         groups: makes the model a GEE, with `correlation` and `time` as in `gee`.
         responses: for many responses against one right side: a list of columns, or a frame with
             the same rows as `data`. Several terms left of the ~ do the same.
+        standardize: whether the penalty acts as if each column had a standard deviation of 1.
+            Coefficients stay in the units of the data.
+        folds: for a penalty whose strength is None, the folds that choose it: how many (5 by
+            default), or a label for each row. The model's `cv` is then the `CrossValidation`.
         max_columns: the most that one term may expand to.
 
     The other arguments are those of `fit`. One with a value for each row may name a column.
@@ -75,13 +82,31 @@ def glm(
     unsuited = ("frequency", "cluster", "dispersion", "penalty")
     if groups is not None and (cov != "expected" or any(options[k] is not None for k in unsuited)):
         raise ValueError(f"A GEE takes no cov, {', '.join(unsuited)}.")
+    options |= _penalty_options(penalty, standardize, folds)
     caller: Any = inspect.currentframe()
     scope = ChainMap(caller.f_back.f_locals, caller.f_back.f_globals)
     study = Study.of(formula, data, family, responses, scope, max_columns, options)
-    model = (Models if study.many else Model)(study, study.fit())
+    validated = study.cross_validate() if options["fold_count"] is not None else None
+    if validated is not None:
+        study = study.at_strength(validated.best_strength)
+    model = (Models if study.many else Model)(study, study.fit(), validated)
     if not model.fit.converged.all():
         warnings.warn(f"The fit ended {model.message}", FitWarning, stacklevel=2)
     return model
 
 
-_STRUCTURE = ("formula", "data", "family", "responses", "max_columns")
+_STRUCTURE = ("formula", "data", "family", "responses", "max_columns", "standardize")
+
+
+def _penalty_options(penalty: Penalty | None, standardize: bool, folds: Any) -> dict[str, Any]:
+    if standardize:
+        if not isinstance(penalty, Shrinkage):
+            raise ValueError("standardize is for a Ridge or an ElasticNet penalty.")
+        penalty = dataclasses.replace(penalty, standardize=True)
+    if not (isinstance(penalty, Shrinkage) and penalty.strength is None):
+        if folds is not None:
+            raise ValueError("folds chooses a strength: give a penalty such as ElasticNet(None).")
+        return {"penalty": penalty, "fold_count": None}
+    counted = folds is None or isinstance(folds, int)
+    count = 5 if folds is None else folds if counted else 0
+    return {"penalty": penalty, "fold_count": count, "folds": None if counted else folds}

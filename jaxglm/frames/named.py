@@ -1,12 +1,15 @@
 """A fit with the names of its terms: what one model and many have in common."""
 
+import dataclasses
 from functools import cached_property
 from typing import Any, Literal
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jaxglm.api.result import Fit, wald_table
+from jaxglm.batch.paths import CrossValidation, Path, path
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.vectors import Beta, GammaShapeRate, NormalMeanVariance, VonMises
 from jaxglm.frames.anova import analysis_of_deviance
@@ -24,11 +27,11 @@ _PREDICTORS = {
 class NamedFit:
     """`fit` holds the arrays. Those of its attributes that need no names are found here too."""
 
-    def __init__(self, study: Study, fit: Fit):
-        self._study, self.fit = study, fit
+    def __init__(self, study: Study, fit: Fit, cv: CrossValidation | None = None):
+        self._study, self.fit, self.cv = study, fit, cv
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_study": self._study, "fit": self.fit}
+        return {"_study": self._study, "fit": self.fit, "cv": self.cv}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "fit" or hasattr(type(self), name):
@@ -92,6 +95,15 @@ class NamedFit:
         covariance, under which deviances do not test, they are Wald's.
         """
         return analysis_of_deviance(self._study, self.fit, kind, self._predictors)
+
+    def path(self, **options: Any) -> Path:
+        """This model's `jaxglm.path`: under its own kind of penalty, or else the lasso."""
+        names = self._names_where(
+            jax.tree.map(
+                np.ones_like, self.fit[0].aliased if self._study.many else self.fit.aliased
+            )
+        )
+        return dataclasses.replace(path(**self._study.along_a_path() | options), names=tuple(names))
 
     def _new_rows(self, frame: Any, offset: Any, exposure: Any) -> tuple[Any, Any, pd.Index]:
         """The design and the offset of a frame, or of the fit's own rows; and their index."""

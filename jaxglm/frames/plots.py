@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -232,4 +233,50 @@ def pvalue_qq(fits: Any, term: Any = None, *, ax: Any = None) -> Figure:
         ylabel="Observed −log₁₀ p",
         title=f"{n:,} tests, λ = {inflation:.2f}",
     )
+    return ax.figure
+
+
+def _one_response(result: Any, response: int | None) -> Any:
+    if np.ndim(result.strengths) == 1:
+        return result
+    if response is None:
+        raise ValueError("This holds many responses: give the number of one as response.")
+    return jax.tree.map(lambda a: a[response], result)
+
+
+def path(found: Any, response: int | None = None, *, ax: Any = None) -> Figure:
+    """A `Path`'s coefficients against the strength, with the largest named.
+
+    Those that are not penalised, such as the intercept, are left out.
+    """
+    found, ax = _one_response(found, response), _axes(ax, (6.5, 4))
+    strengths, coef = np.asarray(found.strengths), np.asarray(found.fits._flat(found.coef))
+    held = coef[np.argmax(strengths)] == 0
+    shown = np.flatnonzero(held if held.any() else np.arange(len(held)) > 0)
+    shown = shown[np.argsort(-np.abs(coef[np.argmin(strengths), shown]))]
+    for rank, column in enumerate(shown):
+        name = _text(found.names[column]) if found.names else f"column {column}"
+        style = (
+            {"color": f"C{rank}", "label": f" {name}", "zorder": 3}
+            if rank < 7
+            else {"color": _FAINT, "linewidth": 0.7}
+        )
+        ax.plot(strengths, coef[:, column], **style)
+    ax.set(xscale="log", xlabel="Strength", ylabel="Coefficient")
+    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return ax.figure
+
+
+def cross_validation(found: Any, response: int | None = None, *, ax: Any = None) -> Figure:
+    """A `CrossValidation`'s held-out deviance against the strength, with the two chosen."""
+    found, ax = _one_response(found, response), _axes(ax)
+    ax.errorbar(
+        found.strengths, found.deviance, found.stderr, fmt="o", ms=3, color=_INK, ecolor=_FAINT
+    )
+    ax.axvline(found.best_strength, color=_ACCENT, label="best")
+    ax.axvline(
+        found.one_se_strength, color=_ACCENT, linestyle="--", label="within one standard error"
+    )
+    ax.set(xscale="log", xlabel="Strength", ylabel="Held-out deviance")
+    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     return ax.figure

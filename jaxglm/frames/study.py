@@ -15,14 +15,26 @@ from jaxglm.api.failures import RowError
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit_problem
 from jaxglm.batch.many import fit_batch
+from jaxglm.batch.paths import CrossValidation, cross_validate
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.discrete import Binomial
 from jaxglm.frames.encoding import Encoding, Parsed, variables
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
 from jaxglm.frames.tables import Table, complete, numbers
+from jaxglm.models.penalties import Shrinkage
 
-BY_ROW = ("offset", "exposure", "weights", "frequency", "trials", "cluster", "groups", "time")
+BY_ROW = (
+    "offset",
+    "exposure",
+    "weights",
+    "frequency",
+    "trials",
+    "cluster",
+    "groups",
+    "time",
+    "folds",
+)
 
 
 @dataclass(frozen=True)
@@ -106,7 +118,39 @@ class Study:
 
     def alone(self, response: Any) -> "Study":
         """The study of one of many responses, on the rows that they all share."""
-        return dataclasses.replace(self, left=self.left[[response]], many=False)
+        study = dataclasses.replace(self, left=self.left[[response]], many=False)
+        strength = getattr(self.options["penalty"], "strength", None)
+        return (
+            study.at_strength(strength[self.left.columns.get_loc(response)])
+            if np.ndim(strength)
+            else study
+        )  # pyright: ignore[reportOptionalSubscript]
+
+    def at_strength(self, strength: Any) -> "Study":
+        penalty = dataclasses.replace(self.options["penalty"], strength=strength)
+        return dataclasses.replace(self, options=self.options | {"penalty": penalty})
+
+    def along_a_path(self) -> dict[str, Any]:
+        """The arguments of `path` that this study has."""
+        penalty = self.options["penalty"]
+        given = (
+            self.arrays | {"family": self.family} | {k: self.options[k] for k in ("link", "dtype")}
+        )
+        if not isinstance(penalty, Shrinkage):
+            return given
+        shape = {"factors": penalty.factors, "standardize": penalty.standardize}
+        return given | shape | {"l1_ratio": getattr(penalty, "l1_ratio", 0.0)}
+
+    def cross_validate(self) -> CrossValidation:
+        labels = self.by_row["folds"][self.kept] if "folds" in self.by_row else None
+        found = cross_validate(
+            **self.along_a_path(), folds=self.options["fold_count"] if labels is None else labels
+        )
+        # Where no strength could be validated, the model is fitted at the greatest, for its status.
+        best = np.where(
+            np.isnan(found.best_strength), np.max(found.strengths, -1), found.best_strength
+        )
+        return dataclasses.replace(found, best_strength=best[()])
 
     @cached_property
     def kept(self) -> np.ndarray:

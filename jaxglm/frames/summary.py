@@ -126,7 +126,10 @@ def _facts(model: Any, study: Study) -> list[tuple[str, str]]:
             2, ("Alpha", f"estimated by {'Cox–Reid' if fit._uses_t else 'maximum likelihood'}")
         )
     if fit.penalty is not None:
-        facts.append(("Penalty", _described(fit.penalty)))
+        notes = ", standardized" * getattr(
+            fit.penalty, "standardize", False
+        ) + ", cross-validated" * (model.cv is not None)
+        facts.append(("Penalty", _described(fit.penalty) + notes))
     if fit.correlation is not None:
         kind = study.options["correlation"] or "independence"
         shown = kind in ("exchangeable", "ar1")

@@ -1,5 +1,6 @@
 """One candidate column added to a model whose fit without it is known."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,8 +16,10 @@ from jaxglm.models.covariance import with_covariance
 from jaxglm.models.fitted import Fitted
 from jaxglm.models.measures import measure
 from jaxglm.models.model import Model, is_canonical
+from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.report import Outcome, estimates
+from jaxglm.models.restricted import penalised_drop
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis, reciprocal_scale
 from jaxglm.numerics.inverse import checked_inverse
@@ -253,6 +256,22 @@ def from_whole_fit(null: Null, g: Rows, full: Estimates, lr: bool) -> Associatio
     limit = jnp.where(full.coef > 0, jnp.inf, -jnp.inf)
     full = full._replace(coef=jnp.where(full.diverging, limit, full.coef))
     return _summed_up(null, full, real & ~full.aliased[-1], status, lr)
+
+
+def firth_refit(
+    problem: Problem, null: Null, g: Rows, fit: Callable[[Problem], Estimates]
+) -> Association:
+    """A candidate's Firth fit and its penalised test. `problem` has the separated rows too."""
+    whole = problem._replace(X=jnp.column_stack([problem.X, g]), penalty=Firth(), start=None)
+    full = fit(whole)
+    last = jnp.arange(whole.p) == problem.p
+    drop = penalised_drop(Fitted.of(whole, full), last, 0 * full.coef)
+    known = _residual(null, g)[1] & (full.status == Status.CONVERGED)
+    values = (
+        jnp.where(known, a, jnp.nan)
+        for a in (drop / full.dispersion, full.coef[-1], full.stderr[-1])
+    )
+    return _association(*values, full.status, None)
 
 
 def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool) -> Association:

@@ -21,7 +21,12 @@ def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Me
     kind = problem.cov
     if problem.shape == "cox_reid" and kind == "expected":
         return found._replace(slope=covariance_slope(model, objective, x, bread))
-    if kind in ("expected", None) or problem.working is not None or bread is None:
+    if (
+        kind in ("expected", None)
+        or problem.working is not None
+        or bread is None
+        or objective.sparsity
+    ):
         return found
     _, score, w = model.terms_at(model.predictors(objective.linear(x)), kind != "observed")
     if kind == "observed":

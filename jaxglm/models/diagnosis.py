@@ -16,7 +16,6 @@ from jaxglm.models.report import Outcome, estimates
 from jaxglm.models.separation import find_separation
 from jaxglm.models.start import starting_point
 from jaxglm.models.status import Status
-from jaxglm.numerics.basis import orthogonalise
 from jaxglm.numerics.products import apply, dot
 from jaxglm.solvers.objective import Solution
 
@@ -28,7 +27,7 @@ def diagnose(model: Model) -> Estimates:
     X = jnp.where(aliased, 0, problem.design.augmented())
     sides = jnp.where(model.used & model.valid, geometry.sides(model.y), 0)
     separated, direction = find_separation(X, jnp.pad(sides, (0, len(X) - n)))
-    basis = orthogonalise(jnp.where(separated[:, None], 0, X)).first_rows(n)
+    basis = problem.design.basis_of(jnp.where(separated[:, None], 0, X))
     separated, X = separated[:n], X[:n]
 
     model = model if problem.shape is None else shape.with_alpha(model, shape.ROUGH_ALPHA)

@@ -16,6 +16,7 @@ from jaxglm.models import diagnosis, gee, measures, shape, start
 from jaxglm.models.covariance import with_covariance
 from jaxglm.models.measures import Measures
 from jaxglm.models.model import Model
+from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.report import Outcome, estimates
 from jaxglm.models.status import Status
@@ -81,7 +82,7 @@ def _report(
     if model.problem.working is not None:
         found = gee.measure(model, objective, x, found)
     found = with_covariance(model, objective, x, found)
-    outcome = Outcome(status, iterations, basis.aliased, jnp.zeros_like(basis.aliased), ok)
+    outcome = Outcome(status, iterations, objective.aliased, jnp.zeros_like(objective.aliased), ok)
     return estimates(model, objective, apply(basis.T, x), found, outcome)
 
 
@@ -100,6 +101,11 @@ def _fit_of_a_sample(model: Any, basis: Basis, stride: int) -> Solution:
     sample = model_of(problem, getattr(model, "landmarks", None))
     objective = sample.objective(basis._replace(Qt=basis.Qt[:, ::stride]), True)
     return Newton(12, 1e-4).minimise(objective, _steps(problem).start(sample, objective, True))
+
+
+def first_point(model: Any, objective: Objective) -> Coefficients:
+    """Where a solver starts; NaN, so that it stops at once, if the model is invalid."""
+    return jnp.where(model.valid, _steps(model.problem).start(model, objective, False), jnp.nan)
 
 
 def _start(model: Any, objective: Objective, basis: Basis, hasty: bool) -> Coefficients:
@@ -154,7 +160,10 @@ def attempt(
     found = how.measure(model, objective, solution.x, refine=not hasty)
     promising = solution.interrupted & found.interior
     ok = solution.converged & found.accurate & found.interior
-    x = jnp.where(ok, solution.x - found.step, solution.x) if coarse else solution.x
+    # The exact step that is left corrects the coarse ones. It must not take a coefficient past 0.
+    x = solution.x
+    if coarse:
+        x = jnp.where(ok & (found.free is None or x * (x - found.step) > 0), x - found.step, x)
     iterations = solution.iterations
     if problem.working is not None:
         x, iterations, ok, _ = gee.solve(model, objective, solution._replace(x=x, converged=ok))
@@ -165,6 +174,8 @@ def attempt(
 
 def diagnose(problem: Problem) -> Estimates:
     """The careful fit, which tells `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
+    if isinstance(problem.penalty, Firth):
+        return attempt(problem, hasty=False).estimates
     return _steps(problem).diagnose(model_of(problem))
 
 

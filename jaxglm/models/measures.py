@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.quasi import Quasi
 from jaxglm.models.model import Model
+from jaxglm.models.penalties import Firth
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, largest
@@ -26,6 +27,8 @@ class Measures(NamedTuple):
     accurate: Bool[Array, ""]
     interior: Bool[Array, ""]
     """Whether it is proved that a finite optimum exists, away from any edge."""
+    free: Bool[Array, " p"] | None = None
+    """Under an elastic net, the coefficients that are counted as estimated."""
     covariance: Float[Array, "p p"] | None = None
     """What to report in place of `inverse`."""
     scaling: Literal["dispersion", "df", "none"] = "dispersion"
@@ -70,7 +73,7 @@ def measure(
     edge = (low | high) & model.used
     # A row at an edge whose score has rounded to 0 has no sign to keep, so it must have no weight.
     w = jnp.where(edge & (score == 0), 0, w)
-    gradient = objective.gradient(x, score)
+    gradient, objective = objective.gradient(x, score), objective.on_active_set(x, w)
     if objective.matrix_free:
         inverse, step = None, objective.exact_solver(w)(gradient)
         left = objective.gradient(step, w * objective.linear(step)) - gradient
@@ -95,4 +98,7 @@ def measure(
         accurate &= jnp.isfinite(jnp.sum(loss))
     if not isinstance(model.problem.family, Quasi):
         accurate &= deviance < largest(x) ** 0.9
-    return Measures(deviance, pearson, inverse, step, accurate, interior)
+    # Firth's optimum is finite whatever the data.
+    interior |= isinstance(model.problem.penalty, Firth)
+    free = objective.sparsity and objective.sparsity.free
+    return Measures(deviance, pearson, inverse, step, accurate, interior, free)

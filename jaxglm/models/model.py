@@ -10,13 +10,17 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.forms import Forms
+from jaxglm.inference.likelihood import log_likelihood
 from jaxglm.links import LINKS, AbstractLink, Identity, MeanLink, NaturalLink
+from jaxglm.models import firth
 from jaxglm.models.geometry import Geometry
+from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Rows, Scalar
-from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
+from jaxglm.solvers.objective import Coefficients, Objective, RowTerms, Sparsity
 
 
 def is_canonical(family: Family, link: AbstractLink) -> bool:
@@ -92,6 +96,8 @@ class Model:
     """With 0 in removed rows."""
     ridge: Float[Array, "p p"] | Float[Array, " p"] | None
     """The Hessian of the penalty that goes with the sum of the row losses, or its diagonal."""
+    penalty_weight: Scalar
+    """The sum of the weights, by which a penalty on their mean is multiplied."""
     plain: bool
     """Whether every row is known to have weight 1. XLA does not see that inside a loop."""
 
@@ -112,10 +118,11 @@ class Model:
         )
         y = jnp.where(used, y, geometry.typical_mean)
         ridge, plain = None, problem.weights is None and problem.frequency is None
+        total = jnp.sum(prior * frequency)
         if (matrix := problem.design.penalty_matrix()) is not None:
-            ridge = jnp.sum(prior * frequency) * matrix
+            ridge = total * matrix
         return Model(
-            problem, forms, geometry, valid, used, y, offset, prior, frequency, ridge, plain
+            problem, forms, geometry, valid, used, y, offset, prior, frequency, ridge, total, plain
         )
 
     @property
@@ -128,7 +135,8 @@ class Model:
     @property
     def may_be_coarse(self) -> bool:
         """Least squares is solved in one exact step, and gains nothing from coarse ones."""
-        return self.geometry.unconstrained and not isinstance(self.problem.link, Identity)
+        exact = isinstance(self.problem.link, Identity) or isinstance(self.problem.penalty, Firth)
+        return self.geometry.unconstrained and not exact
 
     @property
     def observations(self) -> Scalar:
@@ -178,7 +186,8 @@ class Model:
         Only the score decides where the optimum is. With `coarse` the loss and the curvature, which
         steer towards it, are taken in float32 at less than half the cost.
         """
-        T, P = basis.T, self.ridge
+        sparsity = self.problem.design.sparsity()
+        T, P = basis.T, self.ridge if sparsity is None else None
         if P is None:
             quadratic = None
         elif T.ndim == 1:
@@ -198,7 +207,7 @@ class Model:
                 return terms
             return self.terms_at(eta.astype(jnp.float32), expected)._replace(score=terms.score)
 
-        return Objective(
+        objective = Objective(
             basis,
             rows,
             quadratic,
@@ -209,3 +218,32 @@ class Model:
             user_score=user_score,
             coarse=basis.Qt.astype(jnp.float32) if coarse else None,
         )
+        if sparsity is not None and self.ridge is not None:
+            sparsity = sparsity._replace(weights=self.penalty_weight * sparsity.weights)
+            return with_elastic_net(objective, sparsity, self.ridge, diagonal(T))
+        return (
+            firth.penalised(objective, basis)
+            if isinstance(self.problem.penalty, Firth)
+            else objective
+        )
+
+    def fit_at(self, eta: Rows) -> tuple[Scalar, Scalar]:
+        """The deviance, and the log-likelihood at φ = 1."""
+        link, one = self.problem.link, jnp.ones((), eta.dtype)
+        rows = jax.vmap(lambda y, eta: self.forms.row_deviance(y, eta, link))(self.y, eta)
+        deviance, data = jnp.sum(self.weigh(rows)), (self.response, self.prior, self.frequency)
+        return deviance, log_likelihood(
+            self.problem.family, self.forms, *data, deviance, one, None
+        )[0]
+
+
+def with_elastic_net(
+    objective: Objective, sparsity: Sparsity, ridge: Coefficients, scales: Coefficients
+) -> Objective:
+    """The objective under a penalty on coefficients that are `scales` times its own."""
+    return replace(
+        objective,
+        sparsity=sparsity._replace(weights=sparsity.weights * jnp.abs(scales)),
+        quadratic=jnp.diag(ridge * scales**2),
+        uniform=objective.coarse is not None,
+    )

@@ -15,7 +15,7 @@ from jaxglm.links import AbstractLink
 from jaxglm.models.correlation import Sequence, Working
 from jaxglm.models.design import Design
 from jaxglm.models.layout import Layout, forms_of
-from jaxglm.models.penalties import Ridge
+from jaxglm.models.penalties import Penalty
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.objective import AbstractSolver
@@ -33,7 +33,7 @@ class Problem(NamedTuple):
     dispersion: Scalar | str
     family: Family
     link: AbstractLink
-    penalty: Ridge | None
+    penalty: Penalty | None
     solver: AbstractSolver
     cov: str | None
     cluster: Int[Array, " n"] | None

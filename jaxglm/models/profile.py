@@ -1,5 +1,6 @@
 """One end of a profile-likelihood interval: where holding a coefficient costs a given amount."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,9 @@ from jaxtyping import Array, Bool, Int
 
 from jaxglm.models.fitted import Fitted
 from jaxglm.models.glm import attempt, differentiable_fit
+from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.restricted import penalised_drop
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.shapes import Scalar
@@ -47,13 +50,19 @@ def profile_end(
         rise = root((found.deviance - held.deviance) / held.dispersion) - critical
         return jnp.where(usable & jnp.isfinite(found.deviance), rise, jnp.nan)
 
+    def miss_at(value: Scalar, fit: Callable[[Problem], Estimates]) -> Scalar:
+        if not isinstance(problem.penalty, Firth):
+            return miss(fit(_held(problem, column, value)))
+        drop = penalised_drop(fitted, jnp.arange(problem.p) == column, value + 0 * held.coef)
+        return jnp.where(jnp.isnan(drop), jnp.nan, root(drop / held.dispersion) - critical)
+
     reach = model.geometry.unit / jnp.max(jnp.abs(model.problem.design.cleaned()[:, column]))
     wald = critical * held.stderr[column]
     first = jnp.where(diverging, jnp.abs(estimate) + reach, jnp.where(wald > 0, wald, reach))
 
     def probe(state: _Search) -> _Search:
         t = state.next
-        value = miss(attempt(_held(problem, column, estimate + side * t), hasty=False).estimates)
+        value = miss_at(estimate + side * t, lambda one: attempt(one, hasty=False).estimates)
         near, far = (
             jax.tree.map(lambda a, b, c=c: jnp.where(c, a, b), (t, value), old)
             for c, old in ((value < 0, state.near), (~(value < 0), state.far))
@@ -84,7 +93,7 @@ def profile_end(
 
     def residual(t: Scalar) -> Scalar:
         value = estimate + side * jnp.where(jnp.isfinite(t), t, first)
-        return miss(differentiable_fit(Packed.of(_held(problem, column, value))))
+        return miss_at(value, lambda one: differentiable_fit(Packed.of(one)))
 
     def divide(linear, b: Scalar) -> Scalar:
         slope = linear(jnp.ones_like(b))

@@ -47,7 +47,7 @@ def estimates(
     NaN is put in last and by selection, so that it never enters another statistic's derivative.
     """
     problem, T = model.problem, objective.basis.T
-    df_model = jnp.sum(~outcome.aliased).astype(coef.dtype)
+    df_model = jnp.sum(~outcome.aliased if found.free is None else found.free).astype(coef.dtype)
     counted = True
     if objective.quadratic is not None and found.inverse is not None:
         df_model -= jnp.sum(found.inverse * objective.quadratic)
@@ -85,6 +85,8 @@ def estimates(
             factor = ratio if found.scaling == "df" else jnp.ones_like(ratio)
         known &= outcome.regular & ~outcome.aliased & ~outcome.diverging
         known &= ~jnp.asarray(found.unknown) & (problem.shape != "cox_reid" or df_dispersion > 0)
+        if objective.sparsity is not None:
+            known &= jnp.all(objective.sparsity.weights == 0)
         if found.slope is not None:
             slope = where(known & known[:, None], dot(T, dot(found.slope, T.T)))
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.

@@ -93,7 +93,10 @@ def influence(fitted: Fitted) -> Influence:
     faded = jnp.any(held.diverging) & (w < epsilon(w) ** 0.8 * jnp.max(w))
     basis = jax.lax.stop_gradient(design._replace(weights=model.used & ~faded).basis(False))
     Qt, w = dot(basis.T.T, design.cleaned().T), jnp.where(faded, 0, w)
-    inverse, accurate = model.objective(basis._replace(Qt=Qt)).inverse(w, True)
+    objective = model.objective(basis._replace(Qt=Qt))
+    if objective.sparsity is not None:
+        objective = objective.on_active_set(objective.penalised_part(held.coef), w)
+    inverse, accurate = objective.inverse(w, True)
     h = leverages(Qt, inverse, w / jnp.where(model.used, model.frequency, 1))
     free = 1 - h > epsilon(h) ** 0.6
     room = jnp.where(free, 1 - h, 1)

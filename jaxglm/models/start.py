@@ -29,7 +29,13 @@ def starting_point(model: Model, objective: Objective, hasty: bool = False) -> C
     if hasty and geometry.unconstrained and model.problem.start is None:
         return scored
     hints = []
-    if (hint := model.problem.start) is not None and objective.matrix_free:
+    if (hint := model.problem.start) is not None and objective.sparsity is not None:
+        part = objective.penalised_part(hint)
+        gap = dot(model.problem.design.cleaned(), hint) - objective.linear(part)
+        hints.append(part + solve(project(basis.Qt, w * gap)))
+        if hasty and geometry.unconstrained:
+            return jnp.where(jnp.all(jnp.isfinite(hints[0])), hints[0], scored)
+    elif hint is not None and objective.matrix_free:
         hints.append(jnp.where(basis.aliased, 0, hint / basis.T))
     elif hint is not None:
         pull = 0 if model.ridge is None else dot(apply(model.ridge, hint), basis.T)

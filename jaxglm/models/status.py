@@ -24,7 +24,7 @@ _MESSAGES = {
         "No finite optimum exists: some rows are fitted ever better as the coefficients marked in "
         "`diverging` grow, so those have no estimate. Compare deviances to test them, "
         "merge or drop "
-        "the terms concerned, or add penalty=jaxglm.Ridge(strength)."
+        "the terms concerned, or add penalty=jaxglm.Firth() or jaxglm.Ridge(strength)."
     ),
     Status.BOUNDARY: (
         "At the optimum a mean is on the edge of its range, where standard errors do not hold. "

@@ -120,6 +120,31 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     )
 
 
+def partly_orthogonalise(X: Float[Array, "n p"], kept: Bool[Array, " p"]) -> Basis:
+    """A basis in which each column that is `kept` has a coefficient of its own, but for a scale.
+
+    The others are orthogonalised, and taken out of those. A kept column of which nothing is then
+    left is aliased.
+    """
+    free, Xt = orthogonalise(jnp.where(kept, 0, X)), jnp.where(kept, X, 0).T
+    inverse = eliminate(inner_products(free.Qt), 4 * epsilon(X)).inverse()
+    C = dot(inverse, dot(free.Qt, Xt.T))
+    left = Xt - dot(C.T, free.Qt)
+    reach, size = (jnp.max(jnp.abs(a), axis=1) for a in (left, Xt))
+    real = reach > max(_ALIASED, 100 * epsilon(X)) * size
+    scale = jnp.where(real, reciprocal_scale(reach), 0)
+    left *= scale[:, None]
+    return Basis(
+        Qt=free.Qt + left,
+        T=free.T + (jnp.diag(kept) - dot(free.T, C)) * scale,
+        aliased=jnp.where(kept, ~real, free.aliased),
+        null=None if free.null is None else jnp.where(kept, 0, free.null),
+        reach=free.reach + reach * scale,
+        sound=free.sound,
+        squares=free.squares + jnp.mean(left**2, axis=1),
+    )
+
+
 def rescale_only(X: Float[Array, "n p"], extra: Float[Array, " p"] | float = 0.0) -> Basis:
     """A basis with no p × p array: the columns scaled, with `extra` added to their squares.
 

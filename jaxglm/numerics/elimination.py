@@ -4,12 +4,13 @@ It is written in `jnp` for three reasons: LAPACK's Cholesky cannot pass over a d
 is slow on a batch of small matrices, and on jaxlib 0.10 it hangs when two threads call it batched.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxglm.numerics.products import dot
 
@@ -60,13 +61,23 @@ def _sweep(H: Float[Array, "p p *models"], floor: Float[Array, "p *models"]) -> 
     return jax.lax.fori_loop(0, len(H), step, H)
 
 
-@_sweep.def_vmap
-def _sweep_vmap(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
-    stacked = (
-        a if b else jnp.broadcast_to(a, (size, *a.shape))
-        for a, b in zip(args, batched, strict=True)
-    )
-    return jnp.moveaxis(_sweep(*(jnp.moveaxis(a, 0, -1) for a in stacked)), -1, 0), True
+def models_last(fn: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, PyTree]]:
+    """The `vmap` rule of a function that takes any number of models on its last axes."""
+
+    def rule(size: int, batched: list[bool], *args: Array) -> tuple[PyTree, PyTree]:
+        stacked = (
+            a if b else jnp.broadcast_to(a, (size, *a.shape))
+            for a, b in zip(args, batched, strict=True)
+        )
+        found = fn(*(jnp.moveaxis(a, 0, -1) for a in stacked))
+        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), found), jax.tree.map(
+            lambda _: True, found
+        )
+
+    return rule
+
+
+_sweep.def_vmap(models_last(_sweep))
 
 
 def _unpack(M: Float[Array, "p p"], floor: Float[Array, " p"]) -> Elimination:

@@ -111,7 +111,7 @@ class _SecondOrder(AbstractSolver):
         hidden = (moved <= 0.1 * objective.unit) | (
             trial.loss <= state.loss + 16 * epsilon(objective.steering) * jnp.abs(state.loss)
         )
-        flattened = jnp.sum(trial.gradient * state.step) <= 0.8 * state.decrement
+        flattened = objective.slope(trial.x, trial.gradient, state.step) <= 0.8 * state.decrement
         accepted = feasible & (fresh | decreased | (hidden & flattened))
         iterations = state.iterations + (accepted & ~fresh)
 
@@ -128,6 +128,13 @@ class _SecondOrder(AbstractSolver):
         # lengthen it while that lasts.
         reach, stride = objective.reach(trial.step), jnp.where(fresh, state.stride, state.length)
         repeats = (stride >= 1) & (objective.reach(trial.step - state.step) < 0.2 * reach)
+        if objective.sparsity is not None:
+            # A longer step would carry a coefficient past 0.
+            repeats &= jnp.all(
+                (trial.x == 0)
+                | (trial.x * (trial.x + 32 * trial.step) > 0)
+                | ~objective.sparsity.penalised
+            )
         length = jnp.where(repeats & (reach > eps**0.5 * size), jnp.minimum(2 * stride, 32), 1)
         length = jnp.where(redo, 0, jnp.minimum(length, 16 * size / reach))
         usable = redo | (jnp.isfinite(trial.decrement) & (length > 0))
@@ -186,31 +193,22 @@ class _SecondOrder(AbstractSolver):
 def _evaluate(objective: Objective, x: Coefficients, expected: Flag | bool) -> _Trial:
     terms = objective.terms(x, expected)
     gradient, H = objective.gradient(x, terms.score), objective.hessian(terms.curvature)
-    factors = objective.factorise(H)
-    step = -factors.solve(gradient)
+    step, decrement, definite = objective.descent(x, gradient, H)
     if objective.quadratic is None:
         squares = jnp.sum(objective.basis.squares)
         mass = jnp.sum(diagonal(H)) / jnp.where(squares > 0, squares, 1)
     else:
         mass = objective.mass(terms.curvature).astype(x.dtype)
-    definite = jnp.all(factors.kept | objective.basis.aliased)
-    return _Trial(
-        x,
-        objective.value(x, terms),
-        gradient,
-        terms.score,
-        step,
-        -jnp.sum(gradient * step),
-        mass,
-        definite,
-    )
+    value = objective.value(x, terms)
+    return _Trial(x, value, gradient, terms.score, step, decrement, mass, definite)
 
 
 class Newton(_SecondOrder):
     """Newton's method with a line search. This is the default solver.
 
     It uses the observed information. Where that is not positive definite, or a step has left the
-    domain, each row falls back to its expected information if that is greater.
+    domain, each row falls back to its expected information if that is greater. Under an
+    `ElasticNet` each step is a proximal one.
 
     `stop` picks the rule, which is tested on the step about to be taken:
 

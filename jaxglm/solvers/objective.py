@@ -1,8 +1,8 @@
-"""What every solver minimises: a sum of row losses of Q γ, plus a quadratic."""
+"""What every solver minimises: a sum of row losses of Q γ, plus a quadratic and an L1 norm."""
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import equinox as eqx
@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
-from jaxglm.numerics.inverse import general_inverse, inverse_gram
+from jaxglm.numerics.inverse import checked_inverse, general_inverse, inverse_gram
 from jaxglm.numerics.products import apply, dot, gram, project
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
+from jaxglm.solvers.proximal import proximal_point
 
 Coefficients = Float[Array, " p"]
 
@@ -26,6 +27,16 @@ class RowTerms(NamedTuple):
     loss: Float[Array, " n"]
     score: Float[Array, " n"]
     curvature: Float[Array, " n"]
+
+
+class Sparsity(NamedTuple):
+    """Σ weights · |γ|, a part of a loss."""
+
+    weights: Coefficients
+    penalised: Bool[Array, " p"]
+    """The coefficients that this or a ridge holds in check."""
+    free: Bool[Array, " p"] | None = None
+    """At an optimum, an independent set of those that are not held at 0."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,14 @@ class Objective:
     """Qᵀ in single precision, if `rows` gives its losses and curvatures in that."""
     coupled: bool = False
     """Whether a row's score depends on other rows' η, which the curvatures then leave out."""
+    sparsity: Sparsity | None = None
+    inexactness: float = 1e-6
+    """The relative error that a proximal step may have."""
+
+    @property
+    def aliased(self) -> Bool[Array, " p"]:
+        """Which of the user's coefficients are."""
+        return self.basis.aliased
 
     @property
     def matrix_free(self) -> bool:
@@ -97,20 +116,72 @@ class Objective:
         self, w: Float[Array, " n"], refine: bool
     ) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
         """The exact inverse of the Hessian, differentiably, and whether it is accurate."""
+        if self.sparsity is None:
+            return self._inverse(w, refine)
+        free = self.sparsity.free
+        assert free is not None
+        H = self.gram(self.basis.Qt, w) + self.quadratic
+        return checked_inverse(jnp.where(free & free[:, None], H, 0), ~free, not refine)
+
+    def _inverse(self, w: Array, refine: bool) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
         return inverse_gram(self.basis.Qt, w, self.quadratic, self.basis.aliased, refine)
+
+    def on_active_set(self, x: Coefficients, w: Array) -> "Objective":
+        """The objective at an optimum, where it is smooth in the coefficients that are not 0.
+
+        A lasso's optimum need not be unique: of dependent columns, the later keep their values.
+        """
+        if self.sparsity is None:
+            return self
+        active = ((x != 0) | (self.sparsity.weights == 0)) & ~self.basis.aliased
+        H = jax.lax.stop_gradient(self.gram(self.basis.Qt, w) + self.quadratic)
+        kept = eliminate(jnp.where(active & active[:, None], H, 0), epsilon(H) ** 0.6).kept
+        free = active & (kept | ~self.sparsity.penalised)
+        return replace(self, sparsity=self.sparsity._replace(free=free))
 
     def terms(self, x: Coefficients, expected: Bool[Array, ""] | bool = False) -> RowTerms:
         return self.rows(self.linear(x), expected)
 
     def value(self, x: Coefficients, terms: RowTerms) -> Scalar:
         total = jnp.sum(terms.loss).astype(x.dtype)
+        if self.sparsity is not None:
+            total += jnp.sum(self.sparsity.weights * jnp.abs(x))
         return (
             total if self.quadratic is None else total + jnp.sum(x * apply(self.quadratic, x)) / 2
         )
 
     def gradient(self, x: Coefficients, score: Float[Array, " n"]) -> Coefficients:
+        """An L1 term adds its slope, and nothing where γ is 0."""
         total = self.project(score)
+        if self.sparsity is not None:
+            total += self.sparsity.weights * jnp.sign(x)
         return total if self.quadratic is None else total + apply(self.quadratic, x)
+
+    def slope(self, x: Coefficients, gradient: Coefficients, step: Coefficients) -> Scalar:
+        """The slope of the loss along a step, as that arrives at x."""
+        total = jnp.sum(gradient * step)
+        if self.sparsity is None:
+            return total
+        return total - jnp.sum(jnp.where(x == 0, self.sparsity.weights * jnp.abs(step), 0))
+
+    def descent(
+        self, x: Coefficients, gradient: Coefficients, H: Float[Array, "p p"]
+    ) -> tuple[Coefficients, Scalar, Bool[Array, ""]]:
+        """The Newton step or the proximal one, its decrement, and whether H was fit to give it."""
+        if self.sparsity is None:
+            factors = self.factorise(H)
+            step = -factors.solve(gradient)
+            return step, -jnp.sum(gradient * step), jnp.all(factors.kept | self.basis.aliased)
+        l1, curved = self.sparsity.weights, diagonal(H) > 0
+        smooth = gradient - l1 * jnp.sign(x)
+        z, found = proximal_point(H.astype(self.steering.dtype), smooth, l1, x, self.inexactness)
+        # Written so that nothing cancels where no sign changes.
+        turned = l1 * jnp.abs(z) * (jnp.sign(z) - jnp.sign(x)) * jnp.sign(z)
+        decrement = -jnp.sum(gradient * (z - x) + turned)
+        usable = jnp.all(
+            curved | self.basis.aliased | (self.sparsity.penalised & (diagonal(H) == 0))
+        )
+        return z - x, jnp.abs(decrement), found & usable
 
     def hessian(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
         """A Hessian to take steps with."""
@@ -129,7 +200,17 @@ class Objective:
         """b ↦ about H⁻¹ b, for the Hessian with row curvatures w."""
         if self.matrix_free:
             return lambda b: self._conjugate_gradients(w, b, 1e-3, 20)
-        return self.factorise(self.hessian(w)).solve
+        H = self.hessian(w)
+        if self.sparsity is not None:
+            # An elastic net starts with its penalised coefficients at 0.
+            H = jnp.where(self.sparsity.penalised | self.sparsity.penalised[:, None], 0, H)
+        return self.factorise(H).solve
+
+    def penalised_part(self, coef: Coefficients) -> Coefficients:
+        """The γ that has these penalised coefficients, and 0 for the others."""
+        assert self.sparsity is not None
+        real = self.sparsity.penalised & ~self.basis.aliased
+        return jnp.where(real, coef / jnp.where(real, diagonal(self.basis.T), 1), 0)
 
     def exact_solver(self, w: Float[Array, " n"]) -> Callable[[Coefficients], Coefficients]:
         """b ↦ H⁻¹ b, linear in b and differentiable in everything."""
@@ -145,7 +226,8 @@ class Objective:
     def divide(self, x: Coefficients, b: Coefficients) -> Coefficients:
         """J⁻¹ b, for the Jacobian J of the gradient at x."""
         if not self.coupled:
-            return self.exact_solver(self.terms(x).curvature)(b)
+            w = self.terms(x).curvature
+            return self.on_active_set(x, w).exact_solver(w)(b)
         J = jax.jacfwd(self.residual)(x)
         return apply(general_inverse(J), b)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool
 from jaxglm.families.categorical import Multinomial
 from jaxglm.links import is_identity_on_theta
 from jaxglm.models.covariance import with_covariance
-from jaxglm.models.penalties import root
+from jaxglm.models.penalties import ElasticNet, root
 from jaxglm.models.problem import Estimates
 from jaxglm.models.report import Outcome, estimates
 from jaxglm.models.separation import find_separation
@@ -29,7 +29,8 @@ _MOST_CELLS = 2**26  # in the linear programme, which has a row for each class o
 def diagnose(model: VectorModel) -> Estimates:
     """Fit a model. Where no finite optimum exists, fit its limit."""
     cells = model.problem.X.size * model.layout.predictors**2
-    return _by_geometry(model) if model.is_softmax and cells <= _MOST_CELLS else _by_fading(model)
+    exact = model.is_softmax and not isinstance(model.problem.penalty, ElasticNet)
+    return _by_geometry(model) if exact and cells <= _MOST_CELLS else _by_fading(model)
 
 
 def _status(separated: Bool[Array, ""], regular: Bool[Array, ""]) -> Array:
@@ -96,28 +97,39 @@ def _by_fading(model: VectorModel) -> Estimates:
     x, iterations, converged, _ = problem.solver.minimise(objective, start)
     found = measure(model, objective, x, refine=True)
     regular = converged & found.accurate & found.interior
-    separated, diverging = jnp.array(False), jnp.zeros_like(basis.aliased)
+    separated, diverging = jnp.array(False), jnp.zeros_like(objective.aliased)
 
     if is_identity_on_theta(problem.link):
         eps, terms, total = epsilon(x), objective.terms(x), jnp.sum(model.weight)
         floor = eps**0.6 * diagonal(objective.hessian(model.weight))
         H = objective.hessian(terms.curvature) + jnp.diag(floor * eps**0.4)
+        gradient = objective.gradient(x, terms.score)
+        left = 0
+        if objective.sparsity is not None:
+            # Only what is not penalised can run off. The rest must be at its own optimum.
+            held = objective.sparsity.penalised
+            left, gradient = objective.descent(x, gradient, H)[1], jnp.where(held, 0, gradient)
+            H = jnp.where(held | held[:, None], jnp.diag(floor / eps**0.6), H)
         factors = eliminate(H, floor / jnp.where(basis.aliased, 1, jnp.abs(diagonal(H))))
         faded = ~factors.kept & ~basis.aliased
         null = jnp.where(faded, factors.lower.T, 0)
         inverse = factors._replace(
             pivots=jnp.where(factors.kept, factors.pivots, jnp.inf)
         ).inverse()
-        gradient, onward = objective.gradient(x, terms.score), x + apply(null, x) / 4
+        onward = x + apply(null, x) / 4
         rise = objective.value(onward, objective.terms(onward)) - objective.value(x, terms)
-        at_rest = jnp.sum(gradient * apply(inverse, gradient)) <= eps**0.75 * total
+        at_rest = left + jnp.sum(gradient * apply(inverse, gradient)) <= eps**0.75 * total
         separated = ~regular & jnp.any(faded) & at_rest & (jnp.abs(rise) <= eps**0.5 * total)
         parts = jnp.abs(dot(basis.T, null))
         sizes = jnp.sum(jnp.abs(basis.T), axis=1, keepdims=True) * jnp.max(jnp.abs(null), axis=0)
         diverging = separated & jnp.any(parts > eps**0.3 * sizes, axis=1)
-        found = found._replace(inverse=jnp.where(separated, inverse, found.inverse))
+        found = found._replace(
+            inverse=jnp.where(separated & (found.free is None), inverse, found.inverse)
+        )
         regular |= separated
 
-    outcome = Outcome(_status(separated, regular), iterations, basis.aliased, diverging, regular)
+    outcome = Outcome(
+        _status(separated, regular), iterations, objective.aliased, diverging, regular
+    )
     found = with_covariance(model, objective, x, found)
     return estimates(model, objective, apply(basis.T, x), found, outcome)

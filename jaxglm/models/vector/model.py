@@ -1,6 +1,6 @@
 """One GLM of a vector family as a row loss: its data cleaned, and its objective in a basis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import jax
@@ -14,16 +14,25 @@ from jaxglm.families.vector_forms import VectorForms
 from jaxglm.links import is_identity_on_theta
 from jaxglm.models.layout import Layout
 from jaxglm.models.measures import Measures
+from jaxglm.models.model import with_elastic_net
+from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Problem
 from jaxglm.models.vector.landmarks import Landmarks, expected_statistic
-from jaxglm.models.vector.objective import Scores, VectorObjective, lifted
+from jaxglm.models.vector.objective import (
+    Scores,
+    SymmetricObjective,
+    VectorObjective,
+    lifted,
+    symmetric,
+)
 from jaxglm.models.vector.softmax import MOST_CLASSES, softmax_terms
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.convex import derivatives
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Rows, Scalar, Vector
-from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
+from jaxglm.solvers.objective import Coefficients, Objective, RowTerms, Sparsity
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,11 @@ class VectorModel:
         if problem.offset is not None:
             offset = jnp.where(used, problem.offset.reshape(n, -1).T, 0)
         landmarks = landmarks or Landmarks.of(forms, problem.link, layout, y.T, weight)
-        ridge = None if problem.penalty is None else jnp.sum(weight) * _ridge(problem, layout)
+        ridge = (
+            None
+            if not isinstance(problem.penalty, Ridge)
+            else jnp.sum(weight) * _ridge(problem, layout)
+        )
         return cls(
             problem, layout, forms, landmarks, valid, used, y, offset, prior, frequency, weight,
             ridge, plain,
@@ -135,7 +148,23 @@ class VectorModel:
 
     def objective(self, basis: Basis, coarse: bool = False) -> Objective:
         """The loss as a function of coefficients on `basis`, which is one of the design."""
-        return self.objective_in(lifted(basis, self.layout, self.landmarks.unit), coarse)
+        layout, sparsity = self.layout, self.problem.design.sparsity()
+        if sparsity is None:
+            return self.objective_in(lifted(basis, layout, self.landmarks.unit), coarse)
+        plain, total = replace(self, ridge=None), jnp.sum(self.weight)
+        ridge, scales, p = self.problem.design.penalty_matrix(), diagonal(basis.T), self.problem.p
+        if self.is_softmax and not layout.widths:
+            objective = plain.objective_in(
+                symmetric(basis, sparsity.penalised, layout.predictors), coarse
+            )
+            objective, unit = SymmetricObjective(**vars(objective)), 1
+            columns = np.repeat(np.arange(p), layout.predictors + 1)
+        else:
+            objective = plain.objective_in(lifted(basis, layout, self.landmarks.unit), coarse)
+            columns, unit = layout.columns(p), self.landmarks.unit[layout.owners(p)]
+        assert ridge is not None
+        sparsity = Sparsity(total * sparsity.weights[columns], sparsity.penalised[columns])
+        return with_elastic_net(objective, sparsity, total * ridge[columns], scales[columns] * unit)
 
     def objective_in(self, basis: Basis, coarse: bool = False) -> Objective:
         """The same, for a basis of all the coefficients."""
@@ -164,6 +193,13 @@ class VectorModel:
             user_score=user_score,
             coarse=basis.Qt.astype(jnp.float32) if coarse else None,
         )
+
+    def fit_at(self, eta: Scores) -> tuple[Scalar, Scalar]:
+        """The deviance, and the log-likelihood at φ = 1."""
+        unit = replace(self, problem=self.problem._replace(dispersion=jnp.ones((), eta.dtype)))
+        found = unit.summed(eta, Measures(*[eta[0, 0]] * 6))
+        assert found.likelihood is not None
+        return found.deviance, found.likelihood[0]
 
     def summed(self, eta: Scores, found: Measures) -> Measures:
         """`found`, with the deviance, Pearson's statistic and the likelihood at η."""

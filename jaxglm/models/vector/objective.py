@@ -85,7 +85,60 @@ class VectorObjective(Objective):
         columns = self.predictors if self.basis.Qt.ndim == 2 else 1
         return jnp.max(jnp.sum(moves.reshape(-1, columns), axis=0))
 
-    def inverse(self, w: Curvatures, refine: bool) -> tuple[Float[Array, "P P"], Bool[Array, ""]]:
+    def _inverse(self, w: Curvatures, refine: bool) -> tuple[Float[Array, "P P"], Bool[Array, ""]]:
         H = self.gram(self.basis.Qt, w)
         H = H if self.quadratic is None else H + self.quadratic
         return checked_inverse(H, self.basis.aliased, not refine)
+
+
+@dataclass(frozen=True)
+class SymmetricObjective(VectorObjective):
+    """A multinomial logit with coefficients for class 0 too, so that an L1 norm treats all alike.
+
+    γ is (p, classes), and the logits come from its differences. In a column that is not penalised,
+    that of class 0 is aliased.
+    """
+
+    def _differences(self, x: Coefficients) -> Coefficients:
+        x = jnp.where(self.basis.aliased, 0, x).reshape(-1, self.predictors + 1)
+        return (x[:, 1:] - x[:, :1]).ravel()
+
+    def _pulled_back(self, v: Array) -> Array:
+        """The transpose of `_differences`, on the last axis."""
+        v = v.reshape(*v.shape[:-1], -1, self.predictors)
+        v = jnp.concatenate([-jnp.sum(v, axis=-1, keepdims=True), v], axis=-1)
+        return jnp.where(self.basis.aliased, 0, v.reshape(*v.shape[:-2], -1))
+
+    @property
+    def aliased(self) -> Bool[Array, " P"]:
+        return self.basis.aliased.reshape(-1, self.predictors + 1)[:, 1:].ravel()
+
+    def linear(self, x: Coefficients) -> Scores:
+        return super().linear(self._differences(x))
+
+    def project(self, score: Scores) -> Coefficients:
+        return self._pulled_back(super().project(score))
+
+    def gram(self, Qt: Array, w: Curvatures) -> Float[Array, "P P"]:
+        return self._pulled_back(self._pulled_back(super().gram(Qt, w)).T)
+
+    def reach(self, step: Coefficients) -> Scalar:
+        moves = (self.basis.reach * jnp.abs(step)).reshape(-1, self.predictors + 1)
+        return 2 * jnp.max(jnp.sum(moves, axis=0))
+
+    def penalised_part(self, coef: Coefficients) -> Coefficients:
+        assert self.sparsity is not None
+        m, real = self.predictors, self.sparsity.penalised & ~self.basis.aliased
+        whole = jnp.pad(coef.reshape(-1, m), ((0, 0), (1, 0)))
+        whole -= jnp.sort(whole, axis=1)[:, m // 2, None]
+        scales = jnp.repeat(diagonal(self.basis.T[::m, 1 :: m + 1]), m + 1)
+        return jnp.where(real, whole.ravel() / jnp.where(real, scales, 1), 0)
+
+
+def symmetric(basis: Basis, penalised: Bool[Array, " p"], m: int) -> Basis:
+    """A basis of the design as one of a `SymmetricObjective`."""
+    aliased = (basis.aliased[:, None] | (~penalised[:, None] & (np.arange(m + 1) == 0))).ravel()
+    differences = jnp.asarray(np.c_[-np.ones(m), np.eye(m)], basis.T.dtype)
+    T = jnp.where(aliased, 0, jnp.kron(basis.T, differences))
+    reach, squares = (jnp.repeat(a, m + 1) for a in (basis.reach, basis.squares))
+    return Basis(basis.Qt, T, aliased, None, reach, basis.sound, squares)

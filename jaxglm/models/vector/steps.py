@@ -42,7 +42,8 @@ def starting_point(model: VectorModel, objective: Objective, hasty: bool = False
         return x
     pull = 0 if model.ridge is None else dot(apply(model.ridge, hint), objective.basis.T)
     linear = model.layout.linear(hint, model.problem.design.cleaned().T) / unit
-    hinted = solve(objective.project(w * linear) + pull)
+    part = 0 * x if objective.sparsity is None else objective.penalised_part(hint)
+    hinted = part + solve(objective.project(w * (linear - objective.linear(part))) + pull)
     return jnp.where(loss(hinted) < least, hinted, x)
 
 
@@ -59,12 +60,13 @@ def measure(
     eta = model.predictors(objective.linear(x))
     loss, score, w = model.terms_at(eta, True)
     gradient = objective.gradient(x, score)
+    objective = objective.on_active_set(x, w)
     inverse, accurate = objective.inverse(w, refine)
     step = apply(inverse, gradient)
 
     # A score from A alone is a difference, whose error does not fall as the score does.
     sizes = jnp.sum(jnp.abs(score) + (0 if model.is_softmax else model.weight), axis=1)
-    shared = objective.basis.Qt.ndim == 2
+    shared = objective.basis.Qt.ndim == 2 and objective.sparsity is None
     rounding = epsilon(x) * (jnp.tile(sizes, len(x) // len(sizes)) if shared else jnp.max(sizes))
     noise = jnp.sum(jnp.abs(inverse) * (rounding + 16 * len(loss) / largest(x)), axis=1)
     moves = objective.reach(jnp.abs(step) + (noise if doubt and not model.pooled else 0))
@@ -73,5 +75,5 @@ def measure(
     change = jnp.sum(gradient * step) / objective.mass(w)
     accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
     accurate &= jnp.isfinite(jnp.sum(loss))
-    nothing = jnp.zeros((), x.dtype)
-    return model.summed(eta, Measures(nothing, nothing, inverse, step, accurate, interior))
+    nothing, free = jnp.zeros((), x.dtype), objective.sparsity and objective.sparsity.free
+    return model.summed(eta, Measures(nothing, nothing, inverse, step, accurate, interior, free))

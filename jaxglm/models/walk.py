@@ -1,0 +1,127 @@
+"""An elastic net fitted at each of many strengths in turn, each from the last."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.models.glm import first_point, model_of
+from jaxglm.models.model import Model
+from jaxglm.models.penalties import ElasticNet
+from jaxglm.models.problem import Problem
+from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.products import apply
+from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import largest
+from jaxglm.solvers.newton import Newton
+from jaxglm.solvers.objective import Coefficients, Objective
+
+Strengths = Float[Array, " strengths"]
+
+# A step this short is the last, and leaves an error of its square: about 1e-6 in η.
+_SOLVER = Newton(40, 1e-6)
+_LEAST_L1_RATIO = 1e-3  # with which the grid of a ridge is chosen, as in glmnet
+
+
+class Walk(NamedTuple):
+    """One model, at the strength that is just enough to hold every penalised coefficient at 0."""
+
+    model: Any
+    objective: Objective
+    """Where the L1 and the L2 part each have a weight of 1/2."""
+    l1_ratio: Scalar
+    x: Coefficients
+    converged: Bool[Array, ""]
+
+    @staticmethod
+    def of(problem: Problem, basis: Basis) -> "Walk":
+        penalty = problem.penalty
+        assert isinstance(penalty, ElasticNet)
+        even = eqx.tree_at(lambda a: (a.strength, a.l1_ratio), penalty, (1.0, 0.5))
+        model: Any = model_of(problem._replace(penalty=even))
+        objective = model.objective(basis, model.may_be_coarse and problem.y.dtype == jnp.float64)
+        objective = replace(objective, uniform=True, inexactness=1e-3)
+        walk = Walk(model, objective, penalty.l1_ratio, jnp.zeros(()), jnp.array(False))
+        null = walk.at(largest(problem.y) ** 0.5, 1.0)
+        x, _, converged, _ = Newton().minimise(null, first_point(model, null))
+        return walk._replace(x=x, converged=converged & model.valid)
+
+    def at(self, strength: Scalar | float, l1_ratio: Scalar | float) -> Objective:
+        sparsity, quadratic = self.objective.sparsity, self.objective.quadratic
+        assert sparsity is not None
+        assert quadratic is not None
+        return replace(
+            self.objective,
+            sparsity=sparsity._replace(weights=2 * strength * l1_ratio * sparsity.weights),
+            quadratic=2 * strength * (1 - l1_ratio) * quadratic,
+        )
+
+    def greatest(self) -> Scalar:
+        """That strength; 1 if there is none."""
+        sparsity = self.at(1.0, jnp.maximum(self.l1_ratio, _LEAST_L1_RATIO)).sparsity
+        assert sparsity is not None
+        pull = jnp.abs(self.objective.project(self.objective.terms(self.x).score))
+        found = jnp.max(pull / sparsity.weights, where=sparsity.weights > 0, initial=0)
+        return jnp.where(self.converged & (found > 0), found * (1 + 1e-6), 1)
+
+    def along(self, strengths: Strengths, keep: Any) -> Any:
+        """`keep(x)` at each strength's optimum, or NaN where that was not found."""
+
+        def step(carry: tuple[Array, ...], strength: Scalar) -> tuple[tuple[Array, ...], Any]:
+            x, before, last, earlier = carry
+            # The path is nearly straight. A coefficient that would cross 0 stops there.
+            share = jnp.clip(jnp.nan_to_num((strength - last) / (last - earlier)), 0, 1)
+            guess = x + share * (x - before) * (self.objective.coarse is not None)
+            guess = jnp.where(self.converged, jnp.where(guess * x < 0, 0, guess), jnp.nan)
+            new, _, converged, _ = _SOLVER.minimise(self.at(strength, self.l1_ratio), guess)
+            new = jnp.where(jnp.all(jnp.isfinite(new)), new, x)
+            kept = jax.tree.map(lambda a: jnp.where(converged, a, jnp.nan), keep(new))
+            return (new, x, strength, last), kept
+
+        return jax.lax.scan(step, (self.x, self.x, strengths[0], strengths[0]), strengths)[1]
+
+
+def coefficients_along(
+    problem: Problem, basis: Basis, strengths: Strengths
+) -> Float[Array, "strengths p"]:
+    walk = Walk.of(problem, basis)
+    return walk.along(strengths, lambda x: apply(walk.objective.basis.T, x))
+
+
+def _on_rows(problem: Problem, rows: Bool[Array, " n"]) -> Problem:
+    given = jnp.ones(len(rows), problem.y.dtype) if problem.frequency is None else problem.frequency
+    return problem._replace(frequency=jnp.where(rows, given, 0))
+
+
+class HeldOut(NamedTuple):
+    """Sums over the rows of one fold, under the fits to the other rows."""
+
+    deviance: Strengths
+    """For a family with no deviance, −2 times the log-likelihood."""
+    log_likelihood: Strengths
+    weight: Scalar
+
+
+def held_out(
+    problem: Problem, basis: Basis, strengths: Strengths, fold: Bool[Array, " n"]
+) -> HeldOut:
+    walk = Walk.of(_on_rows(problem, ~fold), basis)
+    test: Any = model_of(_on_rows(problem, fold), getattr(walk.model, "landmarks", None))
+
+    def losses(x: Coefficients) -> Rows:
+        return test.terms_at(test.predictors(walk.objective.linear(x)), False).loss
+
+    # The loss differs from half the deviance, and from minus the log-likelihood, by constants.
+    origin, eta = losses(walk.x), test.predictors(walk.objective.linear(walk.x))
+    deviance, likelihood = test.fit_at(eta)
+    rise = walk.along(
+        strengths,
+        lambda x: jnp.nan_to_num(jnp.sum(losses(x) - origin), nan=jnp.inf, posinf=jnp.inf),
+    )
+    deviance = jnp.where(
+        jnp.isnan(deviance) & (not isinstance(test, Model)), -2 * likelihood, deviance
+    )
+    return HeldOut(deviance + 2 * rise, likelihood - rise, jnp.sum(test.weight))
