@@ -4,10 +4,11 @@ A contest is a workload that knows its own contenders, which are as in `contende
 """
 
 import dataclasses
+import time
 from dataclasses import dataclass
 
 import numpy as np
-from contenders import in_a_loop, in_python, in_r, in_r_library
+from contenders import CORES, in_a_loop, in_python, in_r, in_r_library
 from workloads import Workload
 
 import jaxglm as jg
@@ -220,13 +221,21 @@ class Neurons(Lasso):
 
         options = {"alphas": self.strengths(X, Y), "cv": PredefinedSplit(np.arange(2000) % 5)}
         cv = GeneralizedLinearRegressorCV(family="poisson", l1_ratio=1, **options).fit(
-            X[:, 1:], Y[i]
+            X[:, 1:].copy(), Y[i]
         )
         return (np.r_[cv.alpha_, cv.intercept_, cv.coef_],) * 2
 
     def glum(self, X, Y, dtype, stack):
-        call = in_a_loop(Neurons.one_by_glum, self, self.size, stack)
-        return lambda: self.scored(X, Y, call()[0])
+        """It would take minutes, so it is timed on a few responses and the time is scaled up."""
+        count = min(self.size, 2 * CORES)
+        loop = in_a_loop(Neurons.one_by_glum, self, count, stack)
+
+        def call():
+            start, found = time.perf_counter(), np.full((self.size, 51), np.nan)
+            found[:count] = loop()[0]
+            return *self.scored(X, Y, found), (time.perf_counter() - start) * self.size / count
+
+        return call
 
 
 class OnePath(Lasso):
@@ -258,7 +267,12 @@ class OnePath(Lasso):
         from glum import GeneralizedLinearRegressor
 
         strengths, columns = self.strengths(X, Y), X[:, 1:].copy()
-        options = {"family": "poisson", "l1_ratio": 1, "alpha": strengths, "alpha_search": True}
+        options = {
+            "family": "poisson",
+            "l1_ratio": 1,
+            "alpha": strengths.tolist(),
+            "alpha_search": True,
+        }
 
         def call():
             fit = GeneralizedLinearRegressor(**options).fit(columns, Y[0])

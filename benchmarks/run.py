@@ -63,7 +63,9 @@ def compare(work, contenders, dtype, repeats, agreement=AGREEMENT):
             first = float(np.median([first, *more]))
         our_first, our_later, our_coef, our_stderr = ours = ours or (first, later, coef, stderr)
         gaps = [coef - our_coef] if stderr is None else [coef - our_coef, stderr - our_stderr]
-        gap = np.max(np.abs(gaps) / our_stderr)
+        # A peer may leave out whole models, to save time; we may not.
+        skipped = np.isnan(coef) & (name == "glum")
+        gap = np.max(np.abs(gaps) / our_stderr, where=~skipped, initial=0)
         agree &= gap < agreement
         print(
             f"  {name:24}{first:10.2f} s{later:9.3f} "

@@ -252,7 +252,7 @@ def test_firths_tests_and_intervals_are_of_the_penalised_likelihood():
             return firth_loss(np.insert(rest, column, value), design, y)
 
         # Far from the optimum this loss has several minima.
-        starts = [np.delete(fit.coef, column) * scale for scale in (0, 1, 3)]
+        starts = np.random.default_rng(0).normal(0, 5, (12, 2))
         best = min(optimize.minimize(loss, start, tol=1e-10).fun for start in starts)
         return 2 * (best - firth_loss(fit.coef, design, y))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxglm.models.model import Model
+from jaxglm.numerics.elimination import back_substitute
 from jaxglm.numerics.products import apply, dot, project
 from jaxglm.numerics.shapes import Rows
 from jaxglm.solvers.objective import Coefficients, Objective
@@ -30,11 +31,12 @@ def starting_point(model: Model, objective: Objective, hasty: bool = False) -> C
         return scored
     hints = []
     if (hint := model.problem.start) is not None and objective.sparsity is not None:
+        # What the penalised coefficients leave is on the others, where T is triangular.
         part = objective.penalised_part(hint)
-        gap = dot(model.problem.design.cleaned(), hint) - objective.linear(part)
-        hints.append(part + solve(project(basis.Qt, w * gap)))
+        T = jnp.where(objective.sparsity.penalised, 0, basis.T)
+        hints.append(part + back_substitute(T, hint - apply(basis.T, part)))
         if hasty and geometry.unconstrained:
-            return jnp.where(jnp.all(jnp.isfinite(hints[0])), hints[0], scored)
+            return jnp.where(jnp.isfinite(hints[0]), hints[0], 0)
     elif hint is not None and objective.matrix_free:
         hints.append(jnp.where(basis.aliased, 0, hint / basis.T))
     elif hint is not None:

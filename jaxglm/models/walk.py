@@ -17,12 +17,13 @@ from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import largest
 from jaxglm.solvers.newton import Newton
-from jaxglm.solvers.objective import Coefficients, Objective
+from jaxglm.solvers.objective import Coefficients, Objective, Solution
 
 Strengths = Float[Array, " strengths"]
 
-# A step this short is the last, and leaves an error of its square: about 1e-6 in η.
-_SOLVER = Newton(40, 1e-6)
+# One Hessian serves several strengths. Where a few steps with it are not enough, Newton's follow.
+# The last step of either leaves an error of 1e-5 in η or less, far below that of a held-out loss.
+_REUSES, _CHORD, _NEWTON = 4, Newton(4, 1e-7), Newton(50, 1e-7)
 _LEAST_L1_RATIO = 1e-3  # with which the grid of a ridge is chosen, as in glmnet
 
 
@@ -70,18 +71,37 @@ class Walk(NamedTuple):
     def along(self, strengths: Strengths, keep: Any) -> Any:
         """`keep(x)` at each strength's optimum, or NaN where that was not found."""
 
-        def step(carry: tuple[Array, ...], strength: Scalar) -> tuple[tuple[Array, ...], Any]:
-            x, before, last, earlier = carry
+        def hessian(x: Coefficients) -> Array:
+            return self.objective.gram(
+                self.objective.steering, self.objective.terms(x, True).curvature
+            )
+
+        def step(carry: tuple[Array, ...], given: tuple[Scalar, Array]) -> tuple[Any, Any]:
+            (x, before, last, earlier, H), (strength, stale) = carry, given
+            objective = self.at(strength, self.l1_ratio)
             # The path is nearly straight. A coefficient that would cross 0 stops there.
             share = jnp.clip(jnp.nan_to_num((strength - last) / (last - earlier)), 0, 1)
-            guess = x + share * (x - before) * (self.objective.coarse is not None)
+            guess = x + share * (x - before) * (objective.coarse is not None)
             guess = jnp.where(self.converged, jnp.where(guess * x < 0, 0, guess), jnp.nan)
-            new, _, converged, _ = _SOLVER.minimise(self.at(strength, self.l1_ratio), guess)
+            H = jax.lax.cond(stale, lambda: hessian(guess), lambda: H)
+            found = _CHORD.minimise(replace(objective, frozen=H), guess)
+
+            # Under `vmap` a loop that no model enters is skipped, and a branch is not.
+            def anew(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
+                start = jnp.where(state[0].iterations > 0, state[0].x, x)
+                return _NEWTON.minimise(objective, start), jnp.array(False)
+
+            state = (found, self.converged & ~found.converged)
+            (new, _, converged, _), _ = jax.lax.while_loop(lambda state: state[1], anew, state)
             new = jnp.where(jnp.all(jnp.isfinite(new)), new, x)
             kept = jax.tree.map(lambda a: jnp.where(converged, a, jnp.nan), keep(new))
-            return (new, x, strength, last), kept
+            return (new, x, strength, last, H), kept
 
-        return jax.lax.scan(step, (self.x, self.x, strengths[0], strengths[0]), strengths)[1]
+        H = jnp.zeros((len(self.x),) * 2, self.objective.steering.dtype)
+        stale = jnp.arange(len(strengths)) % _REUSES == 0
+        return jax.lax.scan(
+            step, (self.x, self.x, strengths[0], strengths[0], H), (strengths, stale)
+        )[1]
 
 
 def coefficients_along(

@@ -115,3 +115,13 @@ def eliminate(H: Float[Array, "p p"], tolerance: float | Float[Array, " p"]) -> 
     """Eliminate a symmetric H in order, passing over pivots below `tolerance` times their entry."""
     floor = tolerance * jnp.abs(diagonal(H))
     return _unpack((_sweep if len(H) <= _BLOCK else _sweep_blocks)(H, floor), floor)
+
+
+def back_substitute(T: Float[Array, "p p"], b: Float[Array, " p"]) -> Float[Array, " p"]:
+    """The x with T x = b, for an upper triangular T; 0 where its diagonal is."""
+
+    def step(k: Array, x: Array) -> Array:
+        j = len(b) - 1 - k
+        return x.at[j].set(jnp.where(T[j, j] != 0, (b[j] - jnp.sum(T[j] * x)) / T[j, j], 0))
+
+    return jax.lax.fori_loop(0, len(b), step, jnp.zeros_like(b))

@@ -69,6 +69,8 @@ class Objective:
     sparsity: Sparsity | None = None
     inexactness: float = 1e-6
     """The relative error that a proximal step may have."""
+    frozen: Float[Array, "p p"] | None = None
+    """A Qᵀ W Q from some point nearby, to take every step with."""
 
     @property
     def aliased(self) -> Bool[Array, " p"]:
@@ -185,7 +187,9 @@ class Objective:
 
     def hessian(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
         """A Hessian to take steps with."""
-        G = self.gram(self.steering, w).astype(self.basis.Qt.dtype)
+        G = (self.gram(self.steering, w) if self.frozen is None else self.frozen).astype(
+            self.basis.Qt.dtype
+        )
         return G if self.quadratic is None else G + self.quadratic
 
     def hessian_diagonal(self, w: Float[Array, " n"]) -> Coefficients:
