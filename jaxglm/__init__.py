@@ -26,6 +26,7 @@ from jaxglm.batch.diagnostics import (
 from jaxglm.batch.many import fit_many
 from jaxglm.batch.paths import CrossValidation, Path, cross_validate, path
 from jaxglm.batch.scan import Scan, scan
+from jaxglm.batch.streams import fit_blocks, scan_blocks
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.continuous import Exponential, Gamma, InverseGaussian, Normal, Tweedie
@@ -90,6 +91,7 @@ __all__ = [
     "cross_validate",
     "firth_test",
     "fit",
+    "fit_blocks",
     "fit_many",
     "gee",
     "glm",
@@ -106,6 +108,7 @@ __all__ = [
     "profile_interval",
     "residuals",
     "scan",
+    "scan_blocks",
     "score_test",
     "special",
 ]

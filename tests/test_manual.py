@@ -145,6 +145,15 @@ def test_each_neuron_gains_from_its_own_strength(example, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.xdist_group("processes")
+def test_two_processes_over_loopback():
+    out = in_a_new_process("examples/multi_host.py", "--local", "2")
+    assert out.count("of 4 devices") == 2
+    assert len(gaps := numbers("differ by", out)) == 4
+    assert max(gaps) < 1e-9
+
+
+@pytest.mark.exhaustive
 def test_the_doctor_visits_report(example, tmp_path):
     out = example("doctor_visits.py", "--plots", tmp_path)
     assert "20,190 used" in out

@@ -46,7 +46,7 @@ def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = No
     ):
         if not isinstance(value := getattr(given, name), kind | None):
             raise TypeError(f"{name} must be an object such as jaxglm.{example}; got {value!r}.")
-    given = given._replace(link=link, **({} if in_axes is None else _deferred(given)))
+    given = given._replace(link=link, **_deferred(given, in_axes is not None))
     given = _with_numbers(given, "y", "offset", "weights", "frequency", "time")
     given = _with_numbers(with_layout(given, in_axes), "X", "start")
     check_penalty(given)
@@ -59,9 +59,9 @@ def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = No
     )
 
 
-def _deferred(given: Problem) -> dict[str, Source]:
-    """Those of a batch's arrays that may be read a chunk at a time."""
-    ranks = {"X": 2, "y": 1, "offset": 1, "weights": 1, "frequency": 1}
+def _deferred(given: Problem, batch: bool) -> dict[str, Source]:
+    """The arrays that may be read a part at a time: a batch's by model, and one fit's X by row."""
+    ranks = {"X": 1} | (dict.fromkeys(("y", "offset", "weights", "frequency"), 1) if batch else {})
     values = {name: value for name in ranks if is_sliceable(value := getattr(given, name))}
     return {name: Source(name, a) for name, a in values.items() if len(a.shape) > ranks[name]}
 
@@ -160,7 +160,7 @@ def resolve_link(family: Any, link: Any) -> AbstractLink:
     if isinstance(link, AbstractLink) and is_identity_on_theta(link):
         link = "canonical"
     if isinstance(link, str) and link in LINKS:
-        link = family.named_link(link)
+        link = type(family).named_link(family, link)  # a bound method of a module is slow to make
     if isinstance(family, Quasi) and (link is None or isinstance(link, NaturalLink)):
         raise ValueError("A Quasi family has no canonical link: give one, such as link='log'.")
     if not isinstance(link, AbstractLink):

@@ -12,6 +12,7 @@ from jaxglm.api.arrays import as_codes, as_numbers, concrete
 from jaxglm.api.failures import raise_first
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit_problem
+from jaxglm.api.sources import Source
 from jaxglm.families.base import Family
 from jaxglm.families.continuous import Normal
 from jaxglm.links import AbstractLink
@@ -42,6 +43,9 @@ def gls(
             one, such a fit is `INVALID`.
     """
     problem, V = resolve(locals() | {"family": Normal()}), as_numbers("V", V)
+    problem = (
+        problem._replace(X=np.asarray(problem.X)) if isinstance(problem.X, Source) else problem
+    )
     n = len(problem.X) if problem.X.ndim else 0
     shapes = [np.shape(a) for a in (problem.y, problem.y if offset is None else problem.offset)]
     if problem.X.ndim != 2 or V.shape != (n, n) or shapes != [(n,), (n,)]:

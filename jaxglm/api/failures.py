@@ -50,7 +50,9 @@ _RULES = {
 def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
     """`Problem.faults`, compiled."""
     problem = packed.unpack()
-    return problem.faults(problem.forms())
+    faults, mesh = problem.faults(problem.forms()), jax.sharding.get_abstract_mesh()
+    # Rows on other processes' devices could not be read.
+    return faults if mesh.empty else jax.lax.with_sharding_constraint(faults, jax.P())
 
 
 def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) -> None:
@@ -62,7 +64,7 @@ def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) ->
         if name == "family":
             value = ", ".join(f"{field}={held}" for field, held in vars(value).items())
         elif bad.ndim and value is not None:
-            value = np.array2string(np.asarray(value)[row], threshold=12)
+            value = np.array2string(np.asarray(value[row]), threshold=12)
         family, ids = problem.family, "cluster" if problem.working is None else "groups"
         facts = {"family": type(family).__name__, "advice": family.support_advice, "ids": ids}
         error = RowError(rule.format(row=row, value=value, dtype=dtype, **facts))

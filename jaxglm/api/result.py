@@ -16,6 +16,7 @@ from jaxglm.api.hypotheses import Test, test_of
 from jaxglm.api.layouts import holds_designs, joined
 from jaxglm.api.padding import padded_rows
 from jaxglm.api.predictions import Predictor, predict
+from jaxglm.api.sources import Source, is_sliceable
 from jaxglm.families.base import Family
 from jaxglm.families.continuous import Normal
 from jaxglm.families.discrete import NegativeBinomial
@@ -101,8 +102,10 @@ class Fit(eqx.Module):
         if (alpha := fields.pop("alpha")) is not None:
             assert isinstance(family, NegativeBinomial)
             family = family.with_alpha(alpha)
-        return Fit(
-            **fields,
+        # A module's constructor checks each field, which would take longer than a small fit does.
+        fit = object.__new__(Fit)
+        vars(fit).update(
+            fields,
             moderation=None,
             _cov=problem.cov,
             _shape=problem.shape,
@@ -110,6 +113,7 @@ class Fit(eqx.Module):
             _layout=layout,
             _uses_t=(estimated and problem.working is None) or problem.shape == "cox_reid",
         )
+        return fit
 
     def _estimates(self) -> Estimates:
         fields: dict[str, Any] = {name: getattr(self, name, None) for name in Estimates._fields}
@@ -256,7 +260,16 @@ class Fit(eqx.Module):
         return Predictor(coef, self.cov, aliased, df, self.dispersion, parts, self._layout)
 
     def _predict(self, method: Callable[..., Array], X: Any, offset: Any, *more: Any) -> Array:
-        X, offset = self._rows_given(X, offset)
+        if is_sliceable(X) and len(X.shape) == 2 and self.status.ndim == 0:
+            source, step = Source("X", X), max(2**22 // X.shape[1], 1)
+            spans = [slice(k, k + step) for k in range(0, max(len(source), 1), step)]
+            if len(spans) > 1 and not any(map(np.ndim, more)):
+                offsets = [None if offset is None else offset[span] for span in spans]
+                parts = zip(spans, offsets, strict=True)
+                return np.concatenate(
+                    [self._predict(method, source[s], o, *more) for s, o in parts]
+                )  # pyright: ignore[reportReturnType]
+        X, offset = self._rows_given(np.asarray(Source("X", X)) if is_sliceable(X) else X, offset)
         if self.status.ndim or holds_jax((self, X, offset, more)) or any(map(np.ndim, more)):
             return predict(method, self._predictor(), X, offset, *more)
         return predict(method, self._predictor(), padded_rows(X), padded_rows(offset), *more)[

@@ -1,6 +1,8 @@
 """`fit`: one model."""
 
+import math
 import warnings
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import jax
@@ -10,9 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin
 from jaxglm.api.compiling import host_jit
+from jaxglm.api.devices import Devices, mesh_of_rows, with_rows_split
 from jaxglm.api.failures import FitWarning, find_faults, raise_first
+from jaxglm.api.memory import refuse_if_too_large
 from jaxglm.api.padding import padded, trimmed
 from jaxglm.api.result import Fit
+from jaxglm.api.sources import Source
+from jaxglm.api.tall import fit_streamed, is_streamed
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
 from jaxglm.models.covariance import Covariance
@@ -25,6 +31,8 @@ from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating, permissive
 from jaxglm.solvers.objective import AbstractSolver
+
+_LOADABLE = 2**26  # the most elements of a sparse or stored X that are read whole, for a diagnosis
 
 _traced = jax.jit(permissive()(differentiable_fit))
 
@@ -58,6 +66,7 @@ def fit(
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
     dtype: DTypeLike | None = None,
+    devices: Devices = None,
 ) -> Fit:
     """Fit one generalized linear model. It works under `jit`, `vmap` and `grad`.
 
@@ -67,8 +76,8 @@ def fit(
         fit = jg.fit(X, y, jg.Poisson(), offset=np.log(exposure))
 
     Args:
-        X: the (n, p) design, used as given: no intercept is added. A vector family also takes a
-            tuple of designs, one for each predictor.
+        X: the (n, p) design, used as given: no intercept is added. It may be sparse, or on
+            disk. A vector family also takes a tuple of designs, one for each predictor.
         y: the (n,) response, or (n, k) where each is a vector. A Binomial's is a proportion.
         family: a `Family`.
         link: a name or a `Link`; by default the family's own.
@@ -85,34 +94,55 @@ def fit(
         solver: `Newton` (the default), `IRLS` or `Optax`.
         start: coefficients to start from, if they are feasible and beat the default start.
         dtype: float32 or float64.
+        devices: JAX devices, or how many, among which to divide the rows.
 
     Raises:
         ValueError: for shapes that disagree and, outside a JAX transform, for invalid values.
     """
-    return fit_problem(resolve(locals()), dtype)
+    return fit_problem(resolve(locals()), dtype, devices=devices)
 
 
-def fit_problem(problem: Problem, dtype: DTypeLike | None, warn: bool = True) -> Fit:
+def fit_problem(
+    problem: Problem, dtype: DTypeLike | None, warn: bool = True, devices: Devices = None
+) -> Fit:
     """Fit a resolved problem, for a public function that a user has called."""
-    placement = place(problem, problem, dtype)
+    placement, mesh = place(problem, problem, dtype), mesh_of_rows(devices)
+    refuse_if_too_large(problem, 1, placement.dtype)
+    streamed = mesh is None and is_streamed(problem, placement)
     if placement.origin == Origin.TRACED:
+        if mesh is not None:
+            raise ValueError("Under a JAX transform, shard X and y yourself in place of devices=.")
         return Fit.of(_traced(cast(problem, placement)), problem)
 
-    with evaluating(placement.dtype):
-        packed = cast(padded(problem) if placement.origin == Origin.HOST else problem, placement)
-        found = _attempt(packed, find_basis(packed.unpack().design, problem.matrix_free))
-        status = np.asarray(found.status)
+    def whole() -> Packed[Problem]:
+        if mesh is not None:
+            return cast(with_rows_split(problem, placement, mesh), placement)
+        return cast(padded(problem) if placement.origin == Origin.HOST else problem, placement)
+
+    with evaluating(placement.dtype), nullcontext() if mesh is None else jax.set_mesh(mesh):
+        packed = None if streamed else whole()
+        if packed is None:
+            found = fit_streamed(problem, placement)
+        else:
+            found = _attempt(packed, find_basis(packed.unpack().design, problem.matrix_free))
+        status = int(found.status)
         if status == Status.INVALID:
-            raise_first(problem, placement.dtype, find_faults(packed))
-        if status != Status.CONVERGED and not problem.matrix_free:
-            found = _diagnose(packed)
-            status = np.asarray(found.status)
+            faults = find_faults(packed or cast(_without_design(problem), placement))
+            raise_first(problem, placement.dtype, faults)
+        loadable = not isinstance(problem.X, Source) or math.prod(problem.X.shape) <= _LOADABLE
+        if status != Status.CONVERGED and not problem.matrix_free and (packed or loadable):
+            found = _diagnose(packed or whole())
+            status = int(found.status)
     if placement.origin == Origin.HOST:
         found = trimmed(found, problem)
     result = Fit.of(found, problem)
     if warn and status != Status.CONVERGED:
         warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=3)
     return result
+
+
+def _without_design(problem: Problem) -> Problem:
+    return problem._replace(X=np.zeros((len(problem.X), 1)))
 
 
 def fit_as_traced(X: Any, y: Any, family: Family, **options: Any) -> Fit:

@@ -1,5 +1,6 @@
 """Arrays that are read a part at a time: memory maps, h5py and zarr arrays, sparse matrices."""
 
+import copy
 import mmap
 from typing import Any
 
@@ -25,7 +26,7 @@ class Source(Deferred):
 
     def __init__(self, name: str, array: Any, axis: int = 0):
         self.name, self.axis, self.dtype = name, axis % len(array.shape), np.dtype(array.dtype)
-        self.sparse = hasattr(array, "tocsr")
+        self.sparse, self.origin = hasattr(array, "tocsr"), 0
         self.array = (array.tocsc() if self.axis else array.tocsr()) if self.sparse else array
         shape = [int(size) for size in array.shape]
         self.shape = (shape.pop(self.axis), *shape)
@@ -34,6 +35,15 @@ class Source(Deferred):
 
     def along(self, axis: int) -> "Source":
         return Source(self.name, self.array, axis)
+
+    def part(self, span: slice) -> "Source":
+        """The indices in `span`, still unread."""
+        found = copy.copy(self)
+        found.origin, found.shape = (
+            self.origin + span.start,
+            (span.stop - span.start, *self.shape[1:]),
+        )
+        return found
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -50,7 +60,8 @@ class Source(Deferred):
 
     def stored(self, first: int, end: int) -> Any:
         """A part as the source gives it, which for a sparse one is sparse."""
-        index = slice(int(first), int(end))
+        first, end = self.origin + int(first), self.origin + int(end)
+        index = slice(first, end)
         try:
             part = self.array[(*[slice(None)] * self.axis, index) if self.axis else index]
             return part if self.sparse else _in_memory(part)
@@ -69,7 +80,7 @@ def _in_memory(part: Any) -> np.ndarray:
         return np.ma.filled(part.astype(float), np.nan)
     if not isinstance(part, np.memmap):
         return np.asarray(part)
-    copy, mapping = np.array(part), getattr(part, "_mmap", None)
+    held, mapping = np.array(part), getattr(part, "_mmap", None)
     # Pages once read would count as this process's memory. Those of a private map hold its edits.
     if mapping is not None and part.mode != "c" and hasattr(mmap, "MADV_DONTNEED") and part.size:
         origin = np.frombuffer(mapping, np.uint8).ctypes.data
@@ -77,4 +88,4 @@ def _in_memory(part: Any) -> np.ndarray:
         mapping.madvise(
             mmap.MADV_DONTNEED, low - low % mmap.PAGESIZE, high - low + low % mmap.PAGESIZE
         )
-    return copy
+    return held

@@ -35,6 +35,14 @@ class Batch(NamedTuple):
             a[index] if own else a for a, own in zip(self.packed.leaves, self.varies, strict=True)
         )
 
+    def part(self, span: slice) -> "Batch":
+        """The batch of the models in `span`. What is on disk stays there."""
+        leaves = (
+            (a.part(span) if isinstance(a, Source) else a[span]) if own else a
+            for a, own in zip(self.packed.leaves, self.varies, strict=True)
+        )
+        return Batch(self.packed.holding(leaves), self.varies, span.stop - span.start)
+
     def one(self) -> Problem:
         """A problem with the shapes of one model's, and no values of its own."""
         return self.packed.holding(

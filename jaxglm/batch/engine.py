@@ -4,7 +4,9 @@ A chunk that fits the cache is faster than one large batch, bounds the memory, a
 lost to a slow model, since a vmapped loop runs until its last member ends.
 """
 
+import math
 import os
+from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -14,11 +16,14 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
+from jaxglm.api.devices import split
+from jaxglm.api.memory import free_bytes
 from jaxglm.models.problem import Problem
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.packing import Deferred, Packed
 from jaxglm.numerics.precision import evaluating
 
 _PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
@@ -40,20 +45,24 @@ def _default_device() -> Any:
     return jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def _on_cpu(problem: Problem) -> bool:
-    arrays = [
-        a
-        for a in (problem.X, problem.y)
-        if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)
-    ]
-    device = next(iter(arrays[0].devices())) if arrays else _default_device()
-    return (getattr(device, "platform", device) or jax.default_backend()) == "cpu"
+def _device(problem: Problem) -> Any:
+    """Where a problem's data is, or will be sent."""
+    for array in (problem.X, problem.y):
+        if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+            return array.addressable_shards[0].device
+    chosen = _default_device()
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
 
 
 def chunk_of(problem: Problem, cells: int, least: int = 1) -> int:
     """A power of two of models that each take this many cells: what a core's cache holds, or
     enough to fill an accelerator."""
-    budget, most = (2**20, 2**11) if _on_cpu(problem) else (2**27, 2**16)
+    budget, most, device = 2**20, 2**11, _device(problem)
+    if device.platform != "cpu":
+        # A cell stands for about four numbers in flight, in each of two threads. The budget is
+        # coarse, so that a little more or less free memory does not compile anew.
+        room = min(free_bytes(device) / 2 / (8 * 8), 2**28)
+        budget, most = 8 ** int(math.log(max(room, 2**21), 8) + 1e-9), 2**16
     least = min(least, 2**25 // cells)
     return 1 << max(min(max(budget // cells, least), most).bit_length() - 1, 0)
 
@@ -67,11 +76,17 @@ def default_chunk_size(problem: Problem, shared_design: bool) -> int:
     return chunk_of(problem, cells, 2 * p if shared_design else 1)
 
 
-def thread_count(problem: Problem) -> int:
-    """One thread for each core; for an accelerator, one to compute while another transfers."""
-    if not _on_cpu(problem):
-        return 2
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def thread_count(problem: Problem, mesh: Mesh | None = None) -> int:
+    """One thread for each core. For accelerators, one to compute while two read and transfer."""
+    if mesh is not None and mesh.is_multi_process:
+        return 1  # every process must start the same programs in the same order
+    if mesh is not None or _device(problem).platform != "cpu":
+        return 3
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    # One more keeps the cores busy while a chunk is being read.
+    return cores + any(isinstance(a, Deferred) for a in (problem.X, problem.y))
 
 
 def in_this_context(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -83,6 +98,18 @@ def in_this_context(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
             return fn(*args)
 
     return wrapped
+
+
+def read_chunk(array: Any, index: np.ndarray | slice, dtype: np.dtype, mesh: Mesh | None) -> Any:
+    """Some models of an array, in a dtype, and divided among any devices."""
+    if mesh is not None:
+        models = np.arange(index.start, index.stop) if isinstance(index, slice) else index
+        shape = (len(models), *array.shape[1:])
+        return split(
+            mesh, shape, lambda part: np.asarray(read_chunk(array, models[part], dtype, None))
+        )
+    with np.errstate(over="ignore"):
+        return array[index].astype(dtype, copy=False)
 
 
 def run_chunks(
@@ -99,14 +126,21 @@ def run_chunks(
     def work(chunk: np.ndarray) -> tuple[np.ndarray, PyTree]:
         whole = len(chunk) == chunk_size and chunk[-1] - chunk[0] == chunk_size - 1
         found = kernel(slice(chunk[0], chunk[-1] + 1) if whole else np.resize(chunk, chunk_size))
-        return chunk, jax.tree.map(lambda leaf: np.asarray(leaf)[: len(chunk)], found)
+        return chunk, jax.tree.map(lambda leaf: leaf[: len(chunk)], jax.device_get(found))
 
     chunks = [models[first : first + chunk_size] for first in range(0, len(models), chunk_size)]
     # The first chunk compiles, and runs here so that only one thread does.
     yield from map(work, chunks[:1])
     pool = ThreadPoolExecutor(threads, "jaxglm")
     try:
-        yield from pool.map(in_this_context(work), chunks[1:])
+        # Only a few chunks are under way at a time, which bounds the memory and the wait to stop.
+        pending, task = deque(), in_this_context(work)
+        for chunk in chunks[1:]:
+            pending.append(pool.submit(task, chunk))
+            if len(pending) > 8 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -146,6 +180,13 @@ def progress_bar(total: int, unit: str, progress: bool | None) -> tqdm:
     )
 
 
+def filled(leaf: Any, spare: int) -> Any:
+    """An array with its last model repeated, to no effect on any derivative."""
+    if not spare:
+        return leaf
+    return jnp.concatenate([leaf, jnp.repeat(jax.lax.stop_gradient(leaf[-1:]), spare, axis=0)])
+
+
 def scan_chunks(
     fn: Callable[[Packed[Problem]], PyTree],
     packed: Packed[Problem],
@@ -162,12 +203,8 @@ def scan_chunks(
     count = next((k for k in range(fewest, 2 * fewest + 1) if size % k == 0), fewest)
     chunk_size = -(-size // count)
 
-    def split(leaf: Any) -> Any:
-        if spare := count * chunk_size - size:
-            leaf = jnp.concatenate(
-                [leaf, jnp.repeat(jax.lax.stop_gradient(leaf[-1:]), spare, axis=0)]
-            )
-        return leaf.reshape(count, chunk_size, *leaf.shape[1:])
+    def divided(leaf: Any) -> Any:
+        return filled(leaf, count * chunk_size - size).reshape(count, chunk_size, *leaf.shape[1:])
 
     def work(chunk: list[Any]) -> PyTree:
         parts = iter(chunk)
@@ -176,5 +213,5 @@ def scan_chunks(
         )
         return over_models(fn, packed.holding(leaves), varies)
 
-    found = jax.lax.map(work, [split(leaf) for leaf in own])
+    found = jax.lax.map(work, [divided(leaf) for leaf in own])
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:size], found)

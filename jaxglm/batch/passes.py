@@ -11,11 +11,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Placement
 from jaxglm.api.compiling import host_jit
+from jaxglm.api.devices import copied, on_each
 from jaxglm.api.failures import find_faults, raise_first
 from jaxglm.api.single import find_basis
 from jaxglm.batch.axes import Batch
@@ -27,6 +29,7 @@ from jaxglm.batch.engine import (
     in_this_context,
     over_models,
     progress_bar,
+    read_chunk,
     thread_count,
 )
 from jaxglm.models.design import Design
@@ -39,47 +42,63 @@ from jaxglm.numerics.packing import Packed
 from jaxglm.solvers.objective import Crowd
 
 
-@partial(host_jit, static_argnums=1)
+@partial(host_jit, static_argnums=(1, 2))
 def _attempt(
-    packed: Packed[Problem], varies: tuple[bool, ...], basis: Basis | None, hurry: Any
+    packed: Packed[Problem],
+    varies: tuple[bool, ...],
+    mesh: Mesh | None,
+    basis: Basis | None,
+    hurry: Any,
 ) -> PyTree:
-    return over_models(
-        lambda one: attempt(one.unpack(), basis, crowd=Crowd(MODELS, hurry))[:2], packed, varies
-    )
+    def chunk(packed: Packed[Problem], basis: Basis | None, hurry: Any) -> PyTree:
+        crowd = Crowd(MODELS, hurry)
+        return over_models(
+            lambda one: attempt(one.unpack(), basis, crowd=crowd)[:2], packed, varies
+        )
+
+    return on_each(mesh, chunk, varies)(packed, basis, hurry)
 
 
-@partial(host_jit, static_argnums=1)
-def _diagnose(packed: Packed[Problem], varies: tuple[bool, ...]) -> PyTree:
-    return over_models(lambda one: (diagnose(one.unpack()), False), packed, varies)
+@partial(host_jit, static_argnums=(1, 2))
+def _diagnose(packed: Packed[Problem], varies: tuple[bool, ...], mesh: Mesh | None) -> PyTree:
+    def chunk(packed: Packed[Problem]) -> PyTree:
+        return over_models(lambda one: (diagnose(one.unpack()), False), packed, varies)
+
+    return on_each(mesh, chunk, varies)(packed)
 
 
 def fit_in_passes(
-    batch: Batch, placement: Placement, chunk_size: int | None, progress: bool | None
+    batch: Batch,
+    placement: Placement,
+    chunk_size: int | None,
+    progress: bool | None,
+    mesh: Mesh | None,
 ) -> Estimates:
     """Every model's estimates, as NumPy. Raises for a fault that all the models share."""
     problem, varies = batch.packed.unpack(), batch.varies
     first = cast(batch.take(0).unpack(), placement)
-    take = chunk_reader(batch, first)
+    take, count = chunk_reader(batch, first, mesh), 1 if mesh is None else mesh.size
 
     def chunk_for(shared_design: bool) -> int:
-        enough = 1 << (batch.size - 1).bit_length()
-        return min(int(chunk_size or default_chunk_size(problem, shared_design)), enough)
+        enough = 1 << ((batch.size - 1) // count).bit_length()
+        return min(int(chunk_size or default_chunk_size(problem, shared_design)), enough) * count
 
-    basis = _shared_basis(batch, first, take, chunk_for(True))
+    basis = _shared_basis(batch, first, take if mesh is None else None, chunk_for(True))
+    basis = basis if mesh is None else copied(mesh, basis)
     size = chunk_for(basis is not None)
     bar, results = progress_bar(batch.size, "fit", progress), Results(batch.size)
 
     def attempts(hurry: bool) -> Callable[[Any], PyTree]:
-        return lambda index: _attempt(take(index), varies, basis, np.bool_(hurry))
+        return lambda index: _attempt(take(index), varies, mesh, basis, np.bool_(hurry))
 
     def diagnoses(index: Any) -> PyTree:
-        return _diagnose(take(index), varies)
+        return _diagnose(take(index), varies, mesh)
 
     def run(kernel: Callable[[Any], PyTree], which: np.ndarray, size: int, last: bool) -> None:
         def finished(found: PyTree, _: np.ndarray) -> None:
             bar.update(int(np.sum(last | (found[0].status != Status.NOT_CONVERGED))))
 
-        collect(kernel, np.flatnonzero(which), size, thread_count(problem), results, finished)
+        collect(kernel, np.flatnonzero(which), size, thread_count(problem, mesh), results, finished)
 
     # Without a p × p matrix there is no diagnosis, and so only one pass.
     only = problem.matrix_free
@@ -90,25 +109,23 @@ def fit_in_passes(
             _raise_if_shared(batch, first)
         if not only:
             run(attempts(False), promising, size, False)
-            size = min(size, max(default_chunk_size(problem, False) // 2, 1))
+            size = min(size, max(default_chunk_size(problem, False) // 2, 1) * count)
             run(diagnoses, estimates.status == Status.NOT_CONVERGED, size, True)
     return estimates
 
 
-def chunk_reader(batch: Batch, first: Packed[Problem]) -> Callable[[Any], Packed[Problem]]:
+def chunk_reader(
+    batch: Batch, first: Packed[Problem], mesh: Mesh | None = None
+) -> Callable[[Any], Packed[Problem]]:
     """What is shared is converted and sent once; the rest stays as it is until its chunk is due."""
+    send = jax.device_put if mesh is None else partial(copied, mesh)
     leaves = [
-        (whole, one.dtype) if own else (jax.device_put(one), None)
+        (whole, one.dtype) if own else (send(one), None)
         for whole, one, own in zip(batch.packed.leaves, first.leaves, batch.varies, strict=True)
     ]
-
-    def take(index: Any) -> Packed[Problem]:
-        with np.errstate(over="ignore"):
-            return first.holding(
-                [a if dtype is None else a[index].astype(dtype, copy=False) for a, dtype in leaves]
-            )
-
-    return take
+    return lambda index: first.holding(
+        [a if dtype is None else read_chunk(a, index, dtype, mesh) for a, dtype in leaves]
+    )
 
 
 def shared_design(batch: Batch, first: Packed[Problem]) -> Design | None:
@@ -122,7 +139,7 @@ def shared_design(batch: Batch, first: Packed[Problem]) -> Design | None:
 
 
 def _shared_basis(
-    batch: Batch, first: Packed[Problem], take: Callable[[Any], Packed[Problem]], size: int
+    batch: Batch, first: Packed[Problem], take: Callable[[Any], Packed[Problem]] | None, size: int
 ) -> Basis | None:
     """One basis for all the models, if one will serve.
 
@@ -135,9 +152,9 @@ def _shared_basis(
     with ThreadPoolExecutor(1) as pool:
         like = find_basis.eval_shape(design, matrix_free)
         pending = pool.submit(in_this_context(find_basis), design, matrix_free)
-        if same_rows and batch.size >= 8 * size:
+        if take is not None and same_rows and batch.size >= 8 * size:
             # Compiling the two programs side by side shortens a first call.
-            _attempt.lower(take(slice(size)), batch.varies, like, np.True_).compile()
+            _attempt.lower(take(slice(size)), batch.varies, None, like, np.True_).compile()
         basis = pending.result()
     # One vast row can make a column look aliased that is not, for a model without that row.
     return basis if same_rows or not np.any(basis.aliased) else None

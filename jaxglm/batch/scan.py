@@ -96,6 +96,9 @@ def scan(
     problem = resolve(arguments, axes if many else None)
     G = _candidates(G, problem.X.shape)
     _check(problem, arguments)
+    if isinstance(problem.X, Source):
+        arguments["X"] = np.asarray(problem.X)
+        problem = problem._replace(X=arguments["X"])
     if isinstance(G, jax.Array) and dtype is None:
         leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
         dtype = Placement.of([G, *leaves], None).dtype

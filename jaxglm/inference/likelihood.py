@@ -6,8 +6,10 @@ from jaxtyping import Array, Bool
 
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.discrete import NegativeBinomial, Poisson
 from jaxglm.families.forms import Forms
 from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import log_poisson_peaks
 
 
 def _dispersion_is_free(family: Family, y: Scalar) -> Bool[Array, ""] | bool:
@@ -42,7 +44,11 @@ def log_likelihood(
     given = dispersion if method in (None, "ml") else deviance / jnp.sum(power)
     exists, exact = free | ((given == 1) & (not estimated)), given == 0
     phi = jnp.ones_like(deviance) if free is False else jnp.where(free & ~exact, given, 1)
-    if as_precisions:
+    if isinstance(family, Poisson | NegativeBinomial):
+        # For these, the likelihood would be an eighth of the time of a whole fit.
+        peaks = log_poisson_peaks(y)
+        peaks += family.peak_beyond_poisson(y) if isinstance(family, NegativeBinomial) else 0
+    elif as_precisions:
         peaks = jax.vmap(forms.row_log_peak)(y, phi / precision)
     else:
         peaks = jax.vmap(forms.row_log_peak, (0, None))(y, phi)

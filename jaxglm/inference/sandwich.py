@@ -15,19 +15,13 @@ def leverages(Qt: Float[Array, "p n"], inverse: Square, w: Rows) -> Rows:
     return w * jnp.sum(Qt * dot(inverse, Qt), axis=0)
 
 
-def by_row(bread: Square, gradients: Float[Array, "p n"], factor: Rows) -> Square:
-    """B (Σ factorᵢ gᵢ gᵢᵀ) B."""
-    moves = dot(bread, gradients)
-    return dot(moves * factor, moves.T)
-
-
 def by_cluster(
     bread: Square,
     gradients: Float[Array, "p n"],
     cluster: Int[Array, " n"],
     used: Bool[Array, " n"],
 ) -> tuple[Square, Int[Array, ""]]:
-    """The same of each cluster's summed gradient; and how many clusters there are.
+    """B (Σ g gᵀ) B over each cluster's summed gradient g; and how many clusters there are.
 
     The codes lie between 0 and n.
     """

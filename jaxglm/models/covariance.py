@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 
-from jaxglm.inference.sandwich import by_cluster, by_row, leverages
+from jaxglm.inference.sandwich import by_cluster, leverages
 from jaxglm.models.measures import Measures
 from jaxglm.models.shape import covariance_slope
 from jaxglm.numerics.products import dot
@@ -35,9 +35,10 @@ def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Me
         inverse, accurate = objective.inverse(w, True)
         return found._replace(covariance=inverse, unknown=~accurate)
 
-    gradients = objective.row_gradients(score)
     if kind == "cluster":
-        covariance, count = by_cluster(bread, gradients, problem.cluster, model.used)
+        covariance, count = by_cluster(
+            bread, objective.row_gradients(score), problem.cluster, model.used
+        )
         factor = (count / jnp.maximum(count - 1, 1)).astype(x.dtype)
         return found._replace(covariance=covariance * factor, scaling="none", unknown=count < 2)
 
@@ -51,7 +52,8 @@ def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Me
         moves = dot(objective.basis.T, dot(bread, Qt)) ** 2 * w
         unknown = jnp.sum(moves * exact, axis=1) > epsilon(x) ** 0.6 * jnp.sum(moves, axis=1)
         share /= jnp.where(exact, 1, free) ** (int(kind[2]) - 1)
-    covariance = by_row(bread, gradients, share)
+    squares = share * (score**2 if score.ndim == 1 else score * score[:, None])
+    covariance = dot(bread, dot(objective.gram(objective.basis.Qt, squares), bread))
     return found._replace(
         covariance=covariance, scaling="df" if kind == "HC1" else "none", unknown=unknown
     )

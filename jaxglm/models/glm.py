@@ -16,7 +16,7 @@ from jaxglm.models import diagnosis, gee, measures, shape, start
 from jaxglm.models.covariance import with_covariance
 from jaxglm.models.measures import Measures
 from jaxglm.models.model import Model
-from jaxglm.models.penalties import Firth
+from jaxglm.models.penalties import ElasticNet, Firth
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.report import Outcome, estimates
 from jaxglm.models.status import Status
@@ -86,13 +86,6 @@ def _report(
     return estimates(model, objective, apply(basis.T, x), found, outcome)
 
 
-def _stride(problem: Problem, coefficients: int) -> int:
-    """One row in how many makes a sample whose fit saves passes over a tall design; 1 if none."""
-    # A prime, so as not to fall in step with a design that repeats itself.
-    most = len(problem.X) // max(100 * coefficients, 8192)
-    return max(stride for stride in (1, 11, 17, 31, 61, 127) if stride <= max(most, 1))
-
-
 def _fit_of_a_sample(model: Any, basis: Basis, stride: int) -> Solution:
     """A rough optimum, in the same coordinates."""
     names = ("X", "y", "offset", "weights", "frequency")
@@ -108,23 +101,41 @@ def first_point(model: Any, objective: Objective) -> Coefficients:
     return jnp.where(model.valid, _steps(model.problem).start(model, objective, False), jnp.nan)
 
 
-def _start(model: Any, objective: Objective, basis: Basis, hasty: bool) -> Coefficients:
+def _start(
+    model: Any, objective: Objective, basis: Basis, hasty: bool, given: Coefficients | None
+) -> Coefficients:
     def usual() -> Coefficients:
         return _steps(model.problem).start(model, objective, hasty)
 
-    stride = _stride(model.problem, len(objective.basis.T))
+    if given is not None:
+        # Where some predictors are infeasible, a start from elsewhere is only a hint.
+        loss = 0 if model.geometry.unconstrained else objective.value(given, objective.terms(given))
+        x = jax.lax.cond(jnp.isfinite(jnp.sum(given) + loss), lambda: given, usual)
+        return jnp.where(model.valid, x, jnp.nan)
+    stride = start.sample_stride(len(model.used), len(objective.basis.T))
     if objective.coarse is None or stride == 1 or model.problem.start is not None:
         return jnp.where(model.valid, usual(), jnp.nan)
     rough = _fit_of_a_sample(model, basis, stride)
     return jnp.where(model.valid, jax.lax.cond(rough.converged, lambda: rough.x, usual), jnp.nan)
 
 
+def _may_warm_up(problem: Problem) -> bool:
+    """A solver that has been given few iterations must not be helped to more."""
+    smooth = problem.layout is None and not isinstance(problem.penalty, ElasticNet)
+    return smooth and isinstance(problem.solver.max_iter, int) and problem.solver.max_iter >= 50
+
+
 def _with_shape(
-    model: Model, basis: Basis, hasty: bool, coarse: bool, crowd: Crowd | None
+    model: Model,
+    basis: Basis,
+    hasty: bool,
+    coarse: bool,
+    crowd: Crowd | None,
+    first: Coefficients | None,
 ) -> tuple[Model, Objective, Solution]:
     """Estimate α. A coarse search leaves β as near its optimum as the solver would."""
     rough = shape.with_alpha(model, shape.ROUGH_ALPHA)
-    first = _start(rough, rough.objective(basis, coarse), basis, hasty)
+    first = _start(rough, rough.objective(basis, coarse), basis, hasty, first)
     quick = hasty and model.geometry.unconstrained
     alpha, *found = shape.estimate(model, basis, first, hasty=quick, coarse=coarse, crowd=crowd)
     model, solution = shape.with_alpha(model, alpha), Solution(*found)
@@ -141,11 +152,12 @@ def attempt(
     *,
     crowd: Crowd | None = None,
     hasty: bool = True,
+    first: Coefficients | None = None,
 ) -> Attempt:
     """Fit a model, in a basis that a batch shares or else in its own.
 
     A `hasty` attempt takes short cuts that now and then leave an optimum unproved, so it is for
-    callers that can follow it with `diagnose`.
+    callers that can follow it with `diagnose`. `first` is a start in the basis, or NaN for none.
     """
     model: Any = model_of(problem)
     how, hasty = _steps(problem), hasty and not problem.matrix_free
@@ -154,9 +166,13 @@ def attempt(
     coarse = coarse and model.may_be_coarse
     if problem.shape is None:
         objective = model.objective(basis, coarse)
-        solution = problem.solver.minimise(objective, _start(model, objective, basis, hasty), crowd)
+        x, taken = _start(model, objective, basis, hasty, first), 0
+        if crowd is not None and coarse and _may_warm_up(problem):
+            x, taken = start.warmed(model, objective, x)
+        solution = problem.solver.minimise(objective, x, crowd)
+        solution = solution._replace(iterations=solution.iterations + taken)
     else:
-        model, objective, solution = _with_shape(model, basis, hasty, coarse, crowd)
+        model, objective, solution = _with_shape(model, basis, hasty, coarse, crowd, first)
     found = how.measure(model, objective, solution.x, refine=not hasty)
     promising = solution.interrupted & found.interior
     ok = solution.converged & found.accurate & found.interior

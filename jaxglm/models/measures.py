@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.families.quasi import Quasi
 from jaxglm.models.model import Model
 from jaxglm.models.penalties import Firth
-from jaxglm.numerics.products import apply
+from jaxglm.numerics.products import apply, fused_sum
+from jaxglm.numerics.remote import Remote
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, largest
 from jaxglm.solvers.objective import Coefficients, Objective
@@ -48,7 +49,7 @@ def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar
     deviances = jax.vmap(lambda y, eta: model.forms.row_deviance(y, eta, link))(model.y, eta)
     squares = jnp.where(w > 0, score * (score / jnp.where(w > 0, w, 1)), 0)
     if not isinstance(model.problem.family, Quasi):
-        return jnp.sum(model.weigh(deviances)).astype(eta.dtype), jnp.sum(squares)
+        return fused_sum(model.weigh(deviances)).astype(eta.dtype), jnp.sum(squares)
     # At an end of the range a quasi-deviance may not exist, though the fit does.
     missing = jnp.isnan(deviances)
     total = jnp.sum(model.weigh(jnp.where(missing, 0, deviances)))
@@ -84,7 +85,9 @@ def measure(
         step = apply(inverse, gradient)
         rounding = eps * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
         noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
-        moves = objective.spread(jnp.abs(step) + noise)
+        # A hasty caller is content with one bound for all the rows.
+        bounded = not (refine or isinstance(objective.basis.Qt, Remote))
+        moves = (objective.reach if bounded else objective.spread)(jnp.abs(step) + noise)
     share = 0.5
     if not model.geometry.unconstrained:
         # Against an edge at a finite η, steps shrink with the room left, which is about score / w.

@@ -17,7 +17,7 @@ from jaxglm.families.discrete import NegativeBinomial
 from jaxglm.models.model import Model
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.inverse import general_inverse, symmetric_inverse
-from jaxglm.numerics.products import apply, dot, gram, project
+from jaxglm.numerics.products import apply, dot, fused_sum, gram, project
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, log1p_remainder, polynomial
 from jaxglm.solvers.objective import Coefficients, Crowd, Objective
@@ -75,8 +75,7 @@ def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: b
     Qt, P = objective.steering, objective.quadratic
     eta, link = model.predictors(objective.linear(x)), model.problem.link
     means = jax.vmap(lambda eta: model.forms.row_mean(eta, link))(eta)
-    # The selection keeps XLA from taking the whole formula into the sum's much slower kernel.
-    value = jnp.sum(jnp.where(means > 0, model.weigh(alpha_score(model.y, means, alpha)), 0))
+    value = fused_sum(model.weigh(alpha_score(model.y, means, alpha)))
     gradient = objective.gradient(x, with_alpha(model, alpha).terms_at(eta, False).score)
 
     # The rest only steers, or is a small correction, and so is taken in the steering precision.

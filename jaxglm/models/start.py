@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxglm.models.model import Model
 from jaxglm.numerics.elimination import back_substitute
-from jaxglm.numerics.products import apply, dot, project
+from jaxglm.numerics.products import apply, dot, project, rows_are_sharded
 from jaxglm.numerics.shapes import Rows
 from jaxglm.solvers.objective import Coefficients, Objective
 
@@ -64,6 +64,38 @@ def starting_point(model: Model, objective: Objective, hasty: bool = False) -> C
     if geometry.unconstrained:
         return best
     return _enter_domain(model, objective, eta, best, jnp.isfinite(least) | ~model.valid)
+
+
+def sample_stride(rows: int, coefficients: int) -> int:
+    """One row in how many makes a sample whose fit saves passes over a tall design; 1 if none."""
+    # A prime, so as not to fall in step with a design that repeats itself.
+    most = (
+        0 if rows_are_sharded() else rows // max(100 * coefficients, 8192, min(rows // 31, 2**16))
+    )
+    return max(stride for stride in (1, 11, 17, 31, 61, 127) if stride <= max(most, 1))
+
+
+def warmed(model: Model, objective: Objective, x: Coefficients) -> tuple[Coefficients, Array]:
+    """x after a few Newton steps wholly in single precision, at half their cost; and how many.
+
+    They have no line search, so they end at the first that is long or no shorter than the last.
+    """
+    Qt, unit = objective.steering, objective.unit
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, x, last = state
+        eta = model.predictors(dot(x.astype(Qt.dtype), Qt)).astype(Qt.dtype)
+        _, score, w = model.terms_at(eta, False)
+        gradient = project(Qt, score).astype(x.dtype)
+        gradient += 0 if objective.quadratic is None else apply(objective.quadratic, x)
+        move = objective.factorise(objective.hessian(w)).solve(gradient)
+        size = jnp.sqrt(jnp.sum(objective.basis.squares * move**2)) / unit
+        good = (size < last) & (objective.reach(move) < 2 * _FAR * unit)
+        return count + good, jnp.where(good, x - move, x), jnp.where(good, size, 0)
+
+    state = (jnp.int32(0), x, jnp.ones((), x.dtype))
+    count, x, _ = jax.lax.while_loop(lambda s: (s[2] > 4e-3) & (s[0] < 4), step, state)
+    return x, count
 
 
 def _enter_domain(

@@ -1,6 +1,7 @@
 """Matrix products, all at the highest precision: the default is TF32 on a GPU, bfloat16 on a TPU.
 
 A design is held transposed, as Qt with shape (p, n), so that its long axis is the contiguous one.
+It may be `Remote`.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,11 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
+from jaxglm.numerics.remote import Remote
+
+SHARDED_ROWS = "jaxglm_rows"
+"""The name of the mesh axis over which one fit's rows are divided."""
+
 # The most elements that the table of a shared design's column products may have.
 _PACKED_LIMIT = 2**25
 # On a CPU a temporary beyond this many elements is slower than a loop over blocks of rows.
@@ -19,12 +25,23 @@ _CACHED, _BLOCK_ROWS = 2**21, 1024
 
 def dot(a: Array, b: Array) -> Array:
     """a @ b."""
+    if isinstance(b, Remote):
+        return b.linear(a) if a.ndim == 1 else b.combined(a)  # pyright: ignore[reportReturnType]
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
 def apply(M: Float[Array, "p p"] | Float[Array, " p"], v: Float[Array, " p"]) -> Float[Array, " p"]:
     """M v, for a small matrix or the diagonal of one."""
     return M * v if M.ndim == 1 else jnp.sum(M * v, axis=1)
+
+
+def fused_sum(values: Array) -> Array:
+    """The sum of a formula's values.
+
+    On a CPU, XLA would take the formula's arithmetic into the sum's own kernel, one slow pass for
+    each operation. It cannot take a selection, so this one keeps the formula in a single loop.
+    """
+    return jnp.sum(jnp.where(values == -jnp.inf, -jnp.inf, values))
 
 
 def _weighted(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array, "*models p n"]:
@@ -51,19 +68,30 @@ def _project_vmap(size: int, batched: list[bool], Qt: Array, s: Array) -> tuple[
     return summed(Qt, s), True
 
 
-@jax.custom_jvp
 def project(Qt: Float[Array, "p n"], s: Float[Array, " n"]) -> Float[Array, " p"]:
     """Qᵀ s: one product for the models that share Q, and otherwise a sum, which is faster."""
+    return Qt.project(s) if isinstance(Qt, Remote) else _local_project(Qt, s)
+
+
+@jax.custom_jvp
+def _local_project(Qt: Float[Array, "p n"], s: Float[Array, " n"]) -> Float[Array, " p"]:
     return _project(Qt, s)
 
 
-project.defjvps(lambda dQt, _, Qt, s: _over_rows(s, dQt), lambda ds, _, Qt, s: _over_rows(ds, Qt))
+_local_project.defjvps(
+    lambda dQt, _, Qt, s: _over_rows(s, dQt), lambda ds, _, Qt, s: _over_rows(ds, Qt)
+)
+
+
+def rows_are_sharded() -> bool:
+    """Whether this program's rows are on several devices, between which a slice would move them."""
+    return SHARDED_ROWS in jax.sharding.get_abstract_mesh().axis_names
 
 
 def _in_row_blocks(fn: Callable[[Array, Array], Array], Qt: Array, w: Array, cells: int) -> Array:
     """`fn`, a sum over rows whose temporary has `cells` elements for each row."""
     n, size = Qt.shape[-1], max(_BLOCK_ROWS, 2**17 // cells)
-    if cells * n <= _CACHED or n < 4 * size:
+    if cells * n <= _CACHED or n < 4 * size or rows_are_sharded():
         return fn(Qt, w)
 
     def blocked(Qt: Array, w: Array) -> Array:
@@ -111,13 +139,17 @@ def _gram_vmap(size: int, batched: list[bool], Qt: Array, w: Array) -> tuple[Arr
     return jax.vmap(_plain_gram, (0, 0 if batched[1] else None))(Qt, w), True
 
 
-@jax.custom_jvp
 def gram(Qt: Float[Array, "p n"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
     """Qᵀ diag(w) Q.
 
     Under a `vmap` that shares Q, every model's matrix comes from one large product: the weights
     times a table of the products of Q's columns.
     """
+    return Qt.gram(w) if isinstance(Qt, Remote) else _local_gram(Qt, w)
+
+
+@jax.custom_jvp
+def _local_gram(Qt: Array, w: Array) -> Array:
     return _gram(Qt, w)
 
 
@@ -126,7 +158,7 @@ def _gram_in_design(dQt: Array, _: Array, Qt: Array, w: Array) -> Array:
     return half + half.T
 
 
-gram.defjvps(_gram_in_design, lambda dw, _, Qt, w: _plain_gram(Qt, dw))
+_local_gram.defjvps(_gram_in_design, lambda dw, _, Qt, w: _plain_gram(Qt, dw))
 
 
 def inner_products(Qt: Float[Array, "p n"]) -> Float[Array, "p p"]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 Values = Float[Array, "*shape"]
@@ -237,3 +238,25 @@ def log_poisson_peak(x: Values) -> Values:
     log_ratio = jnp.where(zero, math.log(9), jnp.log1p(9 / jnp.where(zero, 1, x)))
     series = r * polynomial(r * r, _STIRLING)
     return 9 - x * log_ratio - HALF_LOG_2PI - series + jnp.log(falling**2 * r) / 2
+
+
+_PEAKS = np.array([0.0] + [k * math.log(k) - k - math.lgamma(k + 1) for k in range(1, 32)])
+
+
+@jax.custom_jvp
+def log_poisson_peaks(counts: Float[Array, " n"]) -> Float[Array, " n"]:
+    """`log_poisson_peak` for less than half the work, where the small counts are all whole."""
+    small, r = counts < len(_PEAKS), 1 / counts
+    index = jnp.where(small & (counts > 0), counts, 0).astype(jnp.int32)
+    stirling = jnp.log(r) / 2 - HALF_LOG_2PI - r * polynomial(r * r, _STIRLING[:4])
+    found = jnp.where(
+        small, jnp.asarray(_PEAKS, counts.dtype).at[index].get(mode="promise_in_bounds"), stirling
+    )
+    # Under `vmap` a loop that no model enters is skipped, and a branch is not.
+    # The counts go through its state, or XLA would lift the body out of the loop.
+    needed = jnp.any(small & (counts != index))
+    state = (needed, jnp.where(needed, counts, found))
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (False, log_poisson_peak(s[1])), state)[1]
+
+
+log_poisson_peaks.defjvp(lambda primals, tangents: jax.jvp(log_poisson_peak, primals, tangents))

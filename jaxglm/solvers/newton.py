@@ -166,7 +166,7 @@ class _SecondOrder(AbstractSolver):
         double = eps < 1e-10
         # A step that converges quadratically leaves an error of its own square. Coarse steps are
         # followed by an exact one, when the optimum is checked.
-        quadratic = 1e-10 if objective.coarse is not None else 1e-12 if double else 1e-7
+        quadratic = 5e-10 if objective.coarse is not None else 1e-12 if double else 1e-7
         default = jnp.where(exact & objective.uniform, quadratic, 1e-20 if double else 1e-11)
         tol = default if self.tol is None or self.stop != "decrement" else self.tol
         reach = objective.reach(trial.step)

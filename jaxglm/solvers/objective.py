@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
 from jaxglm.numerics.inverse import checked_inverse, general_inverse, inverse_gram
-from jaxglm.numerics.products import apply, dot, gram, project
+from jaxglm.numerics.products import apply, dot, fused_sum, gram, project
+from jaxglm.numerics.remote import Remote
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.proximal import proximal_point
@@ -104,7 +105,8 @@ class Objective:
 
     def spread(self, sizes: Coefficients) -> Float[Array, " n"]:
         """|Q| times the sizes of a step: a bound on how far it moves each row."""
-        return dot(sizes, jnp.abs(self.basis.Qt))
+        Qt = self.basis.Qt
+        return Qt.spread(sizes) if isinstance(Qt, Remote) else dot(sizes, jnp.abs(Qt))
 
     def gram(self, Qt: Float[Array, "p n"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
         """Qᵀ W Q."""
@@ -145,7 +147,7 @@ class Objective:
         return self.rows(self.linear(x), expected)
 
     def value(self, x: Coefficients, terms: RowTerms) -> Scalar:
-        total = jnp.sum(terms.loss).astype(x.dtype)
+        total = fused_sum(terms.loss).astype(x.dtype)
         if self.sparsity is not None:
             total += jnp.sum(self.sparsity.weights * jnp.abs(x))
         return (

@@ -1,0 +1,92 @@
+"""A transposed design that stays outside JAX, and is only asked for products.
+
+The solver needs Q γ, Qᵀ s and Qᵀ W Q, and nothing else. Here each is a call back to the host, which
+goes through X a block of rows at a time, so X may be sparse or larger than memory.
+"""
+
+import dataclasses
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+
+class Rows(Protocol):
+    """The host's side. Q is X T."""
+
+    def linear(self, coef: np.ndarray) -> np.ndarray: ...
+    def project(self, s: np.ndarray) -> np.ndarray: ...
+    def gram(self, T: np.ndarray, w: np.ndarray, rough: bool) -> np.ndarray: ...
+
+
+OPEN: dict[int, Rows] = {}
+"""The designs being fitted, by handle. A handle is data, so a new design does not compile."""
+
+
+def _answer(method: str, dtype: np.dtype, extra: tuple, handle: Any, *words: Any) -> np.ndarray:
+    arguments = (
+        np.ascontiguousarray(a).view(dtype)[..., 0].astype(float, copy=False) for a in words
+    )
+    found = getattr(OPEN[int(handle)], method)(*arguments, *extra)
+    return np.ascontiguousarray(found, dtype)[..., None].view(np.uint32)
+
+
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["handle", "T", "sizes"],
+    meta_fields=["n", "dtype"],
+)
+@dataclasses.dataclass(frozen=True)
+class Remote:
+    """(X T)ᵀ. In a lower `dtype` than T's, its Gram matrices may be as rough as that."""
+
+    handle: Int[Array, ""]
+    T: Float[Array, "p p"]
+    sizes: Float[Array, " p"]
+    """A bound on the size of each column of X."""
+    n: int
+    dtype: np.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.T), self.n
+
+    def astype(self, dtype: DTypeLike) -> "Remote":
+        return dataclasses.replace(self, dtype=np.dtype(dtype))
+
+    def combined(self, M: Float[Array, "p p"]) -> "Remote":
+        """M Qᵀ."""
+        return dataclasses.replace(self, T=jnp.matmul(self.T, M.T, precision="highest"))
+
+    def _ask(
+        self, method: str, shape: tuple[int, ...], *arguments: Array, extra: tuple = ()
+    ) -> Array:
+        # As words, because the thread that answers may not have 64-bit types switched on.
+        dtype, width = self.T.dtype, self.T.dtype.itemsize // 4
+        words = (
+            jax.lax.bitcast_convert_type(a.astype(dtype), jnp.uint32).reshape(*a.shape, width)
+            for a in arguments
+        )
+        like = jax.ShapeDtypeStruct((*shape, width), jnp.uint32)
+        found = jax.pure_callback(partial(_answer, method, dtype, extra), like, self.handle, *words)
+        return jax.lax.bitcast_convert_type(found if width > 1 else found[..., 0], dtype)
+
+    def linear(self, x: Float[Array, " p"]) -> Float[Array, " n"]:
+        return self._ask("linear", (self.n,), jnp.sum(self.T * x, axis=1)).astype(x.dtype)
+
+    def project(self, s: Float[Array, " n"]) -> Float[Array, " p"]:
+        return jnp.sum(self.T * self._ask("project", self.sizes.shape, s)[:, None], 0).astype(
+            s.dtype
+        )
+
+    def gram(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
+        rough = self.dtype != self.T.dtype
+        return self._ask("gram", self.T.shape, self.T, w, extra=(rough,)).astype(w.dtype)
+
+    def spread(self, sizes: Float[Array, " p"]) -> Float[Array, ""]:
+        """A bound on |Q| times `sizes`, in every row."""
+        return jnp.sum(jnp.abs(self.T) * sizes * self.sizes[:, None])

@@ -1,0 +1,208 @@
+"""Data that is on disk or sparse, results by block, several devices, and what stops a run."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import h5py
+import numpy as np
+import pytest
+import scipy.sparse
+from support import ROOT, assert_same, draw, exhaustive
+
+import jaxglm as jg
+from jaxglm.api import blocks
+
+X, Y = draw("counts", n=40, models=101)
+Y[7], Y[50, :20] = 0, 0
+Y = Y.astype(np.int16)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def store(kind, array):
+        if kind == "memmap":
+            np.save(tmp_path / "a.npy", array)
+            return np.load(tmp_path / "a.npy", mmap_mode="r")
+        if kind == "h5py":
+            return h5py.File(tmp_path / "a.h5", "w").create_dataset("a", data=array)
+        if kind == "zarr":
+            return pytest.importorskip("zarr").create_array(
+                tmp_path / "a.zarr", data=array, overwrite=True
+            )
+        return getattr(scipy.sparse, kind)(array)
+
+    return store
+
+
+KINDS = ["memmap", "h5py", "zarr", "csr_array", "coo_matrix"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_responses_from_anything_sliceable(stored, kind, axis):
+    source = stored(kind, Y.T if axis else Y)
+    fits = jg.fit_many(X, source, jg.Poisson(), in_axes={"y": axis}, chunk_size=16)
+    assert_same(fits, jg.fit_many(X, Y, jg.Poisson(), chunk_size=16), 0)
+    assert fits.status[7] == jg.Status.SEPARATED
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_candidates_from_anything_sliceable_and_by_block(stored, kind):
+    G = (Y > 7).astype(np.int8)
+    want = jg.scan(X, G, Y[0], jg.Poisson(), chunk_size=16)
+    parts = list(jg.scan_blocks(X, stored(kind, G), Y[0], jg.Poisson(), block=40, chunk_size=16))
+    assert [span.stop for span, _ in parts] == [40, 80, 101]
+    np.testing.assert_allclose(np.concatenate([part.pvalues for _, part in parts]), want.pvalues)
+
+
+class Failing:
+    def __init__(self, array, bad, action=None):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.bad, self.action, self.furthest = bad, action, 0
+
+    def __getitem__(self, index):
+        self.furthest = max(self.furthest, index.stop)
+        if index.start <= self.bad < index.stop:
+            if self.action is None:
+                raise OSError("bad sector")
+            self.action()
+        return self.array[index]
+
+
+def workers():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("jaxglm")]
+
+
+def test_a_failed_read_names_its_chunk_and_keeps_the_blocks_before():
+    want, kept = jg.fit_many(X, Y, jg.Poisson(), chunk_size=16), []
+    with pytest.raises(OSError, match=r"chunk 80:96 of y.*bad sector"):
+        kept.extend(jg.fit_blocks(X, Failing(Y, 90), jg.Poisson(), block=32, chunk_size=16))
+    assert not workers()
+    kept.extend(jg.fit_blocks(X, Y, jg.Poisson(), first=kept[-1][0].stop, block=64, chunk_size=16))
+    assert [span.stop for span, _ in kept] == [32, 64, 101]
+    for span, fits in kept:
+        assert_same(fits, want[span])
+
+
+def test_an_interrupt_stops_a_long_batch():
+    source = Failing(
+        np.broadcast_to(Y[0], (10**6, 40)), 400, lambda: os.kill(os.getpid(), signal.SIGINT)
+    )
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            jg.fit_many(X, source, jg.Poisson(), chunk_size=16)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert source.furthest < 20_000
+    assert not workers()
+
+
+def test_what_cannot_fit_in_memory_is_refused_at_once():
+    wide, many = np.broadcast_to(0.0, (6000, 5000)), np.broadcast_to(0.0, (10_000, 6000))
+    with pytest.raises(MemoryError, match=r"2,00\d GB .* cov=None"):
+        jg.fit_many(wide, many, jg.Poisson())
+    with pytest.raises(MemoryError, match="Optax"):
+        jg.fit(np.broadcast_to(0.0, (10, 10**6)), np.ones(10), jg.Poisson(), cov=None)
+
+
+TALL, COUNTS = draw("counts", n=500, p=6)
+TALL = np.c_[TALL * (np.abs(TALL) > 0.5), np.eye(3)[np.arange(500) % 3]]
+W = np.arange(500) % 5 * 1.0
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "_READ", 600)
+    monkeypatch.setattr(blocks, "_CACHED", 200)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "options"),
+    [
+        ("csr_array", jg.Poisson(), {}),
+        ("memmap", jg.Poisson(), {}),
+        exhaustive("h5py", jg.NegativeBinomial(), {}),
+        exhaustive("csr_array", jg.Poisson(), {"penalty": jg.Ridge(0.1), "cov": "HC1"}),
+        exhaustive("memmap", jg.Poisson(), {"link": "identity", "cov": "observed"}),
+        exhaustive("memmap", jg.Poisson(), {"dtype": "float32"}),
+        exhaustive("h5py", jg.Poisson(), {"cov": "HC3"}),
+    ],
+)
+def test_a_streamed_fit_equals_one_in_memory(stored, small_blocks, kind, family, options):
+    """The last column is aliased, and a removed row holds NaN."""
+    design = np.where(np.arange(500)[:, None] == 5, np.nan, TALL)
+    fit = jg.fit(stored(kind, design), COUNTS, family, weights=W, **options)
+    want = jg.fit(design, COUNTS, family, weights=W, **options)
+    assert_same(fit, want, 1e-3 if "dtype" in options else 1e-7)
+    np.testing.assert_array_equal(fit.aliased, want.aliased)
+    np.testing.assert_allclose(fit.predict(scipy.sparse.csr_array(TALL)), fit.predict(TALL))
+
+
+def test_a_streamed_fit_with_years_and_with_faults(stored, small_blocks):
+    design = np.c_[TALL[:, :7], 2000 + TALL[:, 1] ** 2, (2000 + TALL[:, 2] ** 2) ** 2]
+    assert_same(
+        *(jg.fit(a, COUNTS, jg.Poisson(), weights=W) for a in (stored("memmap", design), design)),
+        1e-7,
+    )
+    with pytest.raises(ValueError, match="X must be finite, but row 301"):
+        jg.fit(
+            scipy.sparse.csr_array(np.where(np.arange(500)[:, None] == 301, np.inf, TALL)),
+            COUNTS,
+            jg.Poisson(),
+            weights=W,
+        )
+    with pytest.raises(ValueError, match="row 2 is -1"):
+        jg.fit(
+            scipy.sparse.csr_array(TALL),
+            np.where(np.arange(500) == 2, -1, COUNTS),
+            jg.Poisson(),
+            weights=W,
+        )
+    with pytest.raises(OSError, match=r"chunk \d+:\d+ of X"):
+        jg.fit(Failing(TALL, 400), COUNTS, jg.Poisson(), weights=W)
+
+
+@pytest.mark.exhaustive
+def test_a_tall_fit_starts_from_a_sample(stored):
+    design, y = draw("counts", n=100_000, p=4)
+    fit = jg.fit(stored("memmap", design), y, jg.Poisson())
+    assert_same(fit, jg.fit(design, y, jg.Poisson()), 1e-8)
+    np.testing.assert_allclose(design.T @ (y - fit.predict(design)), 0, atol=1e-6)
+
+
+FOUR_DEVICES = """
+import jax, numpy as np, pytest, jaxglm as jg
+from support import assert_same, draw
+X, Y = draw("counts", n=61, models=103)
+Y[5], Y[9, 3] = 0, np.nan
+alpha = jg.NegativeBinomial(np.linspace(0, 1, 103))
+assert_same(jg.fit_many(X, Y, alpha, devices=4, chunk_size=8), jg.fit_many(X, Y, alpha))
+options = {"cluster": np.arange(61) % 7, "offset": X[:, 1] ** 2}
+split = jg.fit(X, Y[0], jg.Poisson(), devices=jax.devices(), **options)
+assert_same(split, jg.fit(X, Y[0], jg.Poisson(), **options))
+assert jg.fit(X, Y[5], jg.Poisson(), devices=3).status == jg.Status.SEPARATED
+with pytest.raises(ValueError, match="row 3 is nan"):
+    jg.fit(X, Y[9], jg.Poisson(), devices=3)
+with pytest.raises(ValueError, match="JAX has 4"):
+    jg.fit_many(X, Y, alpha, devices=5)
+with jax.enable_x64(True):
+    total = lambda X, devices: jg.fit_many(X, Y[10:], jg.Poisson(), devices=devices).coef.sum()
+    slope = jax.jit(jax.grad(total), static_argnums=1)
+    np.testing.assert_allclose(slope(X, 4), slope(X, None))
+print("equal")
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("processes")
+def test_four_devices_with_sizes_that_do_not_divide():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    command = [sys.executable, "-W", "ignore", "-c", FOUR_DEVICES]
+    ran = subprocess.run(
+        command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True
+    )
+    assert ran.stdout == "equal\n", ran.stderr[-3000:]
