@@ -149,6 +149,65 @@ class Variants(Contest):
         return ours | ({"statsmodels loop": Variants.statsmodels} if loop else {})
 
 
+class Tall(Contest):
+    # L-BFGS stops far sooner than a Newton solver does, and gives no errors.
+    agreement = 1
+
+    def __str__(self):
+        return f"One Poisson, {self.size:,} x 50"
+
+    def data(self):
+        rng = np.random.default_rng(0)
+        X = _design(rng, self.size, 50)
+        return X, rng.poisson(np.exp(X @ rng.normal(0, 0.1, 50))).astype(float)
+
+    def ours(self, X, y, dtype, stack):
+        return lambda: _numbers(jg.fit(X, y, jg.Poisson(), dtype=dtype))
+
+    def glum(self, X, y, dtype, stack):
+        from glum import GeneralizedLinearRegressor
+
+        model = GeneralizedLinearRegressor(family="poisson", alpha=0, fit_intercept=False)
+        return lambda: (model.fit(X, y).coef_, None)
+
+    def sklearn(self, X, y, dtype, stack):
+        from sklearn.linear_model import PoissonRegressor
+
+        return lambda: (PoissonRegressor(alpha=0, fit_intercept=False).fit(X, y).coef_, None)
+
+    def contenders(self):
+        peers = {"glum": Tall.glum} if in_python("glum") else {}
+        peers |= {"scikit-learn L-BFGS": Tall.sklearn} if in_python("sklearn") else {}
+        return {"jaxglm fit": Tall.ours} | peers
+
+
+class Small(Contest):
+    def __str__(self):
+        return f"One Poisson, 200 x 5, fitted {self.size:,} times"
+
+    def data(self):
+        X, Y = Workload("Poisson", 1, 200, 5).data()
+        return X, Y[0]
+
+    def ours(self, X, y, dtype, stack):
+        return lambda: [
+            _numbers(jg.fit(X, y, jg.Poisson(), dtype=dtype)) for _ in range(self.size)
+        ][-1]
+
+    def statsmodels(self, X, y, dtype, stack):
+        import statsmodels.api as sm
+
+        def one():
+            fit = sm.GLM(y, X, sm.families.Poisson()).fit()
+            return fit.params, fit.bse
+
+        return lambda: [one() for _ in range(self.size)][-1]
+
+    def contenders(self):
+        peers = {"statsmodels": Small.statsmodels} if in_python("statsmodels") else {}
+        return {"jaxglm fit": Small.ours} | peers
+
+
 class Lasso(Contest):
     """Every contender has the same strengths and folds, and gives the objective at its answers.
 
@@ -282,6 +341,8 @@ class OnePath(Lasso):
 
 
 CONTESTS = {
+    "tall": Tall(1_000_000),
+    "small": Small(1_000),
     "multinomial": Classes(100_000),
     "gee": Groups(10_000),
     "nb-estimated": Genes(20_000),

@@ -5,27 +5,20 @@ Each contender runs in a fresh process with every core, so a first call includes
 
 import argparse
 import contextlib
-import multiprocessing
 import os
 import platform
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 
 import numpy as np
 from contenders import CORES, available
 from contests import CONTESTS
-from studies import STUDIES
+from studies import STUDIES, apart
 from workloads import WORKLOADS
 
 # In standard errors. Peers stop at their default tolerances, which are looser than ours.
 AGREEMENT = 0.01
-
-
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def describe_device():

@@ -1,10 +1,16 @@
-"""Comparisons of jaxglm with itself: what bad models cost a batch, and what a gradient costs."""
+"""Comparisons of jaxglm with itself: bad models, gradients, growth, streaming and the floor."""
 
+import multiprocessing
+import resource
+import sys
+import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
-from contenders import our_family
+from contenders import CORES, our_family
 from workloads import Workload
 
 
@@ -97,4 +103,139 @@ def gradients(dtype, scale, repeats):
     return difference < (1e-6 if dtype == "float64" else 1e-3)
 
 
-STUDIES = {"bad-models": bad_models, "gradients": gradients}
+def apart(function, *arguments):
+    """A call in a fresh process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _peak_gigabytes():
+    status = Path("/proc/self/status")
+    if status.exists():
+        # Linux's `getrusage` would count the memory of the process that started this one.
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e6
+    )
+
+
+def _from_disk(X, path, dtype):
+    import jaxglm as jg
+
+    Y = np.load(path, mmap_mode="r")
+    jg.fit_many(X, Y[:2048], jg.Poisson(), dtype=dtype, progress=False)
+    start = time.perf_counter()
+    fits = jg.fit_many(X, Y, jg.Poisson(), dtype=dtype, progress=False)
+    return time.perf_counter() - start, _peak_gigabytes(), fits.converged.all()
+
+
+def growth(dtype, scale, repeats):
+    """Time and peak memory, with the responses in a file, at ten times each size in turn."""
+    print("\nPoisson from a memory map, each in a fresh process, compiled")
+    agree = True
+    for models, rows, columns in [
+        (10, 1, 10),
+        (100, 1, 10),
+        (200, 1, 10),
+        (10, 10, 10),
+        (10, 1, 100),
+    ]:
+        models, rows = max(round(1000 * models * scale), 2), 1000 * rows
+        rng = np.random.default_rng(0)
+        X = np.c_[np.ones(rows), rng.normal(size=(rows, columns - 1))]
+        some = rng.poisson(np.exp(1 + rng.normal(0, 0.95 / columns**0.5, (500, columns)) @ X.T))
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "Y.npy"
+            Y = np.lib.format.open_memmap(path, "w+", float, (models, rows))
+            for first in range(0, models, len(some)):
+                Y[first : first + len(some)] = some[: models - first]
+            Y.flush()
+            seconds, peak, converged = apart(_from_disk, X, path, dtype)
+        agree &= converged
+        print(
+            f"  {models:7,} x ({rows:6,} x {columns:3}) {Y.nbytes / 1e9:5.2f} GB source"
+            f"{seconds:8.2f} s  peak {peak:.2f} GB",
+            flush=True,
+        )
+    return agree
+
+
+def floor(dtype, scale, repeats):
+    """The Poisson batch against its products and transcendental calls alone, at best rates."""
+    import jax
+    import jax.numpy as jnp
+
+    import jaxglm as jg
+
+    jax.config.update("jax_enable_x64", True)
+    work = Workload("Poisson", max(2, round(10_000 * scale)), 1_000, 10)
+    X, Y = work.data()
+    steps = jg.fit_many(X, Y, jg.Poisson(), dtype=dtype).iterations.mean()
+
+    def seconds_for_one(fn, shape, kind, count):
+        run = jax.jit(lambda a: jax.lax.fori_loop(0, 100, lambda _, a: fn(a), a))
+        a = jnp.full(shape, 1 / shape[0], kind)
+        with ThreadPoolExecutor(CORES) as pool:
+            call = {
+                "": lambda: jax.block_until_ready(
+                    list(pool.map(lambda a: run(a).block_until_ready(), [a] * CORES))
+                )
+            }
+            return _medians(call, repeats)[""] / (100 * CORES * count)
+
+    # For each row of each model: the start and every step take an exp, two products with X and a
+    # packed Hessian in single precision. The last step's score and the statistics are in `dtype`,
+    # as are the two logarithms of the deviance and the likelihood.
+    counts = {"float32": np.array([(steps + 1) * 75, steps + 2])}
+    counts[dtype] = counts.get(dtype, 0) + np.array([20 + 75, 4])
+    total = 0
+    print(f"\nThe floor of {work}, at {steps:.1f} steps a model")
+    for kind, (products, calls) in counts.items():
+        product = seconds_for_one(lambda a: a @ a, (256, 256), kind, 256**3)
+        call = seconds_for_one(lambda a: jnp.exp(-a), (128, 256), kind, 128 * 256)
+        total += Y.size * (products * product + calls * call)
+        print(
+            f"  {kind}: {products:.0f} multiply-adds a row at {1e-9 / product:.0f} a ns, "
+            f"{calls:.0f} calls at {call * 1e9:.2f} ns"
+        )
+    ours = _medians({"": lambda: jg.fit_many(X, Y, jg.Poisson(), dtype=dtype)}, repeats)[""]
+    print(f"  floor {total:.3f} s, fit_many {ours:.3f} s: {ours / total:.1f} times the floor")
+    return True
+
+
+def resident(dtype, scale, repeats):
+    """Fits a second, with the data already on the device."""
+    import jax
+    import jax.numpy as jnp
+
+    import jaxglm as jg
+
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    copies = 1 if jax.default_backend() == "cpu" else 16
+    work = Workload("Poisson", max(2, round(16_384 * scale)), 1_000, 10)
+    X, Y = work.data()
+    want = jg.fit_many(X, Y, jg.Poisson(), progress=False)
+    X, Y = jnp.asarray(X, dtype), jnp.tile(jnp.asarray(Y, dtype), (copies, 1))
+    jitted = jax.jit(lambda X, Y: jg.fit_many(X, Y, jg.Poisson()))
+    calls = {
+        "fit_many": lambda: jax.block_until_ready(jg.fit_many(X, Y, jg.Poisson(), progress=False)),
+        "jit(fit_many)": lambda: jax.block_until_ready(jitted(X, Y)),
+    }
+    print(f"\n{work._replace(models=len(Y))}, resident")
+    agree = True
+    for name, seconds in _medians(calls, repeats).items():
+        gap = np.max(
+            np.abs(np.asarray(calls[name]().coef)[: work.models] - want.coef) / want.stderr
+        )
+        print(f"  {name:16}{seconds:9.3f} s{len(Y) / seconds:12,.0f} fits a second  {gap:.0e} se")
+        agree &= gap < 0.01
+    return agree
+
+
+STUDIES = {
+    "bad-models": bad_models,
+    "gradients": gradients,
+    "growth": growth,
+    "floor": floor,
+    "resident": resident,
+}

@@ -24,6 +24,9 @@ class RowBlocks:
         self.error: BaseException | None = None
         self.direct = False
         """Whether X is so well conditioned that Xᵀ W X may be formed as it stands."""
+        self.typical = False
+        """Whether a sample of X's rows is like the whole, and of moderate size."""
+        self._steps, self._last = 0, None
 
     def blocks(self, cells: int = _READ) -> Iterator[tuple[slice, Any]]:
         X, width = self.X, max(self.X.array.nnz // self.n, 1) if self.sparse else self.p  # pyright: ignore[reportAttributeAccessIssue]
@@ -66,31 +69,59 @@ class RowBlocks:
 
     def gram(self, T: np.ndarray, w: np.ndarray, rough: bool) -> np.ndarray:
         def product() -> np.ndarray:
-            raw, signed, total = self.direct or self.sparse, (w < 0).any(), np.zeros(T.shape)
-            for rows, block in self.blocks(_CACHED):
-                block = block if raw else block @ T
-                if self.sparse:
-                    total += (block.T @ (scipy.sparse.diags_array(w[rows]) @ block)).toarray()
-                elif signed:
-                    total += (block.T * w[rows]) @ block
-                else:
-                    single = np.float32 if rough and not raw else float
-                    scaled = np.multiply(block, np.sqrt(w[rows, None]), dtype=single)
-                    total += scaled.T @ scaled
-            return T.T @ total @ T if raw else total
+            if not (self.direct or self.sparse):
+                return self._weighted(w, T, single=rough)
+            return T.T @ (self._steering(w) if rough and self.typical else self._weighted(w)) @ T
 
         return self._guarded(T.shape, product)
 
+    def _weighted(
+        self, w: np.ndarray, T: np.ndarray | None = None, stride: int = 1, single: bool = False
+    ) -> np.ndarray:
+        """Xᵀ W X, or that of X T; estimated from one row in `stride`."""
+        signed, total = (w < 0).any(), np.zeros((self.p, self.p))
+        for rows, block in self.blocks(_CACHED * stride):
+            part = w[rows][::stride]
+            if self.sparse:
+                total += (block.T @ (scipy.sparse.diags_array(part) @ block)).toarray()
+                continue
+            block = block[::stride] if T is None else block @ T
+            if signed:
+                total += (block.T * part) @ block
+            else:
+                scaled = np.multiply(block, np.sqrt(part[:, None]), dtype="f4" if single else "f8")
+                total += scaled.T @ scaled
+        return total * stride
+
+    def _steering(self, w: np.ndarray) -> np.ndarray:
+        """Xᵀ W X, only as exactly as the step needs: the first from a fifth of the rows, and one
+        whose weights have hardly moved as the last whole one plus a sample of the change."""
+        self._steps += 1
+        if self._steps == 1:
+            return self._weighted(w, stride=5, single=True)
+        if self._last is not None and np.sum(np.abs(w - self._last[0])) < 3e-3 * np.sum(np.abs(w)):
+            return self._last[1] + self._weighted(w - self._last[0], stride=31)
+        self._last = w.copy(), self._weighted(w, single=True)
+        return self._last[1]
+
     def survey(self, stride: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """Xᵀ X; and one row in `stride`, if that is above 1."""
-        total, sample = np.zeros((self.p, self.p)), []
+        """The sums of the columns' squares; and one row in `stride`, if that is above 1."""
+        squares, sample = np.zeros(self.p), []
         with np.errstate(all="ignore"):
             for rows, block in self.blocks():
-                total += (block.T @ block).toarray() if self.sparse else block.T @ block
+                squares += (
+                    np.ravel(block.power(2).sum(0))
+                    if self.sparse
+                    else np.einsum("ij,ij->j", block, block)
+                )
                 if stride > 1:
                     some = block[-rows.start % stride :: stride]
                     sample.append(some.toarray() if self.sparse else some.copy())
-        return total, np.concatenate(sample) if sample else None
+        return squares, np.concatenate(sample) if sample else None
+
+    def inner_products(self) -> np.ndarray:
+        """Xᵀ X."""
+        return self._weighted(np.ones(self.n))
 
     def triangle(self) -> np.ndarray:
         """The R of X's QR factorisation, which loses half the digits that Xᵀ X does."""
@@ -110,7 +141,7 @@ class RowBlocks:
                 )
         return None
 
-    def first_column_of_ones(self, G: np.ndarray) -> np.ndarray:
-        """From Xᵀ X: a column is all ones if its sum and its sum of squares are both n."""
-        ones = (np.diag(G) == self.used.sum()) & (self.project(np.ones(self.n)) == self.used.sum())
+    def first_column_of_ones(self, squares: np.ndarray) -> np.ndarray:
+        """A column is all ones if its sum and its sum of squares are both n."""
+        ones = (squares == self.used.sum()) & (self.project(np.ones(self.n)) == self.used.sum())
         return ones & (ones.cumsum() == 1)

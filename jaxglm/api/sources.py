@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxglm.numerics.packing import Deferred
 
+_NEIGHBOURS = 2**22  # bytes
+
 
 def is_sliceable(value: Any) -> bool:
     """Whether an array had better not be read whole."""
@@ -85,7 +87,7 @@ def _in_memory(part: Any) -> np.ndarray:
     if mapping is not None and part.mode != "c" and hasattr(mmap, "MADV_DONTNEED") and part.size:
         origin = np.frombuffer(mapping, np.uint8).ctypes.data
         low, high = (end - origin for end in np.lib.array_utils.byte_bounds(part))
-        mapping.madvise(
-            mmap.MADV_DONTNEED, low - low % mmap.PAGESIZE, high - low + low % mmap.PAGESIZE
-        )
+        # Reading a page maps its neighbours too, among them some that were released before.
+        low = max(low - low % mmap.PAGESIZE - _NEIGHBOURS, 0)
+        mapping.madvise(mmap.MADV_DONTNEED, low, min(high + _NEIGHBOURS, len(mapping)) - low)
     return held

@@ -80,8 +80,10 @@ def fit_streamed(problem: Problem, placement: Placement) -> Estimates:
     for factor in (problem.weights, problem.frequency):
         used &= True if factor is None else factor != 0
     rows, stride = RowBlocks(given, used), sample_stride(n, p) if problem.start is None else 1
-    G, sample = rows.survey(stride)
-    if not np.isfinite(G).all():
+    # A dense sample must not undo what sparsity or streaming saves.
+    stride = stride if n // stride * p <= _LARGE else 1
+    squares, sample = rows.survey(stride)
+    if not np.isfinite(squares).all():
         row, values = rows.first_bad_row() or (0, None)
         shown = "too large to square" if values is None else np.array2string(values, threshold=12)
         error = RowError(
@@ -92,8 +94,11 @@ def fit_streamed(problem: Problem, placement: Placement) -> Estimates:
     ridge = problem.penalty
     assert isinstance(ridge, Ridge | None)
     if ridge is not None and ridge.factors is None:
-        ridge = dataclasses.replace(ridge, factors=~rows.first_column_of_ones(G))
-    problem, basis = problem._replace(penalty=ridge), _basis(rows, G, ridge)
+        ridge = dataclasses.replace(ridge, factors=~rows.first_column_of_ones(squares))
+    problem, basis = (
+        problem._replace(penalty=ridge),
+        _basis(rows, _inner_products(rows, squares, sample), ridge),
+    )
 
     coef = problem.start
     if sample is not None:
@@ -106,7 +111,7 @@ def fit_streamed(problem: Problem, placement: Placement) -> Estimates:
 
     handle = next(k for k in range(2**30) if remote.OPEN.setdefault(k, rows) is rows)
     try:
-        sizes = placement.cast(np.sqrt(np.diag(G)))
+        sizes = placement.cast(np.sqrt(squares))
         code: Any = np.int32(handle)
         Qt: Any = remote.Remote(code, basis.T, sizes, n, placement.dtype)
         packed = cast(problem._replace(X=np.zeros(0), start=None), placement)
@@ -139,6 +144,21 @@ def _root(G: np.ndarray, tolerance: float) -> tuple[np.ndarray, float]:
         if row[0] > tolerance * G[j, j]:
             R[j, j:] = row / np.sqrt(row[0])
     return R, least
+
+
+def _inner_products(rows: Any, squares: np.ndarray, sample: np.ndarray | None) -> np.ndarray:
+    """Xᵀ X, or a sample's estimate of it where that is as good for a basis."""
+    if sample is not None and not rows.sparse:
+        G = sample.T @ sample * (rows.n / len(sample))
+        moderate = np.all((squares > 1e-15) & (squares < 1e25))
+        if (
+            moderate
+            and np.allclose(np.diag(G), squares, rtol=0.1, atol=0)
+            and _root(G, 0)[1] > 0.02
+        ):
+            rows.typical = True
+            return G
+    return rows.inner_products()
 
 
 def _basis(rows: Any, G: np.ndarray, ridge: Ridge | None) -> Basis:
