@@ -125,7 +125,7 @@ class RowBlocks:
 
     def triangle(self) -> np.ndarray:
         """The R of X's QR factorisation, which loses half the digits that Xᵀ X does."""
-        R = np.zeros((self.p, self.p))
+        R: Any = np.zeros((self.p, self.p))
         for _, block in self.blocks(_CACHED):
             R = np.linalg.qr(np.concatenate([R, block]), "r")
         return R

@@ -175,7 +175,7 @@ class _Line:
             )
         for inner, outer in ((first, first - 1), (last, last + 1)):
             if 0 <= outer < len(_LINE) and self.allowed[outer]:
-                yield from self._overflow(_LINE[inner], _LINE[outer])
+                yield from self._overflow(float(_LINE[inner]), float(_LINE[outer]))
 
     def _overflow(self, inner: float, outer: float) -> Iterator[str]:
         """At a true end of the domain the mean grows without bound; at an overflow it does not."""

@@ -42,18 +42,19 @@ def gls(
         ValueError: outside a JAX transform, unless V is symmetric and positive definite. Under
             one, such a fit is `INVALID`.
     """
-    problem, V = resolve(locals() | {"family": Normal()}), as_numbers("V", V)
+    problem = resolve(locals() | {"family": Normal()})
+    matrix = as_numbers("V", V)
     problem = (
         problem._replace(X=np.asarray(problem.X)) if isinstance(problem.X, Source) else problem
     )
     n = len(problem.X) if problem.X.ndim else 0
-    shapes = [np.shape(a) for a in (problem.y, problem.y if offset is None else problem.offset)]
-    if problem.X.ndim != 2 or V.shape != (n, n) or shapes != [(n,), (n,)]:
+    shapes = [a.shape for a in (problem.y, problem.y if problem.offset is None else problem.offset)]
+    if problem.X.ndim != 2 or matrix.shape != (n, n) or shapes != [(n,), (n,)]:
         raise ValueError(
             "X, y, any offset and V must have shapes (n, p), (n,), (n,) and (n, n); "
-            f"got {problem.X.shape}, {shapes[0]}, {shapes[1]} and {V.shape}."
+            f"got {problem.X.shape}, {shapes[0]}, {shapes[1]} and {matrix.shape}."
         )
-    white = numpy_in_numpy_out(whiten)(problem.X, problem.y, problem.offset, V)
+    white = numpy_in_numpy_out(whiten)(problem.X, problem.y, problem.offset, matrix)
     if concrete(white.y) is not None:
         if not white.symmetric:
             raise ValueError("V must be finite and symmetric.")

@@ -61,12 +61,12 @@ def adjust_pvalues(
     """
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r}.")
-    pvalues = as_numbers("pvalues", pvalues)
-    if (known := concrete(pvalues)) is not None and np.any((known < 0) | (known > 1)):
+    values = as_numbers("pvalues", pvalues)
+    if (known := concrete(values)) is not None and np.any((known < 0) | (known > 1)):
         raise ValueError("pvalues must lie between 0 and 1.")
-    if not pvalues.size or not pvalues.ndim:
-        return pvalues
-    return numpy_in_numpy_out(lambda p: _adjusted(p * 1.0, method, axis))(pvalues)
+    if not values.size or not values.ndim:
+        return values
+    return numpy_in_numpy_out(lambda p: _adjusted(p * 1.0, method, axis))(values)
 
 
 _adjusted = jax.jit(

@@ -122,7 +122,8 @@ def maxent(
         return Packed.of(Constraints(given.function, *numbers))
 
     if placement.origin == Origin.TRACED:
-        return MaxEnt(*_solve(cast()), cast())
+        theta, entropy, status = _solve(cast())
+        return MaxEnt(theta, entropy, status, cast())
     with evaluating(placement.dtype):
         packed = cast()
         found = _solve(packed)
@@ -130,7 +131,7 @@ def maxent(
             found = _diagnose(packed)
     if placement.origin == Origin.HOST:
         found = jax.tree.map(lambda a: np.asarray(a)[()], found)
-    result = MaxEnt(*found, packed)
+    result = MaxEnt(found.theta, found.entropy, found.status, packed)
     if result.status == Status.INVALID:
         raise ValueError(f"moments is {np.asarray(given.moments)}. {_MESSAGES[Status.INVALID]}")
     if not result.converged:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxglm.api.arrays import as_numbers
 from jaxglm.api.result import Fit, Moderation
 from jaxglm.models.status import Status
+from jaxglm.numerics.packing import Packed
 
 
 def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
@@ -33,32 +34,29 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
     from jaxglm.inference.shrinkage import variance_prior
 
     _check(fits)
-    held: Fit = jax.tree.map(np.asarray, fits)
+    held: Any = jax.tree.map(np.asarray, fits)
     df, mean = held.df_dispersion.astype(float), held.mean_response.astype(float)
-    own_family: Any = held.family
     with np.errstate(all="ignore"):
-        if held._shape is None:
-            own = held.dispersion.astype(float)
-        else:
-            # The squared coefficient of variation. At α = 0 Pearson's φ tells how far below it is.
-            alpha = own_family.alpha
-            own = (alpha + 1 / mean) * np.where(alpha > 0, 1, np.minimum(held.pearson / df, 1))
+        own = _own_variances(held, mean)
         usable = (held.status <= Status.SEPARATED) & (df > 0) & np.isfinite(own)
         if usable.sum() < 3:
             raise ValueError("Moderating needs at least 3 models with residual degrees of freedom.")
-        prior, df_prior = variance_prior(own, df, _covariate(trend, mean, usable), usable)
+        found: Any = variance_prior(own, df, _covariate(trend, mean, usable), usable)
+        prior, df_prior = found
         shrunk = np.where(usable, (df_prior * prior + df * own) / (df_prior + df), np.nan)
         changes: dict[str, Any] = {"df_dispersion": np.where(usable, df + df_prior, df)}
         if held._shape is None:
-            ratio, cov = shrunk / own, held.cov * (shrunk / own)[:, None, None]  # pyright: ignore
             changes["dispersion"] = shrunk
+            ratio: Any = shrunk / own
+            cov = held.cov * ratio[:, None, None]
         else:
-            new = np.where(usable, np.maximum(shrunk - 1 / mean, 0), alpha)
+            alpha = held.family.alpha
+            new = np.where(usable, (shrunk - 1 / mean).clip(0), alpha)
             ratio = np.where(usable, (new + 1 / mean) / (alpha + 1 / mean), 1)
             cov = held.cov + (new - alpha)[:, None, None] * held.cov_slope
-            prior, family = np.maximum(prior - 1 / mean, 0), own_family.with_alpha(new)
-            changes["_parts"] = type(held._parts).of((family, held.link, held.penalty))
-        stderr = held._shaped(np.sqrt(np.diagonal(cov, axis1=1, axis2=2)))
+            prior = (prior - 1 / mean).clip(0)
+            changes["_parts"] = Packed.of((held.family.with_alpha(new), held.link, held.penalty))
+        stderr = held._shaped(cov.diagonal(0, 1, 2) ** 0.5)
     changes |= {"cov": cov, "stderr": stderr, "moderation": Moderation(prior, df_prior, ratio)}
     dtype, on_device = held.deviance.dtype, isinstance(fits.status, jax.Array)
     result = jax.tree.map(
@@ -66,6 +64,15 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
         dataclasses.replace(held, **changes),
     )
     return jax.device_put(result) if on_device else result
+
+
+def _own_variances(held: Any, mean: Any) -> Any:
+    """The dispersions; for an estimated α, the squared coefficients of variation."""
+    if held._shape is None:
+        return held.dispersion.astype(float)
+    # At α = 0, Pearson's φ tells how far below the Poisson's it is.
+    alpha, phi = held.family.alpha, held.pearson / held.df_dispersion
+    return (alpha + 1 / mean) * np.where(alpha > 0, 1, phi.clip(None, 1))
 
 
 def _check(fits: Any) -> None:
@@ -88,7 +95,9 @@ def _covariate(trend: Any, mean: np.ndarray, usable: np.ndarray) -> np.ndarray |
     if trend is False:
         return None
     if trend is True:
-        return np.log(np.fmax(mean, np.min(mean[usable]))) if np.all(mean[usable] > 0) else mean
+        least = float(mean[usable].min())
+        floored = mean.clip(least)
+        return np.log(floored) if least > 0 else mean
     values = np.asarray(as_numbers("trend", trend), float)
     if values.shape != mean.shape or not np.isfinite(values[usable]).all():
         raise ValueError(f"trend must have one finite value for each of the {len(mean)} models.")

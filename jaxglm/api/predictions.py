@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.base import Family
@@ -114,7 +113,11 @@ def predict(
 def _predict(call: Packed[Any], predictor: Predictor, X: Array, offset: Array | None) -> Any:
     method, more = call.unpack()
     shared_rank = 1 + (len(predictor.layout.predictor) if predictor.layout else 0)
-    axes = (0, 0 if X.ndim > 2 else None, 0 if np.ndim(offset) > shared_rank else None)
+    axes = (
+        0,
+        0 if X.ndim > 2 else None,
+        0 if offset is not None and offset.ndim > shared_rank else None,
+    )
 
     def each(one: Predictor, X: Array, offset: Array | None) -> Any:
         return method(one, X, offset, *more)

@@ -158,7 +158,7 @@ class Fit(eqx.Module):
             if self._layout is not None and not self._layout.widths:
                 columns = np.unique(columns // self._layout.predictors)
             named = f" Diverging columns: {columns.tolist()}." * (status == Status.SEPARATED)
-            if status == Status.NOT_CONVERGED and np.ndim(self.correlation) == 2:
+            if status == Status.NOT_CONVERGED and getattr(self.correlation, "ndim", 0) == 2:
                 named = (
                     " An unstructured correlation may not be positive definite: try a simpler one."
                 )
@@ -232,16 +232,16 @@ class Fit(eqx.Module):
             fit.wald([0, 1, -1]).pvalues
         """
         self._require_cov()
-        L, value, size = as_numbers("contrast", contrast), as_numbers("value", value), self._size
+        L, target, size = as_numbers("contrast", contrast), as_numbers("value", value), self._size
         layout = self._layout
         if layout and layout.predictor and not layout.widths and L.ndim > 1 and L.shape[-1] != size:
             L = layout.flat(L)
-        if L.ndim not in (1, 2) or L.shape[-1] != size or value.shape not in ((), L.shape[:-1]):
+        if L.ndim not in (1, 2) or L.shape[-1] != size or target.shape not in ((), L.shape[:-1]):
             raise ValueError(
                 f"contrast must have shape ({size},) or (hypotheses, {size}), and value one "
-                f"number for each hypothesis; got {np.shape(contrast)} and {value.shape}."
+                f"number for each hypothesis; got {np.shape(contrast)} and {target.shape}."
             )
-        return _wald(self._predictor(), L, value)
+        return _wald(self._predictor(), L, target)
 
     def _require_cov(self) -> None:
         if self.cov is None:

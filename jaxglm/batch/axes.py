@@ -119,7 +119,8 @@ def _to_front(value: Any, axis: int | None) -> Any:
         return np.asarray(value) if axis is None else value.along(axis)
     if not axis:
         return value
-    return (jnp if isinstance(value, jax.Array) else np).moveaxis(value, axis, 0)
+    xp: Any = jnp if isinstance(value, jax.Array) else np
+    return xp.moveaxis(value, axis, 0)
 
 
 def _read(problem: Problem, name: str, in_axes: Mapping[str, Any]) -> list[_Leaf]:

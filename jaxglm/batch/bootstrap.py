@@ -148,7 +148,7 @@ def bootstrap(
         "cov": options.get("cov"),
     }
     arguments["family"] = problem.family
-    shared = dict.fromkeys(("y", "family", "link", "penalty"))
+    shared: dict[str, Any] = dict.fromkeys(("y", "family", "link", "penalty"))
     result = Bootstrap(whole, fit_batch(arguments, dtype, shared, chunk_size, progress, warn=False))
     if (draws := concrete(result._flat)) is not None and (
         gone := int(np.isnan(draws).all(axis=1).sum())

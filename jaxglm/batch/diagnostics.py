@@ -147,15 +147,15 @@ def score_test(
 
     It needs no second fit, and uses the dispersion of this one.
     """
-    added = as_numbers("added", added)
-    added = added[:, None] if added.ndim == 1 else added
+    columns = as_numbers("added", added)
+    columns = columns[:, None] if columns.ndim == 1 else columns
     if isinstance(fit, Fit) and (fit.penalty is not None or fit.correlation is not None):
         raise ValueError("A score test is for a fit without a penalty or a working correlation.")
     if isinstance(X, tuple) or isinstance(getattr(fit, "family", None), MultivariateNormal):
         raise ValueError("For a tuple of designs or a MultivariateNormal, use lr_test or wald.")
-    if added.ndim != 2 or added.shape[0] != np.shape(X)[-2]:
-        raise ValueError(f"added must have a row for each of X's; got shape {added.shape}.")
-    return revisit(_score, fit, locals(), added, pad=False)
+    if columns.ndim != 2 or columns.shape[0] != np.shape(X)[-2]:
+        raise ValueError(f"added must have a row for each of X's; got shape {columns.shape}.")
+    return revisit(_score, fit, locals(), columns, pad=False)
 
 
 def _score(fitted: Fitted, added: Array) -> Test:
@@ -227,6 +227,7 @@ def _profile(fitted: Fitted, tail: Array, columns: Array, uses_t: bool, traced: 
     critical = critical_value(tail.astype(held.coef.dtype), held.df_dispersion if uses_t else None)
     sides = jnp.tile(jnp.array([-1, 1], held.coef.dtype), len(columns))
     ends = jax.lax.map(
-        lambda pair: profile_end(fitted, critical, *pair, traced), (jnp.repeat(columns, 2), sides)
+        lambda pair: profile_end(fitted, critical, pair[0], pair[1], traced),
+        (jnp.repeat(columns, 2), sides),
     )
     return ends.reshape(-1, 2)

@@ -162,7 +162,7 @@ def cross_validate(
     grid, held = job.run(_grid_and_held_out, len(masks), masks)
     found = summarise(grid, held)
     chosen = found[f"{refit}_strength"]
-    xp = jnp if isinstance(chosen, jax.Array) else np
+    xp: Any = jnp if isinstance(chosen, jax.Array) else np
     # A response that could not be validated is refitted all the same, to give it its status.
     fit = job.fit(problem, xp.where(xp.isnan(chosen), grid.max(axis=1), chosen))
     if (used := concrete(found["folds_used"])) is not None and (short := np.sum(used < len(masks))):

@@ -128,7 +128,7 @@ def scan(
     found, pairs = [], null_problems()
     with (
         evaluating(placement.dtype),
-        progress_bar(nulls.status.size * len(G), "test", progress) as bar,
+        progress_bar(nulls.status.size * len(screen.G), "test", progress) as bar,
     ):
         while group := [find_null(*pair) for _, pair in zip(range(_TOGETHER), pairs, strict=False)]:
             found += screen.run(group, bar)

@@ -54,11 +54,15 @@ def scan_blocks(
     **options: Any,
 ) -> Iterator[tuple[slice, Scan]]:
     """`scan`, as a slice of the candidates and their tests for each block in turn."""
-    G = Source("G", G) if is_sliceable(G) else as_numbers("G", G)
+    held = Source("G", G) if is_sliceable(G) else as_numbers("G", G)
+
+    def part(span: slice) -> Any:
+        return held.part(span) if isinstance(held, Source) else held[span]
+
     return (
         (
             span,
-            scan(X, G.part(span) if isinstance(G, Source) else G[span], y, family, test, **options),
+            scan(X, part(span), y, family, test, **options),
         )
-        for span in _spans(len(G), block, first)
+        for span in _spans(len(held), block, first)
     )

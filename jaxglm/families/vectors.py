@@ -14,7 +14,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxglm.families.closed_form import VectorFamily
 from jaxglm.families.forms import Flag
 from jaxglm.families.vector_forms import Chart
-from jaxglm.links import LINKS, AbstractLink, MeanLink, NamedLink, NaturalLink, is_identity_on_theta
+from jaxglm.links import (
+    LINKS,
+    AbstractLink,
+    Identity,
+    MeanLink,
+    NamedLink,
+    NaturalLink,
+    is_identity_on_theta,
+)
 from jaxglm.numerics import draws
 from jaxglm.numerics.gamma import log_bessel_of_square, log_gamma
 from jaxglm.numerics.inverse import symmetric_inverse
@@ -118,8 +126,8 @@ class UsualParameters(eqx.Module):
 
 
 def _usual_link(link: AbstractLink) -> NamedLink | None:
-    usual = isinstance(link, NaturalLink) and isinstance(link.fn, UsualParameters)
-    return link.fn.link if usual else None  # pyright: ignore[reportAttributeAccessIssue]
+    fn = link.fn if isinstance(link, NaturalLink) else None
+    return fn.link if isinstance(fn, UsualParameters) else None
 
 
 class _Reparameterised(VectorFamily):
@@ -242,14 +250,10 @@ class NormalMeanVariance(_Reparameterised):
         def natural(eta: Array) -> Vector:
             mean, log_sd = usual(eta)
             moved = jnp.stack([(mean - centre) * shrink, log_sd - log_scale])
-            return self.from_usual(moved, _IDENTITY)
+            return self.from_usual(moved, Identity())
 
         standard = self.statistic((y - centre) * shrink)
         return Chart(natural, self.shifted_partition, standard, -HALF_LOG_2PI - log_scale)
-
-
-_IDENTITY = LINKS["identity"]
-assert isinstance(_IDENTITY, NamedLink)
 
 
 class GammaShapeRate(_Reparameterised):

@@ -119,12 +119,12 @@ class Study:
     def alone(self, response: Any) -> "Study":
         """The study of one of many responses, on the rows that they all share."""
         study = dataclasses.replace(self, left=self.left[[response]], many=False)
-        strength = getattr(self.options["penalty"], "strength", None)
+        strength: Any = getattr(self.options["penalty"], "strength", None)
         return (
             study.at_strength(strength[self.left.columns.get_loc(response)])
             if np.ndim(strength)
             else study
-        )  # pyright: ignore[reportOptionalSubscript]
+        )
 
     def at_strength(self, strength: Any) -> "Study":
         penalty = dataclasses.replace(self.options["penalty"], strength=strength)
@@ -234,7 +234,7 @@ class Study:
 
     def fit(self, columns: np.ndarray | None = None, **changes: Any) -> Fit:
         """The fit, without a warning; with `columns`, that of those columns alone."""
-        given = self.arrays | {"family": self.family} | self.options | changes
+        given: dict[str, Any] = self.arrays | {"family": self.family} | self.options | changes
         if columns is not None:
             # Zeros in place of the others keep the shape, and so the compiled program.
             given |= {"X": self.encoding.designs(self.encoding.X * columns), "start": None}

@@ -102,7 +102,8 @@ def _from_score(
     known &= null.held.dispersion > 0
     variance, phi = jnp.where(known, variance, 1), jnp.where(known, null.held.dispersion, 1)
     values = (score**2 / (variance * phi), -score / variance, jnp.sqrt(phi / variance))
-    return _association(*(jnp.where(known, a, jnp.nan) for a in values), status, None)
+    chi_square, coef, stderr = (jnp.where(known, a, jnp.nan) for a in values)
+    return _association(chi_square, coef, stderr, status, None)
 
 
 def _null_status(null: Null) -> Array:
@@ -271,7 +272,8 @@ def firth_refit(
         jnp.where(known, a, jnp.nan)
         for a in (drop / full.dispersion, full.coef[-1], full.stderr[-1])
     )
-    return _association(*values, full.status, None)
+    chi_square, coef, stderr = values
+    return _association(chi_square, coef, stderr, full.status, None)
 
 
 def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool) -> Association:

@@ -104,7 +104,7 @@ class Autoregressive(Correlation):
                 value, slope = jax.jvp(miss, (state[1],), (jnp.ones_like(rate),))
                 return state[0] + 1, state[1] - value / slope, value
 
-            start = (0, rate, jnp.ones_like(rate))
+            start = (jnp.int32(0), rate, jnp.ones_like(rate))
             tolerance = epsilon(rate) ** 0.6
             return jax.lax.while_loop(lambda s: (s[0] < 50) & (s[2] > tolerance), step, start)[1]
 

@@ -19,7 +19,7 @@ def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Me
     """`found`, with `covariance` in the objective's basis. `model` is of either kind."""
     problem, bread = model.problem, found.inverse
     kind = problem.cov
-    if problem.shape == "cox_reid" and kind == "expected":
+    if problem.shape == "cox_reid" and kind == "expected" and bread is not None:
         return found._replace(slope=covariance_slope(model, objective, x, bread))
     if (
         kind in ("expected", None)

@@ -50,7 +50,7 @@ class Fitted:
     def matches(self) -> Bool[Array, ""]:
         """Whether the rows are the ones that gave the estimates, as far as those can tell."""
         model, held = self.model, self.estimates
-        pairs = [(jnp.sum(model.frequency), held.nobs, 0)]
+        pairs = [(jnp.sum(model.frequency), held.nobs, jnp.zeros(()))]
         if isinstance(model, Model):
             deviance, _ = residual_sums(model, self.eta, *model.terms_at(self.eta, True)[1:])
             mass = jnp.sum(model.terms_at(self.eta, True).curvature) * model.geometry.unit**2

@@ -40,6 +40,7 @@ def _scalar(fitted: Fitted, kind: str, uniform: Rows | None) -> Rows:
             jnp.isnan(deviances), jnp.nan, jnp.sign(gap) * root(model.prior * deviances)
         )
     if kind == "quantile":
+        assert uniform is not None
         one = jax.vmap(quantile_residual, (None, 0, 0, None, 0, 0))
         dispersion = fitted.estimates.dispersion
         return one(model.problem.family, model.y, fitted.means, dispersion, model.prior, uniform)

@@ -256,7 +256,7 @@ def log_poisson_peaks(counts: Float[Array, " n"]) -> Float[Array, " n"]:
     # The counts go through its state, or XLA would lift the body out of the loop.
     needed = jnp.any(small & (counts != index))
     state = (needed, jnp.where(needed, counts, found))
-    return jax.lax.while_loop(lambda s: s[0], lambda s: (False, log_poisson_peak(s[1])), state)[1]
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], log_poisson_peak(s[1])), state)[1]
 
 
 log_poisson_peaks.defjvp(lambda primals, tangents: jax.jvp(log_poisson_peak, primals, tangents))

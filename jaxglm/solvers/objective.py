@@ -124,6 +124,7 @@ class Objective:
             return self._inverse(w, refine)
         free = self.sparsity.free
         assert free is not None
+        assert self.quadratic is not None
         H = self.gram(self.basis.Qt, w) + self.quadratic
         return checked_inverse(jnp.where(free & free[:, None], H, 0), ~free, not refine)
 
@@ -137,6 +138,7 @@ class Objective:
         """
         if self.sparsity is None:
             return self
+        assert self.quadratic is not None
         active = ((x != 0) | (self.sparsity.weights == 0)) & ~self.basis.aliased
         H = jax.lax.stop_gradient(self.gram(self.basis.Qt, w) + self.quadratic)
         kept = eliminate(jnp.where(active & active[:, None], H, 0), epsilon(H) ** 0.6).kept

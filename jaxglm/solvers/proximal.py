@@ -20,7 +20,7 @@ _SWEEPS, _ROUNDS = 12, 300
 @custom_vmap
 def _descend(
     H: Float[Array, "p p *models"], l1: Array, origin: Array, z: Array, slope: Array, share: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """Sweep until one changes z by less than `share` of its way from `origin`, in squares."""
     index = jnp.arange(len(H))
     curvature = H[index, index].astype(z.dtype)
@@ -38,7 +38,7 @@ def _descend(
         change, way, size = (jnp.sum(curvature * a**2, axis=0) for a in (z - before, z - origin, z))
         return count + 1, z, slope, ~(change > share * way + (4 * epsilon(z)) ** 2 * size)
 
-    first = (0, z, slope, jnp.zeros(z.shape[1:], bool))
+    first = (jnp.int32(0), z, slope, jnp.zeros(z.shape[1:], bool))
     return jax.lax.while_loop(lambda s: (s[0] < _SWEEPS) & ~jnp.all(s[3]), sweep, first)[1:]
 
 
@@ -79,6 +79,6 @@ def proximal_point(
         z = jnp.where(done, z, _solve_active(H, l1, z, at))
         return count + 1, *_descend(H, l1, x, z, slope + apply(H, z - x), share)
 
-    state = (0, *_descend(H, l1, x, x, slope, share))
+    state = (jnp.int32(0), *_descend(H, l1, x, x, slope, share))
     _, z, _, done = jax.lax.while_loop(lambda s: ~s[3] & (s[0] < _ROUNDS), again, state)
     return z, done

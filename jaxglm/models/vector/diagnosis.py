@@ -120,6 +120,7 @@ def _by_fading(model: VectorModel) -> Estimates:
         rise = objective.value(onward, objective.terms(onward)) - objective.value(x, terms)
         at_rest = left + jnp.sum(gradient * apply(inverse, gradient)) <= eps**0.75 * total
         separated = ~regular & jnp.any(faded) & at_rest & (jnp.abs(rise) <= eps**0.5 * total)
+        assert found.inverse is not None
         parts = jnp.abs(dot(basis.T, null))
         sizes = jnp.sum(jnp.abs(basis.T), axis=1, keepdims=True) * jnp.max(jnp.abs(null), axis=0)
         diverging = separated & jnp.any(parts > eps**0.3 * sizes, axis=1)

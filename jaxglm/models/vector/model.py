@@ -197,7 +197,8 @@ class VectorModel:
     def fit_at(self, eta: Scores) -> tuple[Scalar, Scalar]:
         """The deviance, and the log-likelihood at φ = 1."""
         unit = replace(self, problem=self.problem._replace(dispersion=jnp.ones((), eta.dtype)))
-        found = unit.summed(eta, Measures(*[eta[0, 0]] * 6))
+        blank = jnp.zeros(())
+        found = unit.summed(eta, Measures(blank, blank, None, blank, blank, blank))
         assert found.likelihood is not None
         return found.deviance, found.likelihood[0]
 
