@@ -40,7 +40,7 @@ def measure(contender, work, dtype, repeats):
     return times[0], float(np.median(times[1:] or times)), coef, stderr
 
 
-def compare(work, contenders, dtype, repeats, agreement=AGREEMENT):
+def compare(work, contenders, dtype, repeats, agreement=AGREEMENT, more_starts=0):
     print(
         f"\n{work}\n  "
         f"{'':24}{'first call':>12}{'later':>11}{'/ ours':>9}{'/ our first':>13}  difference"
@@ -50,9 +50,7 @@ def compare(work, contenders, dtype, repeats, agreement=AGREEMENT):
         first, later, coef, stderr = apart(measure, contender, work, dtype, repeats)
         if ours is None:
             # One process has only one first call, and one sample is noisy.
-            more = [
-                apart(measure, contender, work, dtype, 1)[0] for _ in range(min(repeats - 1, 2))
-            ]
+            more = [apart(measure, contender, work, dtype, 1)[0] for _ in range(more_starts)]
             first = float(np.median([first, *more]))
         our_first, our_later, our_coef, our_stderr = ours = ours or (first, later, coef, stderr)
         gaps = [coef - our_coef] if stderr is None else [coef - our_coef, stderr - our_stderr]
@@ -95,7 +93,13 @@ def main():
             agree &= compare(contest, entries, options.dtype, options.repeats, contest.agreement)
         else:
             work = WORKLOADS[name].scaled(options.scale)
-            agree &= compare(work, available(work), options.dtype, options.repeats)
+            agree &= compare(
+                work,
+                available(work),
+                options.dtype,
+                options.repeats,
+                more_starts=min(options.repeats - 1, 2),
+            )
     return 0 if agree else 1
 
 

@@ -50,6 +50,10 @@ def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = No
     given = _with_numbers(given, "y", "offset", "weights", "frequency", "time")
     given = _with_numbers(with_layout(given, in_axes), "X", "start")
     check_penalty(given)
+    if given.working is not None and given.layout is not None:
+        raise ValueError(
+            f"A GEE is for families of one statistic, not {type(given.family).__name__}."
+        )
     return given._replace(
         dispersion=_dispersion(given),
         cov=_cov(given),

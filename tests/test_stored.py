@@ -1,0 +1,36 @@
+"""Pickles from each release must open whole. The files in `stored/` are never rewritten."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+from support import ROOT, assert_same
+
+import jaxglm as jg
+
+DATA = pd.DataFrame(
+    {
+        "y": [3, 0, 7, 2, 5, 9, 1, 4, 6, 12.0],
+        "x": [0.1, -1, 0.8, np.nan, 0.3, 1.1, -0.6, 0.2, 0.5, 1.4],
+        "kind": pd.Categorical(list("abbababaab"), ["b", "a"]),
+        "years": [1, 2, 1, 1, 2, 3, 1, 1, 2, 2],
+    },
+    index=list("klmnopqrst"),
+)
+
+
+def model():
+    return jg.glm("y ~ center(x) + kind", DATA, jg.Poisson(), exposure="years")
+
+
+def test_format_1():
+    stored, fresh = pickle.loads((ROOT / "tests/stored/1.pickle").read_bytes()), model()
+    assert_same(stored["model"].fit, fresh.fit, 1e-8)
+    pd.testing.assert_series_equal(stored["model"].predict(DATA), fresh.predict(DATA))
+    pd.testing.assert_series_equal(stored["model"].predict(), fresh.predict())
+    assert "9 used, 1 dropped" in str(stored["model"].summary())
+    genes, classes = stored["genes"], stored["classes"]
+    assert len(genes) == len(genes.family.alpha) == 2
+    assert np.isfinite(genes.pvalues).all()
+    assert classes.penalty.strength == 0.1
+    np.testing.assert_allclose(classes.predict(np.eye(2)).sum(axis=1), 1)
