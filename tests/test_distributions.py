@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.scipy.special import gammaln
 from scipy import integrate, optimize, stats
-from support import FAMILIES, VECTORS, OwnBernoulli, OwnPoissonWithMeasure, ZeroTruncated
+from support import FAMILIES, VECTORS, OwnBernoulli, OwnPoissonWithMeasure, ZeroTruncated, draw
 
 import jaxglm as jg
 
@@ -39,6 +39,14 @@ def test_tweedie_density_matches_its_series(power):
     want = [tweedie_series(a, mean, b, power) for a, b in zip(y, phi, strict=True)]
     got = family.log_prob(y, family.natural(mean), phi)
     np.testing.assert_allclose(got, want, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize("gap", [-1e-9, -4e-16, 0, 4e-16, 1e-12])
+def test_a_tweedie_within_rounding_of_power_2_is_a_gamma(gap):
+    X, y = draw("positive")
+    got, want = jg.fit(X, y, jg.Tweedie(2 + gap)), jg.fit(X, y, jg.Gamma())
+    for name in ("coef", "stderr", "deviance", "log_likelihood"):
+        np.testing.assert_allclose(getattr(got, name), getattr(want, name), rtol=1e-7)
 
 
 def test_a_tweedie_has_mass_at_zero():
@@ -122,6 +130,7 @@ def test_kl_divergence():
     np.testing.assert_allclose(jg.Poisson().kl_divergence(20, 20 + gaps), want, rtol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_mle_matches_moments_far_from_zero():
     y = 1e8 + np.random.default_rng(0).normal(size=50)
     found = jg.mle(jg.NormalMeanVariance(), y)

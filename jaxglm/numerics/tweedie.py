@@ -37,7 +37,8 @@ def _series(log_xi: Scalar, power: Scalar) -> Scalar:
     rate = jax.lax.stop_gradient(jnp.exp(log_rate))
     stride = jax.lax.stop_gradient(jnp.maximum(jnp.sqrt(rate / (1 + shape)) / 1.3, 1))
     j = jnp.maximum(jnp.round(rate) + stride * jnp.arange(-_WINDOW, _WINDOW + 1), 0.1)
-    gap = j * jnp.log1p(j / jnp.exp(log_rate) - 1) - (j - jnp.exp(log_rate))
+    excess = j - jnp.exp(log_rate)
+    gap = j * jnp.log1p(excess * jnp.exp(-log_rate)) - excess
     terms = log_poisson_peak(j) + log_poisson_peak(j * shape) + jnp.log(j * shape)
     high = jax.nn.logsumexp(terms - (1 + shape) * gap) + jnp.log(stride)
     return jnp.where(few, low, high)
@@ -79,22 +80,20 @@ def _integral(log_xi: Scalar, power: Scalar) -> Scalar:
 
 
 def log_peak(log_xi: Scalar, power: Scalar) -> Scalar:
-    """log(μ f(μ)), for a power above 1."""
+    """log(μ f(μ)), for a power above 1.
 
-    def gamma(log_xi: Scalar, _: Scalar) -> Scalar:
-        return log_poisson_peak(jnp.exp(-log_xi)) - log_xi
-
-    # A batch of powers runs every branch, so each is given a power that it can take.
-    return jax.lax.switch(
-        (power >= 2).astype(int) + (power > 2),
-        [
-            lambda x, p: _series(x, jnp.where((p > 1) & (p < 2), p, 1.5)),
-            gamma,
-            lambda x, p: _integral(x, jnp.where(p > 2, p, 3)),
-        ],
-        log_xi,
-        power,
+    Both formulas cancel as the power nears 2, the gamma's. The density is smooth there, so within h
+    of 2 it is the parabola through the three.
+    """
+    h = 1e-3 if log_xi.dtype == jnp.float64 else 3e-2
+    below, above = (power > 1) & (power < 2 - h), power > 2 + h
+    low = jax.lax.cond(above, lambda x, _: 0 * x, _series, log_xi, jnp.where(below, power, 2 - h))
+    high = jax.lax.cond(
+        below, lambda x, _: 0 * x, _integral, log_xi, jnp.where(above, power, 2 + h)
     )
+    gamma, t = log_poisson_peak(jnp.exp(-log_xi)) - log_xi, (power - 2) / h
+    between = gamma + t * (high - low + t * (high - 2 * gamma + low)) / 2
+    return jnp.where(below, low, jnp.where(above, high, between))
 
 
 def draw(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
