@@ -89,7 +89,7 @@ def test_other_calls_and_options(case):
         check(getattr(jg, case["call"])(family=family_of(case), **given), case)
 
 
-USUAL = ("Bernoulli", "Poisson", "Normal", "Binomial-log")
+USUAL = ("Bernoulli", "Poisson", "Normal")
 BATCHES = defaultdict(list)
 for case in HARD:
     if len(case["y"]) == len(case["X"]):

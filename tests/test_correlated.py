@@ -155,6 +155,7 @@ POWER = jg.Quasi(lambda mu: mu**1.5)
 BLOTCH = jg.Quasi(lambda mu: (mu * (1 - mu)) ** 2)
 
 
+@pytest.mark.exhaustive
 def test_a_quasi_family_with_zeros_is_its_tweedie():
     y = Y * (np.arange(N) % 5 > 0) * 1e4
     names = ("coef", "stderr", "dispersion", "deviance")

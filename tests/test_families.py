@@ -11,6 +11,7 @@ from support import (
     OwnGamma,
     OwnPoisson,
     ZeroTruncated,
+    exhaustive,
 )
 
 import jaxglm as jg
@@ -53,7 +54,13 @@ def test_moments_and_density_match_scipy(known):
         )
 
 
-@every_family
+@pytest.mark.parametrize(
+    "known",
+    [
+        (pytest.param if k in ("poisson", "binomial", "gamma", "nb") else exhaustive)(v, id=k)
+        for k, v in FAMILIES.items()
+    ],
+)
 @pytest.mark.xdist_group("closed-forms")
 def test_closed_forms_match_the_derivation_from_A(known):
     y, means = (a.ravel() for a in np.meshgrid(known.responses, known.means))

@@ -18,6 +18,7 @@ from support import (
     OwnPoissonWithMeasure,
     assert_same,
     draw,
+    exhaustive,
 )
 
 import jaxglm as jg
@@ -53,7 +54,7 @@ def test_log_pvalues_do_not_underflow():
     ("own", "built_in", "link", "kind"),
     [
         (OwnGamma(), jg.Exponential(), "log", "positive"),
-        (OwnBernoulli(), jg.Bernoulli(), "probit", "binary"),
+        exhaustive(OwnBernoulli(), jg.Bernoulli(), "probit", "binary"),
     ],
 )
 def test_three_lines_are_a_family(own, built_in, link, kind):
@@ -203,7 +204,7 @@ def spoilt(values, bad):
         ({"X": X[:0], "y": y[:0]}, "X must have shape"),
         ({"X": X.astype(str)}, "X must hold real numbers"),
         ({"X": X + 0j}, "X must hold real numbers"),
-        ({"X": sparse.csr_array(X)}, "X is a sparse matrix"),
+        ({"X": sparse.csr_array(X), "cov": "HC3"}, "X is a sparse matrix"),
         ({"X": [[1, 2], [3]]}, "X must be a rectangular array"),
         ({"X": spoilt(X, np.inf)}, "X must be finite.*row 7"),
         ({"y": y[:, None]}, r"y must have shape \(60,\)"),

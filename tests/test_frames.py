@@ -303,6 +303,7 @@ def test_a_formula_for_each_predictor():
     assert "Residual sd" in str(jg.glm("x + age ~ region", DATA, jg.MultivariateNormal()).summary())
 
 
+@pytest.mark.exhaustive
 def test_many_responses_make_one_tidy_frame():
     data = DATA.assign(other=DATA.age.mask(DATA.x > 1.5), third=DATA.y[::-1].to_numpy())
     models = jg.glm(

@@ -247,6 +247,7 @@ def test_inference_is_batched_jitted_and_differentiable(x64):
     np.testing.assert_allclose(run(0.0)[1], slope_of(lambda t: run(t)[0]), rtol=2e-4, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_batch_has_each_members_diagnostics():
     Y = np.stack([COUNTS, -COUNTS, COUNTS[::-1]])
     full, null = (

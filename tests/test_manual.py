@@ -120,6 +120,7 @@ def test_learned_features_beat_raw_ones(example, tasks):
 
 
 @pytest.mark.xdist_group("few-shot")
+@pytest.mark.exhaustive
 def test_tuned_penalties_beat_a_single_one(example):
     single, tuned = numbers("test deviance", example("tune_penalties.py"))
     assert tuned < 0.8 * single

@@ -109,6 +109,7 @@ def test_separated_candidates_have_a_likelihood_ratio():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_null_scan_of_rare_variants_has_no_inflated_tail():
     rng, n = np.random.default_rng(0), 4000
     design, y = np.c_[np.ones(n), rng.normal(size=n)], rng.random(n) < 0.01

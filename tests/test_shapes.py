@@ -76,6 +76,7 @@ def test_cox_reid_maximises_edgers_adjusted_profile_likelihood():
     np.testing.assert_allclose(fits.aic, 8 - 2 * fits.log_likelihood)
 
 
+@pytest.mark.exhaustive
 def test_the_higher_of_two_peaks_is_found():
     # Large counts that agree closely make α = 0 a peak, and wild small ones make another.
     X = np.c_[np.ones(12), np.arange(12) < 6]
@@ -88,6 +89,7 @@ def test_the_higher_of_two_peaks_is_found():
         assert fit.log_likelihood >= max(heights) - 1e-6
 
 
+@pytest.mark.exhaustive
 def test_a_separated_gene_takes_its_alpha_from_the_rest():
     X, y = draw("counts")
     y, gone = y * (1 + np.arange(60) % 3), np.arange(60) < 9
@@ -133,6 +135,7 @@ def null_genes(count, seed=0):
     return rng.poisson(mean * rng.gamma(1 / alpha, alpha, mean.shape))
 
 
+@pytest.mark.exhaustive
 def test_null_genes_keep_their_level():
     Y = null_genes(16_384)
     Y[0] = [120, 190, 70, 81, 0, 0, 0]

@@ -67,7 +67,7 @@ def agrees(fit, coef, likelihood):
     np.testing.assert_allclose(fit.log_likelihood, likelihood, rtol=1e-10)
 
 
-@pytest.mark.parametrize("name", LAWS)
+@pytest.mark.parametrize("name", [exhaustive(k) if k == "angles" else k for k in LAWS])
 def test_regression_matches_an_optimiser(name):
     (family, law), y = LAWS[name], SAMPLES[name]
     offset, w = 0.2 * X[:, 1:] ** 2, np.where(np.arange(N) == 3, 0, 1 + GROUP)
@@ -79,6 +79,7 @@ def test_regression_matches_an_optimiser(name):
     assert fit.conf_int().shape == (3, 2, 2)
 
 
+@pytest.mark.exhaustive
 def test_dirichlet_regression():
     def density(b):
         return [stats.dirichlet.logpdf(y, a) for y, a in zip(SHARES, np.exp(X @ b), strict=True)]
@@ -205,6 +206,7 @@ def moments(eta):
     return jnp.array([eta[0], eta[0] ** 2 + jnp.exp(2 * eta[1])])
 
 
+@pytest.mark.exhaustive
 def test_a_users_link_to_the_mean():
     y = SAMPLES["normal"]
     fit = jg.fit(X, y, OwnNormal(), link=jg.Link(moments))
@@ -325,8 +327,8 @@ def test_a_batch_equals_its_members(family, design, y):
 @pytest.mark.parametrize(
     ("family", "designs", "y"),
     [
-        (jg.Beta(), lambda X: (X, X[:, :2]), SAMPLES["beta"]),
-        exhaustive(jg.Multinomial(3), lambda X: X, LABELS),
+        exhaustive(jg.Beta(), lambda X: (X, X[:, :2]), SAMPLES["beta"]),
+        (jg.Multinomial(3), lambda X: X, LABELS),
         exhaustive(jg.NormalMeanVariance(), lambda X: X, SAMPLES["normal"]),
         exhaustive(jg.MultivariateNormal(), lambda X: (X[:, :2], X[:, ::2]), PAIRS),
         exhaustive(OwnNormal(), lambda X: (X, X[:, :1]), SAMPLES["normal"]),
@@ -364,6 +366,7 @@ def test_a_layer_classifies_and_survives_a_missing_class():
     assert gradient.log_strength[0] < 0 == gradient.log_strength[1]
 
 
+@pytest.mark.exhaustive
 def test_a_head_has_the_likelihood_of_a_vector_family():
     head = jg.nn.GLMHead(jg.Beta(), 2, key=jax.random.key(0))
     y, features = SAMPLES["beta"], X[:, 1:]

@@ -22,7 +22,7 @@ from jaxglm.solvers.objective import Coefficients, Objective, Solution
 Strengths = Float[Array, " strengths"]
 
 # One Hessian serves several strengths. Where a few steps with it are not enough, Newton's follow.
-# The last step of either leaves an error of 1e-5 in η or less, far below that of a held-out loss.
+# The last step of either leaves about 1e-4 in η or less, far below a held-out loss's error.
 _REUSES, _CHORD, _NEWTON = 4, Newton(4, 1e-7), Newton(50, 1e-7)
 _LEAST_L1_RATIO = 1e-3  # with which the grid of a ridge is chosen, as in glmnet
 
