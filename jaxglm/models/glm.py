@@ -168,7 +168,7 @@ def attempt(
         objective = model.objective(basis, coarse)
         x, taken = _start(model, objective, basis, hasty, first), 0
         if crowd is not None and coarse and _may_warm_up(problem):
-            x, taken = start.warmed(model, objective, x)
+            x, taken = start.warmed(objective, x)
         solution = problem.solver.minimise(objective, x, crowd)
         solution = solution._replace(iterations=solution.iterations + taken)
     else:

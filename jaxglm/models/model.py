@@ -201,7 +201,7 @@ class Model:
             )
 
         def rows(linear: Rows, expected: Bool[Array, ""] | bool) -> RowTerms:
-            eta = self.predictors(linear)
+            eta = self.predictors(linear).astype(linear.dtype)
             terms = self.terms_at(eta, expected)
             if not coarse:
                 return terms

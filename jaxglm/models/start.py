@@ -75,20 +75,17 @@ def sample_stride(rows: int, coefficients: int) -> int:
     return max(stride for stride in (1, 11, 17, 31, 61, 127) if stride <= max(most, 1))
 
 
-def warmed(model: Model, objective: Objective, x: Coefficients) -> tuple[Coefficients, Array]:
+def warmed(objective: Objective, x: Coefficients) -> tuple[Coefficients, Array]:
     """x after a few Newton steps wholly in single precision, at half their cost; and how many.
 
     They have no line search, so they end at the first that is long or no shorter than the last.
     """
-    Qt, unit = objective.steering, objective.unit
+    objective, unit = objective.rough(), objective.unit
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, x, last = state
-        eta = model.predictors(dot(x.astype(Qt.dtype), Qt)).astype(Qt.dtype)
-        _, score, w = model.terms_at(eta, False)
-        gradient = project(Qt, score).astype(x.dtype)
-        gradient += 0 if objective.quadratic is None else apply(objective.quadratic, x)
-        move = objective.factorise(objective.hessian(w)).solve(gradient)
+        _, score, w = objective.terms(x)
+        move = objective.factorise(objective.hessian(w)).solve(objective.gradient(x, score))
         size = jnp.sqrt(jnp.sum(objective.basis.squares * move**2)) / unit
         good = (size < last) & (objective.reach(move) < 2 * _FAR * unit)
         return count + good, jnp.where(good, x - move, x), jnp.where(good, size, 0)

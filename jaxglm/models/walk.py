@@ -13,7 +13,7 @@ from jaxglm.models.model import Model
 from jaxglm.models.penalties import ElasticNet
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.products import apply
+from jaxglm.numerics.products import apply, fused_sum
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import largest
 from jaxglm.solvers.newton import Newton
@@ -23,7 +23,7 @@ Strengths = Float[Array, " strengths"]
 
 # One Hessian serves several strengths. Where a few steps with it are not enough, Newton's follow.
 # The last step of either leaves about 1e-4 in η or less, far below a held-out loss's error.
-_REUSES, _CHORD, _NEWTON = 4, Newton(4, 1e-7), Newton(50, 1e-7)
+_REUSES, _CHORD, _NEWTON = 6, Newton(4, 1e-7), Newton(50, 1e-7)
 _LEAST_L1_RATIO = 1e-3  # with which the grid of a ridge is chosen, as in glmnet
 
 
@@ -72,9 +72,8 @@ class Walk(NamedTuple):
         """`keep(x)` at each strength's optimum, or NaN where that was not found."""
 
         def hessian(x: Coefficients) -> Array:
-            return self.objective.gram(
-                self.objective.steering, self.objective.terms(x, True).curvature
-            )
+            rough = self.objective.rough()
+            return rough.gram(rough.steering, rough.terms(x, True).curvature)
 
         def step(carry: tuple[Array, ...], given: tuple[Scalar, Array]) -> tuple[Any, Any]:
             (x, before, last, earlier, H), (strength, stale) = carry, given
@@ -84,7 +83,7 @@ class Walk(NamedTuple):
             guess = x + share * (x - before) * (objective.coarse is not None)
             guess = jnp.where(self.converged, jnp.where(guess * x < 0, 0, guess), jnp.nan)
             H = jax.lax.cond(stale, lambda: hessian(guess), lambda: H)
-            found = _CHORD.minimise(replace(objective, frozen=H), guess)
+            found = _CHORD.minimise(replace(objective.rough(), frozen=H), guess)
 
             # Under `vmap` a loop that no model enters is skipped, and a branch is not.
             def anew(state: tuple[Solution, Array]) -> tuple[Solution, Array]:
@@ -131,15 +130,18 @@ def held_out(
     walk = Walk.of(_on_rows(problem, ~fold), basis)
     test: Any = model_of(_on_rows(problem, fold), getattr(walk.model, "landmarks", None))
 
+    def predictors(x: Coefficients) -> Rows:
+        return test.predictors(walk.objective.rough().linear(x).astype(x.dtype))
+
     def losses(x: Coefficients) -> Rows:
-        return test.terms_at(test.predictors(walk.objective.linear(x)), False).loss
+        return test.terms_at(predictors(x), False).loss
 
     # The loss differs from half the deviance, and from minus the log-likelihood, by constants.
-    origin, eta = losses(walk.x), test.predictors(walk.objective.linear(walk.x))
+    origin, eta = losses(walk.x), predictors(walk.x)
     deviance, likelihood = test.fit_at(eta)
     rise = walk.along(
         strengths,
-        lambda x: jnp.nan_to_num(jnp.sum(losses(x) - origin), nan=jnp.inf, posinf=jnp.inf),
+        lambda x: jnp.nan_to_num(fused_sum(losses(x) - origin), nan=jnp.inf, posinf=jnp.inf),
     )
     deviance = jnp.where(
         jnp.isnan(deviance) & (not isinstance(test, Model)), -2 * likelihood, deviance

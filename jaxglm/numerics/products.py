@@ -21,6 +21,7 @@ SHARDED_ROWS = "jaxglm_rows"
 _PACKED_LIMIT = 2**25
 # On a CPU a temporary beyond this many elements is slower than a loop over blocks of rows.
 _CACHED, _BLOCK_ROWS = 2**21, 1024
+_BAND = 64  # the fewest rows of a Gram matrix that are worth a product of their own
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -55,7 +56,12 @@ def _over_rows(a: Float[Array, "*models n"], Qt: Float[Array, "p n"]) -> Float[A
 
 @custom_vmap
 def _project(Qt: Float[Array, "p n"], s: Float[Array, "*models n"]) -> Float[Array, "*models p"]:
-    return jnp.sum(_weighted(Qt, s), axis=1) if s.ndim == 1 else _over_rows(s, Qt)
+    if s.size > Qt.shape[1]:
+        return _over_rows(s, Qt)
+    # For one model a sum rounds less, which float32 needs, and a product with a vector is faster.
+    one = s.reshape(-1)
+    found = dot(Qt, one) if Qt.dtype == jnp.float64 else jnp.sum(_weighted(Qt, one), axis=1)
+    return found.reshape(*s.shape[:-1], -1)
 
 
 @_project.def_vmap
@@ -111,12 +117,28 @@ def _plain_gram(
     return _over_rows(_weighted(Qt, w), Qt)
 
 
+def _symmetric_gram(
+    Qt: Float[Array, "p n"], w: Float[Array, "*models n"]
+) -> Float[Array, "*models p p"]:
+    """`_plain_gram`, which for a wide Q leaves out the blocks below the diagonal and mirrors."""
+    p, lead = len(Qt), [(0, 0)] * w.ndim
+    if p < 2 * _BAND:
+        return _plain_gram(Qt, w)
+    size = max(_BAND, -(-p // 32) * 8)
+    bands = (
+        jnp.pad(_over_rows(_weighted(Qt[first : first + size], w), Qt[first:]), [*lead, (first, 0)])
+        for first in range(0, p, size)
+    )
+    upper = jnp.concatenate(list(bands), axis=-2)
+    return jnp.triu(upper) + jnp.triu(upper, 1).mT
+
+
 @custom_vmap
 def _gram(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array, "*models p p"]:
     p, n = Qt.shape
     models = w.size // n
     if 2 * models < p or n * p * p // 2 > max(_PACKED_LIMIT, models * n * p):
-        return _in_row_blocks(_plain_gram, Qt, w, models * p)
+        return _in_row_blocks(_symmetric_gram, Qt, w, models * p)
     rows, columns = np.triu_indices(p)
     position = np.zeros((p, p), np.int32)
     position[rows, columns] = position[columns, rows] = np.arange(rows.size)

@@ -88,12 +88,16 @@ class Objective:
         """Qᵀ in the dtype of the rows' losses and curvatures."""
         return self.basis.Qt if self.coarse is None else self.coarse
 
+    def rough(self) -> "Objective":
+        """The objective with its scores too in the dtype of `steering`, at half the cost again."""
+        return replace(self, basis=self.basis._replace(Qt=self.steering))
+
     def factorise(self, H: Float[Array, "p p"]) -> Elimination:
         return eliminate(H, 4 * epsilon(self.steering))
 
     def linear(self, x: Coefficients) -> Float[Array, " n"]:
         """Q x."""
-        return dot(x, self.basis.Qt)
+        return dot(x.astype(self.basis.Qt.dtype), self.basis.Qt)
 
     def project(self, score: Float[Array, " n"]) -> Coefficients:
         """Qᵀ s."""
@@ -158,7 +162,7 @@ class Objective:
 
     def gradient(self, x: Coefficients, score: Float[Array, " n"]) -> Coefficients:
         """An L1 term adds its slope, and nothing where γ is 0."""
-        total = self.project(score)
+        total = self.project(score).astype(x.dtype)
         if self.sparsity is not None:
             total += self.sparsity.weights * jnp.sign(x)
         return total if self.quadratic is None else total + apply(self.quadratic, x)
@@ -192,7 +196,7 @@ class Objective:
     def hessian(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
         """A Hessian to take steps with."""
         G = (self.gram(self.steering, w) if self.frozen is None else self.frozen).astype(
-            self.basis.Qt.dtype
+            self.basis.T.dtype
         )
         return G if self.quadratic is None else G + self.quadratic
 

@@ -22,7 +22,12 @@ def _descend(
     H: Float[Array, "p p *models"], l1: Array, origin: Array, z: Array, slope: Array, share: Array
 ) -> tuple[Array, ...]:
     """Sweep until one changes z by less than `share` of its way from `origin`, in squares."""
-    index = jnp.arange(len(H))
+    shape, index = z.shape, jnp.arange(len(H))
+    if len(shape) > 2:
+        # One long axis of models fills the SIMD lanes, and is transposed in one pass.
+        flat = (a.reshape(*a.shape[: 1 - len(shape)], -1) for a in (H, l1, origin, z, slope, share))
+        z, slope, done = _descend.fun(*flat)
+        return z.reshape(shape), slope.reshape(shape), done.reshape(shape[1:])
     curvature = H[index, index].astype(z.dtype)
     reciprocal = jnp.where(curvature > 0, 1 / curvature, 0)
 

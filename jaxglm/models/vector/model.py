@@ -176,7 +176,7 @@ class VectorModel:
             return sums[self.layout.owners(p), self.layout.columns(p)] + pull
 
         def rows(linear: Scores, expected: Bool[Array, ""] | bool) -> RowTerms:
-            eta = self.predictors(linear)
+            eta = self.predictors(linear).astype(linear.dtype)
             terms = self.terms_at(eta, expected)
             if not coarse:
                 return terms

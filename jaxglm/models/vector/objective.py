@@ -43,6 +43,7 @@ class VectorObjective(Objective):
 
     def linear(self, x: Coefficients) -> Scores:
         Qt = self.basis.Qt
+        x = x.astype(Qt.dtype)
         if Qt.ndim == 2:
             return dot(x.reshape(len(Qt), -1).T, Qt)
         return dot(x, Qt.reshape(len(Qt), -1)).reshape(Qt.shape[1:])
