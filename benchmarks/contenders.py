@@ -176,7 +176,7 @@ def in_r_library(package):
 def available(work):
     """The contenders that are installed and can fit this workload, by name. Ours comes first."""
     found = {"jaxglm fit_many": fit_many, "jaxglm jit(vmap(fit))": vmap_of_fit}
-    if in_python("statsmodels", "threadpoolctl"):
+    if in_python("statsmodels"):
         found["statsmodels loop"] = statsmodels_loop
     if work.family != "NB" and in_python("glmax"):
         found["glmax under vmap"] = glmax_vmap

@@ -145,7 +145,7 @@ class Variants(Contest):
 
     def contenders(self):
         ours = {"jaxglm scan, score": Variants.score, "jaxglm scan, Wald": Variants.wald}
-        loop = in_python("statsmodels", "threadpoolctl")
+        loop = in_python("statsmodels")
         return ours | ({"statsmodels loop": Variants.statsmodels} if loop else {})
 
 
@@ -237,7 +237,7 @@ class Lasso(Contest):
         kind, peers = type(self), {}
         if in_r_library("glmnet"):
             peers["glmnet"] = kind.glmnet
-        if in_python("glum", "threadpoolctl"):
+        if in_python("glum"):
             peers["glum"] = kind.glum
         return {"jaxglm": kind.ours} | peers
 

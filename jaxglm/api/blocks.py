@@ -1,6 +1,8 @@
 """The host's side of a streamed design: products with X, a block of rows at a time."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import scipy.sparse
 from jaxglm.api.sources import Source
 
 _CACHED, _READ = 2**18, 2**22  # elements in a block for arithmetic, and in one that is read
+Blocks = Iterator[tuple[slice, Any]]
 
 
 class RowBlocks:
@@ -18,8 +21,8 @@ class RowBlocks:
     is kept as `error`, and NaN from then on brings the solver to a stop.
     """
 
-    def __init__(self, X: np.ndarray | Source, used: np.ndarray):
-        self.X, self.used, (self.n, self.p) = X, used, X.shape
+    def __init__(self, X: np.ndarray | Source, used: np.ndarray, threads: int):
+        self.X, self.used, self.threads, (self.n, self.p) = X, used, threads, X.shape
         self.sparse = isinstance(X, Source) and X.sparse
         self.error: BaseException | None = None
         self.direct = False
@@ -28,12 +31,15 @@ class RowBlocks:
         """Whether a sample of X's rows is like the whole, and of moderate size."""
         self._steps, self._last = 0, None
 
-    def blocks(self, cells: int = _READ) -> Iterator[tuple[slice, Any]]:
+    def blocks(self, cells: int = _READ, span: range | None = None) -> Blocks:
         X, width = self.X, max(self.X.array.nnz // self.n, 1) if self.sparse else self.p  # pyright: ignore[reportAttributeAccessIssue]
         read = max((_READ if isinstance(X, Source) else cells) // width, self.p)
         step = read if self.sparse else max(cells // width, self.p)
-        for first in range(0, self.n, read):
-            end = min(first + read, self.n)
+        span = range(self.n) if span is None else span
+        for first in span[::read]:
+            if self.error is not None:
+                raise self.error
+            end = min(first + read, span.stop)
             part = X.stored(first, end) if isinstance(X, Source) else X[first:end]
             for start in range(first, end, step):
                 rows = slice(start, min(start + step, end))
@@ -41,6 +47,24 @@ class RowBlocks:
                     part if self.sparse else part[start - first : start - first + step]
                 ).astype(float, copy=False)
                 yield rows, block if self.used[rows].all() else self._zeroed(block, self.used[rows])
+
+    def _in_parts(self, fn: Callable[[Blocks], Any], cells: int = _READ) -> list[Any]:
+        """`fn` of the blocks of each part of the rows, side by side."""
+        size = -(-self.n // self.threads)
+
+        def part(first: int) -> Any:
+            with np.errstate(all="ignore"):
+                return fn(self.blocks(cells, range(self.n)[first : first + size]))
+
+        with ThreadPoolExecutor(self.threads, "jaxglm") as pool:
+            try:
+                return list(pool.map(part, range(0, self.n, size)))
+            except BaseException as error:
+                self.error = error  # which stops the other parts
+                raise
+
+    def _sum(self, fn: Callable[[slice, Any], Any], cells: int = _READ) -> Any:
+        return sum(self._in_parts(lambda blocks: sum(starmap(fn, blocks)), cells))
 
     def _zeroed(self, block: Any, used: np.ndarray) -> Any:
         if not self.sparse:
@@ -58,14 +82,20 @@ class RowBlocks:
         return np.full(shape, np.nan)
 
     def linear(self, coef: np.ndarray) -> np.ndarray:
-        return self._guarded(
-            (self.n,), lambda: np.concatenate([block @ coef for _, block in self.blocks()])
-        )
+        found = np.empty(self.n)
+
+        def fill(blocks: Blocks) -> None:
+            for rows, block in blocks:
+                found[rows] = block @ coef
+
+        def product() -> np.ndarray:
+            self._in_parts(fill)
+            return found
+
+        return self._guarded((self.n,), product)
 
     def project(self, s: np.ndarray) -> np.ndarray:
-        return self._guarded(
-            (self.p,), lambda: np.sum([s[rows] @ block for rows, block in self.blocks()], axis=0)
-        )
+        return self._guarded((self.p,), lambda: self._sum(lambda rows, block: block.T.dot(s[rows])))
 
     def gram(self, T: np.ndarray, w: np.ndarray, rough: bool) -> np.ndarray:
         def product() -> np.ndarray:
@@ -79,19 +109,19 @@ class RowBlocks:
         self, w: np.ndarray, T: np.ndarray | None = None, stride: int = 1, single: bool = False
     ) -> np.ndarray:
         """Xᵀ W X, or that of X T; estimated from one row in `stride`."""
-        signed, total = (w < 0).any(), np.zeros((self.p, self.p))
-        for rows, block in self.blocks(_CACHED * stride):
+        signed = (w < 0).any()
+
+        def term(rows: slice, block: Any) -> np.ndarray:
             part = w[rows][::stride]
             if self.sparse:
-                total += (block.T @ (scipy.sparse.diags_array(part) @ block)).toarray()
-                continue
+                return (block.T @ (scipy.sparse.diags_array(part) @ block)).toarray()
             block = block[::stride] if T is None else block @ T
             if signed:
-                total += (block.T * part) @ block
-            else:
-                scaled = np.multiply(block, np.sqrt(part[:, None]), dtype="f4" if single else "f8")
-                total += scaled.T @ scaled
-        return total * stride
+                return (block.T * part) @ block
+            scaled = np.multiply(block, np.sqrt(part[:, None]), dtype="f4" if single else "f8")
+            return (scaled.T @ scaled).astype(float, copy=False)
+
+        return self._sum(term, _CACHED * stride) * stride
 
     def _steering(self, w: np.ndarray) -> np.ndarray:
         """Xᵀ W X, only as exactly as the step needs: the first from a fifth of the rows, and one
@@ -106,18 +136,17 @@ class RowBlocks:
 
     def survey(self, stride: int) -> tuple[np.ndarray, np.ndarray | None]:
         """The sums of the columns' squares; and one row in `stride`, if that is above 1."""
-        squares, sample = np.zeros(self.p), []
-        with np.errstate(all="ignore"):
-            for rows, block in self.blocks():
-                squares += (
-                    np.ravel(block.power(2).sum(0))
-                    if self.sparse
-                    else np.einsum("ij,ij->j", block, block)
-                )
-                if stride > 1:
-                    some = block[-rows.start % stride :: stride]
-                    sample.append(some.toarray() if self.sparse else some.copy())
-        return squares, np.concatenate(sample) if sample else None
+        sample = np.empty((-(-self.n // stride), self.p)) if stride > 1 else None
+
+        def squares(rows: slice, block: Any) -> np.ndarray:
+            if sample is not None:
+                some, first = block[-rows.start % stride :: stride], -(-rows.start // stride)
+                sample[first : first + some.shape[0]] = some.toarray() if self.sparse else some
+            if self.sparse:
+                return np.ravel(block.power(2).sum(0))
+            return np.einsum("ij,ij->j", block, block)
+
+        return self._sum(squares), sample
 
     def inner_products(self) -> np.ndarray:
         """Xᵀ X."""

@@ -1,4 +1,4 @@
-"""How much memory there is, and the refusal of what cannot fit in it."""
+"""The cores and the memory that there are, and the refusal of what cannot fit."""
 
 import math
 import os
@@ -10,6 +10,11 @@ import numpy as np
 from jaxglm.models.problem import Problem
 
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def host_bytes() -> float:

@@ -10,11 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Origin, Placement
 from jaxglm.api.compiling import host_jit
 from jaxglm.api.failures import RowError
+from jaxglm.api.memory import core_count
 from jaxglm.api.sources import Source
 from jaxglm.models.glm import attempt
 from jaxglm.models.penalties import Ridge
@@ -28,6 +30,7 @@ from jaxglm.solvers.first_order import Optax
 _LARGE = 2**23  # elements of an X in memory
 _CONDITION = 1e5  # the largest variance inflation at which Xᵀ X is used as it stands
 _SPARSE_ALIASED = 1e-13
+_MOST_THREADS = 8  # each holds a block that it has read
 
 
 def obstacle(problem: Problem, placement: Placement) -> str | None:
@@ -72,6 +75,13 @@ def _rough(packed: Packed[Problem]) -> tuple[jax.Array, jax.Array]:
 
 def fit_streamed(problem: Problem, placement: Placement) -> Estimates:
     """The first attempt at a fit. It raises for an X that is not finite."""
+    # BLAS does not divide so narrow a product well, so the rows are divided instead.
+    threads = min(core_count(), _MOST_THREADS)
+    with threadpool_limits(core_count() // threads, "blas"):
+        return _fit(problem, placement, threads)
+
+
+def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     # SciPy's sparse matrices are slow to import.
     from jaxglm.api.blocks import RowBlocks
 
@@ -79,7 +89,10 @@ def fit_streamed(problem: Problem, placement: Placement) -> Estimates:
     (n, p), used = given.shape, np.ones(len(given), bool)
     for factor in (problem.weights, problem.frequency):
         used &= True if factor is None else factor != 0
-    rows, stride = RowBlocks(given, used), sample_stride(n, p) if problem.start is None else 1
+    rows, stride = (
+        RowBlocks(given, used, threads),
+        sample_stride(n, p) if problem.start is None else 1,
+    )
     # A dense sample must not undo what sparsity or streaming saves.
     stride = stride if n // stride * p <= _LARGE else 1
     squares, sample = rows.survey(stride)

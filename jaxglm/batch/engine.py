@@ -5,7 +5,6 @@ lost to a slow model, since a vmapped loop runs until its last member ends.
 """
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
 from jaxglm.api.devices import split
-from jaxglm.api.memory import free_bytes
+from jaxglm.api.memory import core_count, free_bytes
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Deferred, Packed
 from jaxglm.numerics.precision import evaluating
@@ -82,11 +81,8 @@ def thread_count(problem: Problem, mesh: Mesh | None = None) -> int:
         return 1  # every process must start the same programs in the same order
     if mesh is not None or _device(problem).platform != "cpu":
         return 3
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
     # One more keeps the cores busy while a chunk is being read.
-    return cores + any(isinstance(a, Deferred) for a in (problem.X, problem.y))
+    return core_count() + any(isinstance(a, Deferred) for a in (problem.X, problem.y))
 
 
 def in_this_context(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
