@@ -109,6 +109,8 @@ def _dispersion(given: Problem) -> Any:
 def check_penalty(given: Problem) -> None:
     """Refuse a penalty that does not go with the family or the solver."""
     family, penalty, solver = given.family, given.penalty, given.solver
+    if penalty is None:
+        return
     served = isinstance(family, Bernoulli | Binomial | Poisson) and is_canonical(family, given.link)
     if isinstance(penalty, Firth) and not served:
         raise ValueError(

@@ -15,7 +15,7 @@ from jaxglm.numerics.precision import host_dtype
 
 def as_numbers(name: str, value: Any) -> Any:
     """A real array, NumPy's or JAX's, not copied if it is one already. Gaps become NaN."""
-    if isinstance(value, Deferred):
+    if isinstance(value, Deferred) or (type(value) is np.ndarray and value.dtype.kind in "biuf"):
         return value
     if isinstance(value, list | tuple) and any(
         isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
@@ -95,10 +95,17 @@ class Placement(NamedTuple):
 
     def cast(self, value: Any) -> Any:
         """`value` in the fit's dtype, left where it is."""
+        if type(value) is np.ndarray and value.dtype == self.dtype:
+            return value
         if isinstance(value, jax.Array):
             return value.astype(self.dtype)
         with np.errstate(over="ignore"):
             return np.asarray(value, self.dtype)
+
+
+def as_numpy(tree: Any) -> Any:
+    """A tree of arrays as NumPy's arrays and scalars."""
+    return jax.tree.map(lambda a: np.array(a)[()], tree)
 
 
 def concrete(value: Any) -> np.ndarray | None:

@@ -7,7 +7,6 @@ columns added are zeros, which are aliased.
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 
 from jaxglm.api.arguments import row_shapes
@@ -53,7 +52,7 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
         whole[tuple(map(slice, np.shape(value)))] = value
         return whole
 
-    penalty, ones = problem.penalty, np.ones(n)
+    penalty = problem.penalty
     if isinstance(penalty, Shrinkage) and not several:
         # The default factors are spelt out, or they would penalise the added columns into use.
         factors = penalty.factors
@@ -61,20 +60,20 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
             given = [
                 factor != 0 for factor in (problem.weights, problem.frequency) if factor is not None
             ]
-            factors = default_factors(problem.X, np.all([ones, *given], axis=0))
+            factors = default_factors(problem.X, np.all([np.ones(n), *given], axis=0))
         penalty = eqx.tree_at(
             lambda a: a.factors,
             penalty,
             pad(factors, *[columns] * factors.ndim),
             is_leaf=lambda a: a is None,
         )
-    defaults = {"weights": ones, "frequency": ones, "offset": 0.0}
+    defaults = {"weights": 1.0, "frequency": 1.0, "offset": 0.0}
     changes = {}
     for name, each in row_shapes(problem).items():
         value = getattr(problem, name)
         if (value := defaults.get(name) if value is None else value) is not None:
-            whole = pad(np.broadcast_to(value, (n, *each)), rows, *each)
-            changes[name] = whole.astype(np.int32) if name == "cluster" else whole
+            changes[name] = np.zeros((rows, *each), np.int32 if name == "cluster" else float)
+            changes[name][:n] = value
     start = problem.start
     return problem._replace(
         X=pad(problem.X, rows, columns),
@@ -85,10 +84,9 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
 
 
 def trimmed(found: Estimates, problem: Problem) -> Estimates:
-    """The estimates as NumPy, without those of the added columns."""
+    """The estimates without those of the added columns."""
     size = len(problem.layout.columns(problem.p)) if problem.layout else problem.p
-    found = jax.tree.map(np.array, found)
     kept = {name: getattr(found, name)[:size] for name in BY_COEFFICIENT}
-    square = {name: getattr(found, name) for name in ("cov", "cov_slope")}
-    found = found._replace(**kept, **jax.tree.map(lambda a: a[:size, :size], square))
-    return jax.tree.map(lambda a: a[()], found)
+    for name in ("cov", "cov_slope"):
+        kept[name] = None if (square := getattr(found, name)) is None else square[:size, :size]
+    return found._replace(**kept)

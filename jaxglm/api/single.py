@@ -3,6 +3,7 @@
 import math
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.api.arguments import cast, place, resolve
-from jaxglm.api.arrays import Origin
+from jaxglm.api.arrays import Origin, as_numpy
 from jaxglm.api.compiling import host_jit
 from jaxglm.api.devices import Devices, mesh_of_rows, with_rows_split
 from jaxglm.api.failures import FitWarning, find_faults, raise_first
@@ -22,13 +23,11 @@ from jaxglm.api.tall import fit_streamed, is_streamed
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
 from jaxglm.models.covariance import Covariance
-from jaxglm.models.design import Design
 from jaxglm.models.glm import attempt, diagnose, differentiable_fit
 from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
-from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.packing import Joined, Packed
 from jaxglm.numerics.precision import evaluating, permissive
 from jaxglm.solvers.objective import AbstractSolver
 
@@ -36,13 +35,11 @@ _LOADABLE = 2**26  # the most elements of a sparse or stored X that are read who
 
 _traced = jax.jit(permissive()(differentiable_fit))
 
-find_basis = host_jit(Design.basis, static_argnums=1)
-"""Compiled apart, so that every family shares it."""
 
-
-@host_jit
-def _attempt(packed: Packed[Problem], basis: Basis) -> Estimates:
-    return attempt(packed.unpack(), basis).estimates
+@partial(host_jit, static_argnums=1)
+def _attempt(packed: Packed[Problem], joined: bool) -> Any:
+    found = attempt(packed.unpack()).estimates
+    return Joined.of(found) if joined else found
 
 
 @host_jit
@@ -114,17 +111,20 @@ def fit_problem(
             raise ValueError("Under a JAX transform, shard X and y yourself in place of devices=.")
         return Fit.of(_traced(cast(problem, placement)), problem)
 
+    on_host = placement.origin == Origin.HOST
+
     def whole() -> Packed[Problem]:
         if mesh is not None:
             return cast(with_rows_split(problem, placement, mesh), placement)
-        return cast(padded(problem) if placement.origin == Origin.HOST else problem, placement)
+        return cast(padded(problem) if on_host else problem, placement)
 
     with evaluating(placement.dtype), nullcontext() if mesh is None else jax.set_mesh(mesh):
         packed = None if streamed else whole()
         if packed is None:
-            found = fit_streamed(problem, placement)
+            found = as_numpy(fit_streamed(problem, placement))
         else:
-            found = _attempt(packed, find_basis(packed.unpack().design, problem.matrix_free))
+            found = _attempt(packed, on_host)
+            found = found.on_host() if on_host else found
         status = int(found.status)
         if status == Status.INVALID:
             faults = find_faults(packed or cast(_without_design(problem), placement))
@@ -132,10 +132,9 @@ def fit_problem(
         loadable = not isinstance(problem.X, Source) or math.prod(problem.X.shape) <= _LOADABLE
         if status != Status.CONVERGED and not problem.matrix_free and (packed or loadable):
             found = _diagnose(packed or whole())
+            found = as_numpy(found) if on_host else found
             status = int(found.status)
-    if placement.origin == Origin.HOST:
-        found = trimmed(found, problem)
-    result = Fit.of(found, problem)
+    result = Fit.of(trimmed(found, problem) if on_host else found, problem)
     if warn and status != Status.CONVERGED:
         warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=3)
     return result

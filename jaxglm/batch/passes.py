@@ -19,7 +19,6 @@ from jaxglm.api.arrays import Placement
 from jaxglm.api.compiling import host_jit
 from jaxglm.api.devices import copied, on_each
 from jaxglm.api.failures import find_faults, raise_first
-from jaxglm.api.single import find_basis
 from jaxglm.batch.axes import Batch
 from jaxglm.batch.engine import (
     MODELS,
@@ -40,6 +39,8 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed
 from jaxglm.solvers.objective import Crowd
+
+find_basis = host_jit(Design.basis, static_argnums=1)
 
 
 @partial(host_jit, static_argnums=(1, 2))

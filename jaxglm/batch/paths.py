@@ -18,7 +18,7 @@ from jaxglm.api.arrays import Origin, Placement, as_numbers, concrete
 from jaxglm.api.compiling import host_jit
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.result import Fit
-from jaxglm.api.single import find_basis, fit_problem
+from jaxglm.api.single import fit_problem
 from jaxglm.api.sources import Source
 from jaxglm.batch.axes import Batch, find_axes, has_models
 from jaxglm.batch.engine import (
@@ -32,7 +32,7 @@ from jaxglm.batch.engine import (
 )
 from jaxglm.batch.folds import fold_masks, summarise
 from jaxglm.batch.many import fit_axes
-from jaxglm.batch.passes import chunk_reader, shared_design
+from jaxglm.batch.passes import chunk_reader, find_basis, shared_design
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
 from jaxglm.models.penalties import ElasticNet

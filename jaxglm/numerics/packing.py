@@ -1,9 +1,10 @@
-"""Any pytree as one that plain `jax.jit` and `jax.vmap` accept."""
+"""Pytrees as they enter and leave compiled programs."""
 
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 Tree = TypeVar("Tree")
@@ -67,6 +68,40 @@ class Packed(Generic[Tree]):
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "Packed[Tree]":
         return cls(leaves, static)
+
+
+@jax.tree_util.register_pytree_node_class
+class Joined(Generic[Tree]):
+    """A pytree of small arrays as one array, since each that leaves a program has its price."""
+
+    __slots__ = ("static", "values")
+
+    def __init__(self, values: Any, static: tuple[Any, tuple[Any, ...]]):
+        self.values, self.static = values, static
+
+    @staticmethod
+    def of(tree: Tree) -> "Joined[Tree]":
+        """Its integers must be small enough for its floats to hold."""
+        leaves, structure = jax.tree.flatten(tree)
+        kinds, end = [], 0
+        for leaf in leaves:
+            kinds.append((end, end := end + leaf.size, leaf.shape, leaf.dtype))
+        return Joined(jnp.concatenate([leaf.ravel() for leaf in leaves]), (structure, tuple(kinds)))
+
+    def on_host(self) -> Tree:
+        """The tree, of NumPy's arrays and scalars."""
+        (structure, kinds), values = self.static, np.array(self.values)
+        return structure.unflatten(
+            values[first:end].astype(dtype).reshape(shape) if shape else dtype.type(values[first])
+            for first, end, shape, dtype in kinds
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Any], Any]:
+        return (self.values,), self.static
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "Joined[Tree]":
+        return cls(*leaves, static)
 
 
 def parameter(value: Any) -> Any:
