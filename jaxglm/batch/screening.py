@@ -43,7 +43,7 @@ def _filled(null: Null, G: Array, missing: Array | None) -> Array:
 def _screen(prepared: Prepared, G: Array, missing: Array, exact: bool) -> PyTree:
     null, table, _ = prepared.unpack()
     G = _filled(null, G, missing)
-    return candidates.screen(null, dot(G, table.T), dot(G * G, null.w), exact)
+    return candidates.screen(null, dot(G, table.T), jnp.sum(G * G * null.w, axis=1), exact)
 
 
 @partial(host_jit, static_argnums=3)
