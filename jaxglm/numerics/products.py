@@ -145,13 +145,15 @@ def _gram(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array,
     # A width that fills whole SIMD registers is faster than a smaller one that does not.
     rows, columns = (np.pad(index, (0, -index.size % 8)) for index in (rows, columns))
 
-    def packed(Qt: Array, w: Array) -> Array:
-        table = Qt[rows] * Qt[columns]
-        if w.ndim == 2 and models < 32:
-            return _over_rows(table, w).T
-        return _over_rows(w, table)
+    few = w.ndim == 2 and models < 32
 
-    return _in_row_blocks(packed, Qt, w, rows.size)[..., position]
+    def packed(Qt: Array, w: Array) -> Array:
+        # The second factor is the one that is copied for the product, so it should be the smaller.
+        table = Qt[rows] * Qt[columns]
+        return _over_rows(table, w) if few else _over_rows(w, table)
+
+    total = _in_row_blocks(packed, Qt, w, rows.size)
+    return jnp.moveaxis(total[position], -1, 0) if few else total[..., position]
 
 
 @_gram.def_vmap
