@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from workloads import ALPHA
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -78,9 +79,9 @@ _worker = {}
 
 
 def _start_worker(work, ready):
-    from threadpoolctl import threadpool_limits
-
+    # One thread, in the libraries that are loaded and in those that will be.
     threadpool_limits(1)
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     _worker.update(work=work, data=work.data())
     ready.wait()
 

@@ -4,11 +4,10 @@ A contest is a workload that knows its own contenders, which are as in `contende
 """
 
 import dataclasses
-import time
 from dataclasses import dataclass
 
 import numpy as np
-from contenders import CORES, in_a_loop, in_python, in_r, in_r_library
+from contenders import in_a_loop, in_python, in_r, in_r_library
 from workloads import Workload
 
 import jaxglm as jg
@@ -285,16 +284,8 @@ class Neurons(Lasso):
         return (np.r_[cv.alpha_, cv.intercept_, cv.coef_],) * 2
 
     def glum(self, X, Y, dtype, stack):
-        """It would take minutes, so it is timed on a few responses and the time is scaled up."""
-        count = min(self.size, 2 * CORES)
-        loop = in_a_loop(Neurons.one_by_glum, self, count, stack)
-
-        def call():
-            start, found = time.perf_counter(), np.full((self.size, 51), np.nan)
-            found[:count] = loop()[0]
-            return *self.scored(X, Y, found), (time.perf_counter() - start) * self.size / count
-
-        return call
+        loop = in_a_loop(Neurons.one_by_glum, self, self.size, stack)
+        return lambda: self.scored(X, Y, loop()[0])
 
 
 class OnePath(Lasso):

@@ -33,7 +33,7 @@ def measure(contender, work, dtype, repeats):
     with contextlib.ExitStack() as stack:
         call = contender(work, *work.data(), dtype, stack)
         # A slow peer is not run to the full count.
-        while not times or (len(times) <= repeats and sum(times[1:]) < 6 and times[0] < 20):
+        while not times or (len(times) <= repeats and sum(times[1:]) < 6 and times[0] < 30):
             start = time.perf_counter()
             coef, stderr, *own_time = call()
             times.append(own_time[0] if own_time else time.perf_counter() - start)
@@ -54,9 +54,7 @@ def compare(work, contenders, dtype, repeats, agreement=AGREEMENT, more_starts=0
             first = float(np.median([first, *more]))
         our_first, our_later, our_coef, our_stderr = ours = ours or (first, later, coef, stderr)
         gaps = [coef - our_coef] if stderr is None else [coef - our_coef, stderr - our_stderr]
-        # A peer may leave out whole models, to save time; we may not.
-        skipped = np.isnan(coef) & (name == "glum")
-        gap = np.max(np.abs(gaps) / our_stderr, where=~skipped, initial=0)
+        gap = np.max(np.abs(gaps) / our_stderr)
         agree &= gap < agreement
         print(
             f"  {name:24}{first:10.2f} s{later:9.3f} "

@@ -101,7 +101,8 @@ class Joined(Generic[Tree]):
 
     @classmethod
     def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "Joined[Tree]":
-        return cls(*leaves, static)
+        (values,) = leaves
+        return cls(values, static)
 
 
 def parameter(value: Any) -> Any:
