@@ -149,7 +149,7 @@ class Screen:
             whole = first is _screen and self.missing is None and part.dtype.kind != "f"
             return [first(null, part, None if whole else self._gap, *more) for null in nulls]
 
-        size, results = self._size(problem, 4), Results(count)
+        size, results = self._size(problem, 1 if first is _screen else 4), Results(count)
         collect(
             all_nulls,
             np.arange(count),
@@ -175,7 +175,7 @@ class Screen:
             collect(chunk, np.flatnonzero(which), size, thread_count(null.problem), results)
 
         if self.test == "score":
-            redo(_score, again, max(size // 4, 1), self.exact)
+            redo(_score, again, max(self._size(null.problem, 1) // 4, 1), self.exact)
         elif null.held.status <= Status.SEPARATED:
             redo(_refit, again, size, lr, np.False_)
             redo(_diagnose, found.status == Status.NOT_CONVERGED, small, lr)

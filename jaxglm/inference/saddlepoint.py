@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxglm.families.forms import slope
+from jaxglm.numerics.products import fused_sum
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, log_ndtr, root
 
@@ -32,14 +33,14 @@ class Cumulants(NamedTuple):
     def at(self, t: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """K(t) and its first two derivatives."""
         means, w = self._derivative(1, 0.0), self.weight
-        value = jnp.sum(
+        value = fused_sum(
             w * (self._derivative(0, t) - self._derivative(0, 0.0) - t * self.a * means)
         )
-        first = jnp.sum(w * self.a * (self._derivative(1, t) - means))
-        return value, first, jnp.sum(w * self.a**2 * self._derivative(2, t))
+        first = fused_sum(w * self.a * (self._derivative(1, t) - means))
+        return value, first, fused_sum(w * self.a**2 * self._derivative(2, t))
 
     def cumulant(self, order: int) -> Scalar:
-        return jnp.sum(self.weight * self.a**order * self._derivative(order, 0.0))
+        return fused_sum(self.weight * self.a**order * self._derivative(order, 0.0))
 
 
 def _log_tail(law: Cumulants, s: Scalar, wanted: Bool[Array, ""]) -> tuple[Scalar, Bool[Array, ""]]:
