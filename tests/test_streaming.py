@@ -164,6 +164,30 @@ def test_a_streamed_fit_with_years_and_with_faults(stored, small_blocks):
         )
     with pytest.raises(OSError, match=r"chunk \d+:\d+ of X"):
         jg.fit(Failing(TALL, 400), COUNTS, jg.Poisson(), weights=W)
+    assert not workers()
+
+
+def test_an_interrupt_stops_a_streamed_fit_inside_the_solver(small_blocks):
+    passes, heard = [], threading.Event()
+
+    def hear(*_):
+        heard.set()
+        raise KeyboardInterrupt
+
+    def interrupt_the_fifth_pass():
+        passes.append(None)
+        if len(passes) == 5:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            heard.wait(10)
+
+    previous = signal.signal(signal.SIGINT, hear)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            jg.fit(Failing(TALL, 0, interrupt_the_fifth_pass), COUNTS, jg.Poisson(), weights=W)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert len(passes) <= 7
+    assert not workers()
 
 
 @pytest.mark.exhaustive

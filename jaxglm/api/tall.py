@@ -5,6 +5,7 @@ the copies that XLA would make of it.
 """
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from jaxglm.models.start import sample_stride
 from jaxglm.numerics import remote
 from jaxglm.numerics.basis import Basis, orthogonalise
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import in_this_context
 from jaxglm.solvers.first_order import Optax
 
 _LARGE = 2**23  # elements of an X in memory
@@ -122,22 +124,27 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     first = np.full(p, np.nan) if coef is None else _coordinates(basis, np.asarray(coef))
     basis = jax.tree.map(lambda a: a if a.dtype == bool else placement.cast(a), basis)
 
-    handle = next(k for k in range(2**30) if remote.OPEN.setdefault(k, rows) is rows)
-    try:
-        sizes = placement.cast(np.sqrt(squares))
-        code: Any = np.int32(handle)
-        Qt: Any = remote.Remote(code, basis.T, sizes, n, placement.dtype)
-        packed = cast(problem._replace(X=np.zeros(0), start=None), placement)
-        found = jax.block_until_ready(
-            _attempt(packed, basis._replace(Qt=Qt), placement.cast(first))
-        )
-    except BaseException as error:
-        # After an interrupt the program is still running, and this stops it at its next product.
-        rows.error = error
-        raise
-    finally:
-        if not isinstance(rows.error, KeyboardInterrupt):
+    packed = cast(problem._replace(X=np.zeros(0), start=None), placement)
+
+    def solve() -> Estimates:
+        handle = next(k for k in range(2**30) if remote.OPEN.setdefault(k, rows) is rows)
+        try:
+            code: Any = np.int32(handle)
+            sizes = placement.cast(np.sqrt(squares))
+            Qt: Any = remote.Remote(code, basis.T, sizes, n, placement.dtype)
+            return jax.block_until_ready(
+                _attempt(packed, basis._replace(Qt=Qt), placement.cast(first))
+            )
+        finally:
             del remote.OPEN[handle]
+
+    # A thread inside a compiled program does not hear Ctrl-C, so this one only waits.
+    with ThreadPoolExecutor(1, "jaxglm") as pool:
+        try:
+            found = pool.submit(in_this_context(solve)).result()
+        except BaseException as error:
+            rows.error = error  # which stops the program at its next block
+            raise
     if rows.error is not None:
         raise rows.error
     return found

@@ -23,7 +23,7 @@ from jaxglm.api.devices import split
 from jaxglm.api.memory import core_count, free_bytes
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Deferred, Packed
-from jaxglm.numerics.precision import evaluating
+from jaxglm.numerics.precision import default_device, in_this_context
 
 _PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
 MODELS = "jaxglm_models"
@@ -40,16 +40,12 @@ def over_models(
     )
 
 
-def _default_device() -> Any:
-    return jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
-
-
 def _device(problem: Problem) -> Any:
     """Where a problem's data is, or will be sent."""
     for array in (problem.X, problem.y):
         if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
             return array.addressable_shards[0].device
-    chosen = _default_device()
+    chosen = default_device()
     return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
 
 
@@ -83,17 +79,6 @@ def thread_count(problem: Problem, mesh: Mesh | None = None) -> int:
         return 3
     # One more keeps the cores busy while a chunk is being read.
     return core_count() + any(isinstance(a, Deferred) for a in (problem.X, problem.y))
-
-
-def in_this_context(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`fn` for another thread, which would otherwise lose this one's precision and device."""
-    device, dtype = _default_device(), jax.dtypes.canonicalize_dtype(float)
-
-    def wrapped(*args: Any) -> PyTree:
-        with evaluating(dtype), jax.default_device(device):
-            return fn(*args)
-
-    return wrapped
 
 
 def read_chunk(array: Any, index: np.ndarray | slice, dtype: np.dtype, mesh: Mesh | None) -> Any:

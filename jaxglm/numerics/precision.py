@@ -40,6 +40,21 @@ def evaluating(dtype: DTypeLike) -> Iterator[None]:
         yield
 
 
+def default_device() -> Any:
+    return jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def in_this_context(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` for another thread, which would otherwise lose this one's precision and device."""
+    device, dtype = default_device(), jax.dtypes.canonicalize_dtype(float)
+
+    def wrapped(*args: Any) -> Any:
+        with evaluating(dtype), jax.default_device(device):
+            return fn(*args)
+
+    return wrapped
+
+
 def holds_jax(tree: Any) -> bool:
     """Whether any leaf is a JAX array or a tracer."""
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
