@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import starmap
 from typing import Any
 
@@ -48,6 +49,16 @@ class RowBlocks:
                 ).astype(float, copy=False)
                 yield rows, block if self.used[rows].all() else self._zeroed(block, self.used[rows])
 
+    @contextmanager
+    def pool(self) -> Iterator[ThreadPoolExecutor]:
+        """Threads that stop at their next block if whoever waits for them raises."""
+        with ThreadPoolExecutor(self.threads, "jaxglm") as pool:
+            try:
+                yield pool
+            except BaseException as error:
+                self.error = error
+                raise
+
     def _in_parts(self, fn: Callable[[Blocks], Any], cells: int = _READ) -> list[Any]:
         """`fn` of the blocks of each part of the rows, side by side."""
         size = -(-self.n // self.threads)
@@ -56,12 +67,8 @@ class RowBlocks:
             with np.errstate(all="ignore"):
                 return fn(self.blocks(cells, range(self.n)[first : first + size]))
 
-        with ThreadPoolExecutor(self.threads, "jaxglm") as pool:
-            try:
-                return list(pool.map(part, range(0, self.n, size)))
-            except BaseException as error:
-                self.error = error  # which stops the other parts
-                raise
+        with self.pool() as pool:
+            return list(pool.map(part, range(0, self.n, size)))
 
     def _sum(self, fn: Callable[[slice, Any], Any], cells: int = _READ) -> Any:
         return sum(self._in_parts(lambda blocks: sum(starmap(fn, blocks)), cells))

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxglm.api.arrays import Origin, Placement, as_numbers, concrete
+from jaxglm.api.arrays import Origin, Placement, as_numbers, as_numpy, concrete
 from jaxglm.api.failures import FitWarning
 from jaxglm.links import as_pytree
 from jaxglm.models.maxent import Constraints, diagnose, maximise_entropy
@@ -130,7 +130,7 @@ def maxent(
         if found.status == Status.NOT_CONVERGED:
             found = _diagnose(packed)
     if placement.origin == Origin.HOST:
-        found = jax.tree.map(lambda a: np.asarray(a)[()], found)
+        found = as_numpy(found)
     result = MaxEnt(found.theta, found.entropy, found.status, packed)
     if result.status == Status.INVALID:
         raise ValueError(f"moments is {np.asarray(given.moments)}. {_MESSAGES[Status.INVALID]}")

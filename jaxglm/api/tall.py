@@ -5,7 +5,6 @@ the copies that XLA would make of it.
 """
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -139,12 +138,8 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
             del remote.OPEN[handle]
 
     # A thread inside a compiled program does not hear Ctrl-C, so this one only waits.
-    with ThreadPoolExecutor(1, "jaxglm") as pool:
-        try:
-            found = pool.submit(in_this_context(solve)).result()
-        except BaseException as error:
-            rows.error = error  # which stops the program at its next block
-            raise
+    with rows.pool() as pool:
+        found = pool.submit(in_this_context(solve)).result()
     if rows.error is not None:
         raise rows.error
     return found
