@@ -170,8 +170,8 @@ def test_cross_validation_equals_its_fits():
             ).predict(X)
             rows = [2 * special.kl_div(Y[r], mean), stats.poisson.logpmf(Y[r], mean)]
             held[:, f, k] = np.average(rows, axis=1, weights=w * out)
-        np.testing.assert_allclose([cv.deviance[r], cv.log_likelihood[r]], held.mean(1), rtol=1e-4)
-        np.testing.assert_allclose(cv.stderr[r], stats.sem(held[0]), rtol=3e-3)
+        np.testing.assert_allclose([cv.deviance[r], cv.log_likelihood[r]], held.mean(1), rtol=2e-5)
+        np.testing.assert_allclose(cv.stderr[r], stats.sem(held[0]), rtol=1e-3)
         best = np.argmin(cv.deviance[r])
         within = cv.deviance[r] <= cv.deviance[r, best] + cv.stderr[r, best]
         assert (cv.best_strength[r], cv.one_se_strength[r]) == (

@@ -23,7 +23,7 @@ Strengths = Float[Array, " strengths"]
 
 # One Hessian serves several strengths. Where a few steps with it are not enough, Newton's follow.
 # The last step of either leaves about 1e-4 in η or less, far below a held-out loss's error.
-_REUSES, _CHORD, _NEWTON = 6, Newton(4, 1e-7), Newton(50, 1e-7)
+_REUSES, _CHORD, _NEWTON = 6, Newton(5, 1e-8), Newton(50, 1e-7)
 _LEAST_L1_RATIO = 1e-3  # with which the grid of a ridge is chosen, as in glmnet
 
 
