@@ -14,8 +14,9 @@ from jaxglm.families.vectors import MultivariateNormal
 from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Estimates
 from jaxglm.models.status import Status
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import numpy_in_numpy_out, permissive
+from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.special import epsilon
 
 _REFUSALS = {
@@ -96,8 +97,7 @@ def _basis_of(fit: Fit) -> tuple[str, bool]:
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _compare(
     full: Estimates, reduced: Estimates, ratio: Array, df_prior: Array, how: Packed[Any]
 ) -> tuple[Test, dict[str, Array]]:

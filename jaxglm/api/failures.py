@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxglm.models.problem import Problem
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
 
 
@@ -46,7 +47,7 @@ _RULES = {
 }
 
 
-@jax.jit
+@jit
 def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
     """`Problem.faults`, compiled."""
     problem = packed.unpack()

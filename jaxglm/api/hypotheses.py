@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxglm.api.arrays import as_numbers, concrete, exp
 from jaxglm.inference.multiple import METHODS, adjusted
 from jaxglm.inference.tails import log_upper_tail
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
 
 
@@ -69,7 +69,7 @@ def adjust_pvalues(
     return numpy_in_numpy_out(lambda p: _adjusted(p * 1.0, method, axis))(values)
 
 
-_adjusted = jax.jit(
+_adjusted = jit(
     lambda p, method, axis: jnp.moveaxis(adjusted(jnp.moveaxis(p, axis, -1), method), -1, axis),
     static_argnums=(1, 2),
 )

@@ -19,11 +19,12 @@ from jaxglm.links import as_pytree
 from jaxglm.models.maxent import Constraints, diagnose, maximise_entropy
 from jaxglm.models.status import Status
 from jaxglm.models.support import Interval
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed, is_numeric
-from jaxglm.numerics.precision import evaluating, over_arrays, permissive
+from jaxglm.numerics.precision import evaluating, over_arrays
 from jaxglm.numerics.special import epsilon
 
-_solve, _diagnose = jax.jit(permissive()(maximise_entropy)), jax.jit(diagnose)
+_solve, _diagnose = jit(maximise_entropy), jit(diagnose)
 
 _MESSAGES = {
     Status.CONVERGED: "The moments are met.",

@@ -16,8 +16,9 @@ from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.links import AbstractLink, NaturalLink
 from jaxglm.models.status import Status
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import numpy_in_numpy_out, permissive
+from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 
 
@@ -62,8 +63,7 @@ def mle(
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _to_natural(
     parts: Packed[tuple[Family, AbstractLink]], coef: Array, cov: Array, ok: Array
 ) -> tuple[Array, Array]:

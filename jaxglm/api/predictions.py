@@ -14,8 +14,9 @@ from jaxglm.inference.contrasts import stderr_of
 from jaxglm.inference.tails import critical_value
 from jaxglm.links import AbstractLink, MeanLink
 from jaxglm.models.layout import Layout, forms_of
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import numpy_in_numpy_out, permissive
+from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar
 
@@ -108,8 +109,7 @@ def predict(
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _predict(call: Packed[Any], predictor: Predictor, X: Array, offset: Array | None) -> Any:
     method, more = call.unpack()
     shared_rank = 1 + (len(predictor.layout.predictor) if predictor.layout else 0)

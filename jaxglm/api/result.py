@@ -27,8 +27,9 @@ from jaxglm.models.layout import Layout
 from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
 from jaxglm.models.status import Status
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out, permissive
+from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 
 
@@ -336,8 +337,7 @@ def wald_table(estimate: Any, stderr: Any, df: Any, level: float, name: str) -> 
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
     good = stderr > 0
     statistic = jnp.where(good, coef, 0) / jnp.where(good, stderr, 1)
@@ -345,8 +345,7 @@ def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> tuple[Array, Array]:
     known = ~jnp.isnan(stderr)
     critical = critical_value(jnp.asarray(tail, coef.dtype), df)
@@ -355,8 +354,7 @@ def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> tup
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _wald(predictor: Predictor, L: Array, value: Array) -> Test:
     def one(predictor: Predictor) -> Test:
         assert predictor.cov is not None

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin, as_numpy
-from jaxglm.api.compiling import host_jit
 from jaxglm.api.devices import Devices, mesh_of_rows, with_rows_split
 from jaxglm.api.failures import FitWarning, find_faults, raise_first
 from jaxglm.api.memory import refuse_if_too_large
@@ -27,13 +26,14 @@ from jaxglm.models.glm import attempt, diagnose, differentiable_fit
 from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
+from jaxglm.numerics.compiling import host_jit, jit
 from jaxglm.numerics.packing import Joined, Packed
-from jaxglm.numerics.precision import evaluating, permissive
+from jaxglm.numerics.precision import evaluating
 from jaxglm.solvers.objective import AbstractSolver
 
 _LOADABLE = 2**26  # the most elements of a sparse or stored X that are read whole, for a diagnosis
 
-_traced = jax.jit(permissive()(differentiable_fit))
+_traced = jit(differentiable_fit)
 
 
 @partial(host_jit, static_argnums=1)

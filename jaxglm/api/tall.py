@@ -14,7 +14,6 @@ from threadpoolctl import threadpool_limits
 
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Origin, Placement
-from jaxglm.api.compiling import host_jit
 from jaxglm.api.failures import RowError
 from jaxglm.api.memory import core_count
 from jaxglm.api.sources import Source
@@ -24,6 +23,7 @@ from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.start import sample_stride
 from jaxglm.numerics import remote
 from jaxglm.numerics.basis import Basis, orthogonalise
+from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import in_this_context
 from jaxglm.solvers.first_order import Optax

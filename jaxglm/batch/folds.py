@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.api.arrays import as_codes, concrete, generator
 from jaxglm.batch.axes import Batch
 from jaxglm.models.walk import HeldOut
-from jaxglm.numerics.precision import numpy_in_numpy_out, permissive
+from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.precision import numpy_in_numpy_out
 
 _MOST_FOLDS = 1000
 
@@ -67,8 +68,7 @@ def fold_masks(folds: Any, key: Any, batch: Batch) -> Bool[np.ndarray, "folds n"
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def summarise(strengths: Float[Array, "responses strengths"], held: HeldOut) -> dict[str, Array]:
     """The fields of a `CrossValidation`, from sums with the folds on their second axis."""
     used = jnp.any(jnp.isfinite(held.deviance), axis=2) & (held.weight > 0)

@@ -26,8 +26,9 @@ from jaxglm.models.covariance import Covariance
 from jaxglm.models.glm import differentiable_fit
 from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import Estimates, Problem
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import evaluating, permissive
+from jaxglm.numerics.precision import evaluating
 from jaxglm.solvers.objective import AbstractSolver
 
 
@@ -153,8 +154,7 @@ def _home(batch: Batch) -> Any:
     return first.addressable_shards[0].device
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-@permissive()
+@partial(jit, static_argnums=(1, 2, 3))
 def _traced(
     packed: Packed[Problem], varies: tuple[bool, ...], chunk_size: int, mesh: Mesh | None
 ) -> Estimates:

@@ -16,7 +16,6 @@ from jaxtyping import PyTree
 
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Placement
-from jaxglm.api.compiling import host_jit
 from jaxglm.api.devices import copied, on_each
 from jaxglm.api.failures import find_faults, raise_first
 from jaxglm.batch.axes import Batch
@@ -37,6 +36,7 @@ from jaxglm.models.penalties import ElasticNet
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.solvers.objective import Crowd
 
@@ -151,11 +151,11 @@ def _shared_basis(
     if (design := shared_design(batch, first)) is None or (matrix_free and not same_rows):
         return None
     with ThreadPoolExecutor(1) as pool:
-        like = find_basis.eval_shape(design, matrix_free)
+        like = find_basis.trace(design, matrix_free).out_info
         pending = pool.submit(in_this_context(find_basis), design, matrix_free)
         if take is not None and same_rows and batch.size >= 8 * size:
             # Compiling the two programs side by side shortens a first call.
-            _attempt.lower(take(slice(size)), batch.varies, None, like, np.True_).compile()
+            _attempt.trace(take(slice(size)), batch.varies, None, like, np.True_).lower().compile()
         basis = pending.result()
     # One vast row can make a column look aliased that is not, for a model without that row.
     return basis if same_rows or not np.any(basis.aliased) else None

@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin, Placement, as_numbers, concrete
-from jaxglm.api.compiling import host_jit
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit_problem
@@ -39,8 +38,9 @@ from jaxglm.models.penalties import ElasticNet
 from jaxglm.models.problem import Problem
 from jaxglm.models.walk import Walk, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.compiling import host_jit, jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import evaluating, permissive
+from jaxglm.numerics.precision import evaluating
 
 _AXES = {"penalty": {"factors": None}}
 
@@ -220,8 +220,7 @@ def _chunk(
     return over_models(partial(_for_one, call, basis), packed, varies)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-@permissive()
+@partial(jit, static_argnums=(2, 3))
 def _traced(
     call: Packed[Any], packed: Packed[Problem], varies: tuple[bool, ...], size: int
 ) -> PyTree:

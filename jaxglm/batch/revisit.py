@@ -18,8 +18,9 @@ from jaxglm.batch.axes import find_axes
 from jaxglm.batch.engine import default_chunk_size, scan_chunks
 from jaxglm.models.fitted import Fitted
 from jaxglm.models.problem import Estimates, Problem
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import evaluating, permissive
+from jaxglm.numerics.precision import evaluating
 
 
 def revisit(
@@ -87,10 +88,9 @@ def _apply(packed: Packed[Any]) -> PyTree:
     ), fitted.matches()
 
 
-_one = jax.jit(permissive()(_apply))
+_one = jit(_apply)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-@permissive()
+@partial(jit, static_argnums=(1, 2))
 def _many(packed: Packed[Any], varies: tuple[bool, ...], chunk_size: int) -> PyTree:
     return scan_chunks(_apply, packed, varies, chunk_size)

@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxglm.api.compiling import host_jit
 from jaxglm.batch.engine import MODELS, Results, chunk_of, collect, scan_chunks, thread_count
 from jaxglm.models import candidates
 from jaxglm.models.candidates import Association, Null
 from jaxglm.models.glm import attempt, diagnose, differentiable_fit
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
+from jaxglm.numerics.compiling import host_jit, jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import permissive
 from jaxglm.numerics.products import dot
 from jaxglm.solvers.objective import Crowd
 
@@ -26,8 +25,7 @@ Prepared = Packed[tuple[Null, Array, Problem]]
 """A null fit, its table, and its problem as given."""
 
 
-@jax.jit
-@permissive()
+@jit
 def find_null(problem: Packed[Problem], held: Estimates) -> Prepared:
     null = Null.of(problem.unpack(), held)
     return Packed.of((null, null.table(), problem.unpack()))
@@ -84,8 +82,7 @@ def _firth(prepared: Prepared, G: Array, missing: Array) -> PyTree:
     return jax.vmap(lambda g: (candidates.firth_refit(problem, null, g, fit), False))(G)
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
-@permissive()
+@partial(jit, static_argnums=(3, 4, 5))
 def _traced(
     prepared: Prepared, G: Array, missing: Array, test: str, exact: bool, size: int
 ) -> Association:

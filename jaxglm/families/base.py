@@ -15,8 +15,9 @@ from jaxglm.families.forms import Derived, Flag, Forms, slope
 from jaxglm.families.ranks import has_scalar_response, theta_rank
 from jaxglm.families.vector_forms import DerivedVector, VectorForms
 from jaxglm.links import LINKS, AbstractLink, NaturalLink
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed, parameter
-from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_arrays, permissive
+from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_arrays
 from jaxglm.numerics.shapes import Scalar, Vector
 from jaxglm.numerics.special import epsilon
 
@@ -215,8 +216,7 @@ def _log_prob(family: Family, y: Array, theta: Array, dispersion: Scalar) -> Sca
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _sample(packed: Packed[Any], key: Array, theta: Array, dispersion: Array) -> Array:
     family, shape = packed.unpack()
     key = key if key.ndim or jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.key(key)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.elimination import diagonal
-from jaxglm.numerics.precision import as_floats, permissive
+from jaxglm.numerics.precision import as_floats
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
 
@@ -22,8 +23,7 @@ class Whitened(NamedTuple):
     definite: Bool[Array, ""]
 
 
-@jax.jit
-@permissive()
+@jit
 def whiten(
     X: Float[Array, "n p"], y: Rows, offset: Rows | None, V: Float[Array, "n n"]
 ) -> Whitened:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.numerics.compiling import permissive
 from jaxglm.numerics.elimination import diagonal, eliminate
-from jaxglm.numerics.precision import permissive
 from jaxglm.numerics.products import dot, gram
 from jaxglm.numerics.special import epsilon
 

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxglm.numerics.compiling import jit, permissive, unchecked
 from jaxglm.numerics.packing import Packed, parameter
+from jaxglm.numerics.workarounds import refuse_after_fork
 
 
 def host_dtype() -> np.dtype:
@@ -21,21 +23,18 @@ def host_dtype() -> np.dtype:
 
 
 @contextlib.contextmanager
-def permissive() -> Iterator[None]:
-    """JAX's default promotion rules, whatever stricter ones the user has set for their own code."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
-
-
-@contextlib.contextmanager
 def evaluating(dtype: DTypeLike) -> Iterator[None]:
-    """Compute now, even under an outer `jit`, with `dtype` available. It holds in one thread."""
+    """Compute now, even under an outer `jit`, with `dtype` available and without the caller's mesh
+    or checks for NaN. It holds in one thread."""
+    refuse_after_fork()
+    wide = np.dtype(dtype) == np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64
+    meshless = jax.sharding.get_abstract_mesh().empty
     with (
         jax.core.eval_context(),
-        jax.enable_x64(
-            np.dtype(dtype) == np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64
-        ),
+        contextlib.nullcontext() if meshless else jax.set_mesh(None),
+        jax.enable_x64(wide),
         permissive(),
+        unchecked(),
     ):
         yield
 
@@ -89,8 +88,7 @@ def over_arrays(
 
 
 @numpy_in_numpy_out
-@jax.jit
-@permissive()
+@jit
 def _over_arrays(packed: Packed[Any], *arguments: Any) -> Any:
     fn, owner, *ranks = packed.unpack()
     arrays = as_floats(*arguments)
