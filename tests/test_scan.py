@@ -91,6 +91,91 @@ def test_a_code_for_missing_genotypes():
         jg.scan(X, G.T, CASES[0], jg.Bernoulli())
 
 
+GAPS = np.random.default_rng(1).random(G.shape) < 0.05
+
+
+class Stored:
+    def __init__(self, values):
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
+
+    def __getitem__(self, index):
+        return self.values[index]
+
+
+def statistics(G, **options):
+    return jg.scan(X, G, COUNTS, jg.Poisson(), **options).statistic
+
+
+def by_hand(G):
+    """Poisson score statistics, with each candidate's mean in its gaps."""
+    G = np.where(np.isnan(G), np.nanmean(G, 1, keepdims=True), G)
+    mu = sm.GLM(COUNTS, X, sm.families.Poisson()).fit(tol=1e-13).mu
+    G = G - (G * mu) @ X @ np.linalg.solve(X.T * mu @ X, X.T)
+    return (G @ (COUNTS - mu)) ** 2 / (G**2 @ mu)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "code"),
+    [
+        (">i2", -9),
+        (">f4", -999.9),
+        ("float32", -999.9),
+        exhaustive("float16", -999.9),
+        exhaustive("uint8", 255),
+        exhaustive(">i8", -(2**63) + 1),
+        exhaustive("longdouble", -999.9),
+    ],
+)
+def test_a_missing_code_is_matched_as_it_is_stored(dtype, code):
+    coded = G.astype(dtype)
+    for source in (coded, Stored(coded)):
+        np.testing.assert_allclose(statistics(source), by_hand(G), atol=1e-6)
+    coded[GAPS] = code
+    masked = np.ma.masked_array(coded, GAPS & (np.arange(N) < 50))
+    for source in (coded, Stored(coded), masked, Stored(masked)):
+        got = statistics(source, missing=code)
+        np.testing.assert_allclose(got, by_hand(np.where(GAPS, np.nan, G)), atol=1e-6)
+
+
+@pytest.mark.exhaustive
+def test_a_wide_code_is_matched_in_single_precision():
+    coded = np.where(GAPS, -(2**63), G.astype(np.int64))
+    got = statistics(coded, missing=-(2**63), dtype="float32")
+    np.testing.assert_allclose(got, by_hand(np.where(GAPS, np.nan, G)), atol=1e-3)
+
+
+def test_an_undeclared_code_among_genotypes_is_refused_in_any_dtype():
+    coded = np.where(GAPS, -9, G)
+    dosages = np.where(GAPS, -9, np.clip(G + 0.05 * X[:, 1], 0, 2))
+    kinds = ("int8", "int16", ">i4", "int64", "float16", "float32", "float64")
+    for given in (
+        *(coded.astype(dtype) for dtype in kinds),
+        Stored(coded),
+        dosages,
+        np.where(np.arange(N) == 3, np.nan, coded),
+        np.r_[coded, X.T[1:] * 10],
+    ):
+        with pytest.raises(ValueError, match="missing=-9,"):
+            statistics(given)
+    on_device = jnp.asarray(coded)
+    with pytest.raises(ValueError, match="missing=-9,"):
+        statistics(on_device)
+    with pytest.raises(ValueError, match="missing=-1,"):
+        statistics(np.where(GAPS, -1.0, G))
+    with pytest.raises(ValueError, match="missing=247,"):
+        statistics(coded.astype("uint8"), missing=-9)
+    with pytest.raises(ValueError, match="missing must be one number"):
+        statistics(coded, missing="NA")
+    np.testing.assert_allclose(statistics(coded, missing=np.nan), by_hand(coded), atol=1e-6)
+
+
+def test_negative_values_are_not_taken_for_a_code():
+    common = (np.arange(N) + np.arange(8)[:, None]) % 10 > 0
+    signed = G * np.where(np.arange(8) % 2, -3, 1)[:, None]
+    for given in (G - 1.0, stats.zscore(common * 1.0, 1), stats.zscore(2.0 - G, 1), 1.0 * signed):
+        np.testing.assert_allclose(statistics(given), by_hand(given), atol=1e-6)
+
+
 @pytest.mark.exhaustive
 def test_separated_candidates_have_a_likelihood_ratio():
     y = CASES[0]

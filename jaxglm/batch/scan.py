@@ -19,6 +19,7 @@ from jaxglm.api.sources import Source, is_sliceable
 from jaxglm.batch.axes import find_axes
 from jaxglm.batch.engine import progress_bar
 from jaxglm.batch.many import fit_batch
+from jaxglm.batch.missing import Candidates, stored_code
 from jaxglm.batch.screening import Screen, find_null
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
@@ -94,7 +95,7 @@ def scan(
     arguments = dict(locals())
     many, axes = np.ndim(y) == 2, {"y": 0}
     problem = resolve(arguments, axes if many else None)
-    G = _candidates(G, problem.X.shape)
+    missing, G = stored_code(missing, G), _candidates(G, problem.X.shape)
     _check(problem, arguments)
     if isinstance(problem.X, Source):
         arguments["X"] = np.asarray(problem.X)
@@ -116,7 +117,7 @@ def scan(
             yield cast(one._replace(family=fit.family, shape=None), placement), fit._estimates()
 
     exact = saddlepoint and is_discrete(problem) and not isinstance(problem.dispersion, str)
-    screen = Screen(G, test, exact, missing, placement.dtype, chunk_size, firth)
+    screen = Screen(Candidates(G, missing, placement.dtype), test, exact, chunk_size, firth)
     if placement.origin == Origin.TRACED:
         if firth is not None:
             raise ValueError(

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxglm.batch.engine import MODELS, Results, chunk_of, collect, scan_chunks, thread_count
+from jaxglm.batch.missing import Candidates
 from jaxglm.models import candidates
 from jaxglm.models.candidates import Association, Null
 from jaxglm.models.glm import attempt, diagnose, differentiable_fit
@@ -32,20 +33,18 @@ def find_null(problem: Packed[Problem], held: Estimates) -> Prepared:
 
 
 def _filled(null: Null, G: Array, missing: Array | None) -> Array:
-    if missing is None:
-        return G.astype(null.w.dtype)
     return candidates.imputed(G, missing, null.used, null.w.dtype)
 
 
 @partial(host_jit, static_argnums=3)
-def _screen(prepared: Prepared, G: Array, missing: Array, exact: bool) -> PyTree:
+def _screen(prepared: Prepared, G: Array, missing: Array | None, exact: bool) -> PyTree:
     null, table, _ = prepared.unpack()
     G = _filled(null, G, missing)
     return candidates.screen(null, dot(G, table.T), jnp.sum(G * G * null.w, axis=1), exact)
 
 
 @partial(host_jit, static_argnums=3)
-def _score(prepared: Prepared, G: Array, missing: Array, exact: bool) -> PyTree:
+def _score(prepared: Prepared, G: Array, missing: Array | None, exact: bool) -> PyTree:
     null = prepared.unpack()[0]
     return jax.vmap(lambda g: (candidates.score_test(null, g, exact), False))(
         _filled(null, G, missing)
@@ -53,14 +52,14 @@ def _score(prepared: Prepared, G: Array, missing: Array, exact: bool) -> PyTree:
 
 
 @partial(host_jit, static_argnums=3)
-def _refit(prepared: Prepared, G: Array, missing: Array, lr: bool, hurry: Array) -> PyTree:
+def _refit(prepared: Prepared, G: Array, missing: Array | None, lr: bool, hurry: Array) -> PyTree:
     null = prepared.unpack()[0]
     one = partial(candidates.refit, null, lr=lr, crowd=Crowd(MODELS, hurry))
     return jax.vmap(one, axis_name=MODELS)(_filled(null, G, missing))
 
 
 @partial(host_jit, static_argnums=3)
-def _diagnose(prepared: Prepared, G: Array, missing: Array, lr: bool) -> PyTree:
+def _diagnose(prepared: Prepared, G: Array, missing: Array | None, lr: bool) -> PyTree:
     null = prepared.unpack()[0]
 
     def one(g: Array) -> PyTree:
@@ -72,7 +71,7 @@ def _diagnose(prepared: Prepared, G: Array, missing: Array, lr: bool) -> PyTree:
 
 
 @host_jit
-def _firth(prepared: Prepared, G: Array, missing: Array) -> PyTree:
+def _firth(prepared: Prepared, G: Array, missing: Array | None) -> PyTree:
     null, _, problem = prepared.unpack()
     G = candidates.imputed(G, missing, problem.design.used_rows(), null.w.dtype)
 
@@ -84,7 +83,7 @@ def _firth(prepared: Prepared, G: Array, missing: Array) -> PyTree:
 
 @partial(jit, static_argnums=(3, 4, 5))
 def _traced(
-    prepared: Prepared, G: Array, missing: Array, test: str, exact: bool, size: int
+    prepared: Prepared, G: Array, missing: Array | None, test: str, exact: bool, size: int
 ) -> Association:
     null = prepared.unpack()[0]
 
@@ -102,11 +101,9 @@ def _traced(
 class Screen:
     """The candidates, and how they are to be tested."""
 
-    G: Any
+    G: Candidates
     test: str
     exact: bool
-    missing: float | None
-    dtype: np.dtype
     chunk_size: int | None
     firth: float | None
 
@@ -114,25 +111,11 @@ class Screen:
         default = chunk_of(problem, cells_a_row * self.G.shape[1], 4 if cells_a_row > 8 else 16)
         return min(int(self.chunk_size or default), 1 << (len(self.G) - 1).bit_length())
 
-    @property
-    def _gap(self) -> np.ndarray:
-        return np.asarray(np.nan if self.missing is None else self.missing, self.dtype)
-
-    def _read(self, index: Any) -> Any:
-        part = self.G[index]
-        if self.missing is None and part.dtype == np.int8 and (low := int(part.min())) < 0:
-            coded = part.max() <= 2 and (low < -2 or (low == -1 and part.max() == 2))
-            if coded and not ((part < 0) & (part != low)).any():
-                raise ValueError(
-                    f"G looks like genotypes with {low} for a missing one. Say so with "
-                    f"missing={low}, or pass missing=np.nan if {low} is a value."
-                )
-        return part
-
     def traced(self, prepared: Prepared) -> Association:
         problem = prepared.unpack()[0].problem
         size = self._size(problem, 4 if self.test == "score" else 2 * problem.p)
-        return _traced(prepared, jnp.asarray(self.G[:]), self._gap, self.test, self.exact, size)
+        G, missing = self.G.read(slice(None), check=True)
+        return _traced(prepared, jnp.asarray(G), missing, self.test, self.exact, size)
 
     def run(self, nulls: list[Prepared], bar: Any) -> list[Association]:
         """Each null's tests, as NumPy."""
@@ -141,10 +124,9 @@ class Screen:
         first, more = (_screen, (self.exact,)) if self.test == "score" else (_refit, (lr, np.True_))
 
         def all_nulls(index: Any) -> PyTree:
-            part = jax.device_put(self._read(index))
-            # Integers with no code for a gap have none, and the screen need not look for any.
-            whole = first is _screen and self.missing is None and part.dtype.kind != "f"
-            return [first(null, part, None if whole else self._gap, *more) for null in nulls]
+            part, missing = self.G.read(index, check=True)
+            part = jax.device_put(part)
+            return [first(null, part, missing, *more) for null in nulls]
 
         size, results = self._size(problem, 1 if first is _screen else 4), Results(count)
         collect(
@@ -167,7 +149,7 @@ class Screen:
 
         def redo(kernel: Callable[..., PyTree], which: np.ndarray, size: int, *more: Any) -> None:
             def chunk(index: Any) -> PyTree:
-                return kernel(prepared, self.G[index], self._gap, *more)
+                return kernel(prepared, *self.G.read(index), *more)
 
             collect(chunk, np.flatnonzero(which), size, thread_count(null.problem), results)
 

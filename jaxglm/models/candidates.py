@@ -80,8 +80,10 @@ class Association(NamedTuple):
     status: Int[Array, ""]
 
 
-def imputed(g: Array, missing: Array, used: Bool[Array, " n"], dtype: jnp.dtype) -> Rows:
+def imputed(g: Array, missing: Array | None, used: Bool[Array, " n"], dtype: jnp.dtype) -> Rows:
     """Candidates, along the last axis, with their mean over the rows in use for each gap."""
+    if missing is None:
+        return g.astype(dtype)
     known, g = used & (g != missing) & (g == g), g.astype(dtype)
     g = jnp.where(known, g, 0)
     mean = jnp.sum(g, -1, keepdims=True) / jnp.maximum(jnp.sum(known, -1, keepdims=True), 1)
