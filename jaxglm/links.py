@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxglm.numerics import special
+from jaxglm.numerics.pickling import HoldsFunctions
 from jaxglm.numerics.shapes import Scalar
 
 
@@ -31,7 +32,7 @@ def _guarded_log(x: Scalar) -> Scalar:
     return jnp.where(vanished, -special.largest(x) / 100, jnp.log(jnp.where(vanished, 1, x)))
 
 
-class AbstractLink(eqx.Module):
+class AbstractLink(eqx.Module, HoldsFunctions):
     """Any link."""
 
 

@@ -17,12 +17,13 @@ from jaxglm.families.vector_forms import DerivedVector, VectorForms
 from jaxglm.links import LINKS, AbstractLink, NaturalLink
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed, parameter
+from jaxglm.numerics.pickling import HoldsFunctions
 from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_arrays
 from jaxglm.numerics.shapes import Scalar, Vector
 from jaxglm.numerics.special import epsilon
 
 
-class Family(eqx.Module):
+class Family(eqx.Module, HoldsFunctions):
     """An exponential family, with density exp((⟨T(y), θ⟩ − A(θ)) / φ + c(y, φ)).
 
     A subclass needs only A, written for one θ: a number or a vector. Its fields are its parameters.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jaxglm.numerics.pickling import HoldsFunctions
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import (
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     import optax
 
 
-class Optax(AbstractSolver):
+class Optax(AbstractSolver, HoldsFunctions):
     """An optax optimiser, for designs too wide for a p × p Hessian.
 
     With `cov=None` no such matrix is formed, in the fit or in its derivative.

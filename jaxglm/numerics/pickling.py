@@ -1,0 +1,59 @@
+"""Pickles of objects that hold a function or a module, which `pickle` can only store by name."""
+
+import copy
+import io
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # A jitted function such as `jax.nn.softplus` would store its code, and JAX's internals.
+        if callable(obj) and not isinstance(obj, type):
+            module, name = (str(getattr(obj, key, "")) for key in ("__module__", "__name__"))
+            if module != "__main__" and getattr(sys.modules.get(module), name, None) is obj:
+                return name
+        return super().reducer_override(obj)
+
+
+class _ByValue:
+    """In a pickle it stands for its value, which is what comes out."""
+
+    def __init__(self, value: Any):
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _Pickler(file := io.BytesIO()).dump(self.value)
+        return pickle.loads, (file.getvalue(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.value, memo)
+
+
+def picklable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values, in forms that `pickle` takes, though they be lambdas, closures or modules."""
+
+    def one(value: Any) -> Any:
+        # By name where that works: cloudpickle stores code, which opens only in the same Python.
+        try:
+            pickle.dumps(value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return _ByValue(value)
+        return value
+
+    return {name: one(value) for name, value in values.items()}
+
+
+class HoldsFunctions:
+    """A base for a class whose fields may hold any function."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return picklable(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # `copy.copy` hands the state over as it is.
+        vars(self).update({k: v.value if isinstance(v, _ByValue) else v for k, v in state.items()})
