@@ -1,5 +1,6 @@
 """Pickles from each release must open whole. The files in `stored/` are never rewritten."""
 
+import datetime
 import pickle
 
 import numpy as np
@@ -34,3 +35,14 @@ def test_format_1():
     assert np.isfinite(genes.pvalues).all()
     assert classes.penalty.strength == 0.1
     np.testing.assert_allclose(classes.predict(np.eye(2)).sum(axis=1), 1)
+
+
+def test_format_1_formulas_keep_the_meaning_they_were_fitted_with():
+    """The file has each model of jaxglm 0.2 with what it predicted for these rows."""
+    rows = DATA.assign(
+        kind=DATA.kind.cat.set_categories(["b", "unused", "a"]),
+        day=[datetime.date(2024, 1, 1 + k % 3) for k in range(10)],
+    )
+    for stored, predicted in pickle.loads((ROOT / "tests/stored/1-formulas.pickle").read_bytes()):
+        for copy in (stored, pickle.loads(pickle.dumps(stored))):
+            np.testing.assert_allclose(copy.predict(rows), predicted, err_msg=copy.formula)

@@ -33,6 +33,12 @@ def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any
             columns[term.columns] = False
         return study.fit(columns) if gone else fit
 
+    def deviance(part: Fit) -> Any:
+        """A deviance at a refit's own α is on another scale, so differences use likelihoods."""
+        if fit._shape is None:
+            return part.deviance
+        return fit.deviance + 2 * (fit.log_likelihood - part.log_likelihood)
+
     if kind == "sequential":
         fits = [without(terms[k:]) for k in range(len(terms) + 1)]
         pairs = list(zip(terms, fits[1:], fits, strict=False))
@@ -50,9 +56,9 @@ def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any
             if len(encoding.widths) > 1
             else term.name,
             "df": np.round(larger.df_model - smaller.df_model),
-            "deviance": smaller.deviance - larger.deviance,
+            "deviance": deviance(smaller) - deviance(larger),
             "df_resid": left.df_resid,
-            "residual_deviance": left.deviance,
+            "residual_deviance": deviance(left),
             "chi_square" if test.df_denominator is None else "F": test.statistic,
             "pvalue": test.pvalues,
         }

@@ -8,7 +8,9 @@ import pandas as pd
 
 from jaxglm.api.predictions import Predictor, predict
 from jaxglm.api.result import Fit, wald_table
+from jaxglm.frames.probes import jumps
 from jaxglm.frames.study import Study
+from jaxglm.frames.tables import as_column, is_text, levels_of
 
 
 def marginal_effects(study: Study, fit: Fit, level: float, outcomes: list[Any]) -> pd.DataFrame:
@@ -22,10 +24,9 @@ def marginal_effects(study: Study, fit: Fit, level: float, outcomes: list[Any]) 
         axis=0,
     )
     used = share > 0
-    rows = study.rows[used].reset_index(drop=True)
     offset = None if arrays["offset"] is None else arrays["offset"][used]
     labels, found = [], []
-    for label, X, other, discrete in _changes(study, rows):
+    for label, X, other, discrete in _changes(study, used):
         labels.append(label)
         weights = share[used] / share.sum()
         found.append(
@@ -39,26 +40,53 @@ def marginal_effects(study: Study, fit: Fit, level: float, outcomes: list[Any]) 
     return pd.DataFrame(wald_table(effect.ravel(), stderr.ravel(), df, level, "effect"), index)
 
 
-def _changes(
-    study: Study, rows: pd.DataFrame
-) -> Iterator[tuple[str, np.ndarray, np.ndarray, bool]]:
+def _changes(study: Study, used: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray, bool]]:
     """For a factor, the designs at its first level and another. For a number, X and its slope."""
-    encoding = study.encoding
+    encoding, rows = study.encoding, study.rows[used].reset_index(drop=True)
 
     def at(name: str, values: Any) -> np.ndarray:
-        changed = rows.copy()
-        changed[name] = values
-        return encoding.encode(changed)
+        # Rows of weight 0 stay, so that a term that reads another column whole sees all of it.
+        column = study.rows[name].to_numpy(float if np.ndim(values) else object, copy=True)
+        column[used] = values
+        changed = study.rows.copy()
+        changed[name] = as_column(column)
+        return encoding.encode(changed)[used]
 
-    X = encoding.encode(rows)
+    def slope(name: str, x: np.ndarray, step: np.ndarray) -> np.ndarray:
+        low, high = np.maximum(x - step, x.min()), np.minimum(x + step, x.max())
+        return (at(name, high) - at(name, low)) / (high - low)[:, None]
+
+    X = encoding.X[used]
     for name in encoding.variables:
-        boolean = rows[name].dtype.kind == "b"
-        if levels := [False, True] if boolean else encoding.levels.get(name):
+        if levels := compared_levels(study, name):
             first = at(name, levels[0])
             for level in levels[1:]:
                 yield f"{name}[{level}]", first, at(name, level), True
         elif name in encoding.numeric and (spread := np.std(x := rows[name].to_numpy(float))) > 0:
             # formulaic's transforms are NumPy, so the design's own slope is a central difference.
             step = 1e-5 * np.where(x == 0, spread, np.clip(np.abs(x), 1e-3 * spread, spread))
-            low, high = np.maximum(x - step, x.min()), np.minimum(x + step, x.max())
-            yield name, X, (at(name, high) - at(name, low)) / (high - low)[:, None], False
+            fine, coarse = slope(name, x, step), slope(name, x, 4 * step)
+            # An infinite slope, as of a square root at 0, grows as the step shrinks.
+            size = np.abs(fine).mean(axis=0) + 1e-3 * np.ptp(X, axis=0) / spread
+            settled = np.all(np.abs(fine - coarse).mean(axis=0) <= 0.05 * size)
+            smooth = settled and not _has_step(study, rows, name)
+            # Richardson's step removes the error of the one-sided difference at each end.
+            yield name, X, (4 * fine - coarse) / 3 if smooth else np.full_like(X, np.nan), False
+
+
+def compared_levels(study: Study, name: str) -> list[Any] | None:
+    """The levels of a variable that is not a number, however the formula reads it."""
+    column = study.rows[name]
+    if column.dtype.kind == "b":
+        return [False, True]
+    if name in study.encoding.levels or not is_text(column):
+        return study.encoding.levels.get(name)
+    return levels_of(name, column) if column.nunique() <= study.max_columns else None
+
+
+def _has_step(study: Study, rows: pd.DataFrame, variable: str) -> bool:
+    return any(
+        name in study.encoding.categories or jumps(factor, rows, variable)
+        for name, factor in study.encoding.factors.items()
+        if variable in factor.variables and not factor.is_column
+    )

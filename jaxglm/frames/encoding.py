@@ -1,123 +1,22 @@
 """From a formula and a frame to a design, and from new rows to one in the same encoding."""
 
-import ast
-import builtins
 import math
-import re
 import warnings
+from collections import Counter, UserString
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import formulaic
 import numpy as np
 import pandas as pd
+from formulaic import FactorValues
 from formulaic.errors import DataMismatchWarning, FormulaicError
-from formulaic.transforms import TRANSFORMS
+from formulaic.parser import types
+from formulaic.utils.cast import as_columns
 
-from jaxglm.frames.tables import Table, complete, is_text
-
-_QUOTED = re.compile(r"`([^`]*)`")
-
-
-class Names(NamedTuple):
-    """What one factor of a formula mentions."""
-
-    values: list[str]
-    functions: list[str]
-    as_levels: list[str]
-    """The columns that it takes as categories, with `C(...)`."""
-
-
-def names_in(factor: Any) -> Names:
-    """formulaic's own list leaves out a column that is named like a transform, such as `scale`."""
-    if factor.eval_method.value != "python":
-        return Names([factor.expr] if factor.eval_method.value == "lookup" else [], [], [])
-    tree = ast.parse(_QUOTED.sub(lambda match: f"Q({match[1]!r})", factor.expr.strip()))
-
-    def name(node: ast.AST) -> str | None:
-        if isinstance(node, ast.Call) and name(node.func) == "Q" and node.args:
-            return getattr(node.args[0], "value", None)
-        return node.id if isinstance(node, ast.Name) else None
-
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    called = {id(call.func) for call in calls}
-    return Names(
-        [found for node in ast.walk(tree) if id(node) not in called and (found := name(node))],
-        [found for call in calls if (found := name(call.func))],
-        [found for c in calls if name(c.func) == "C" and c.args and (found := name(c.args[0]))],
-    )
-
-
-def _factors(parts: Iterable[Any]) -> list[Any]:
-    return [factor for part in parts for term in part for factor in term.factors]
-
-
-class Parsed(NamedTuple):
-    """A formula's two sides. The right has a part for each design."""
-
-    left: Any
-    right: tuple[Any, ...]
-
-    @staticmethod
-    def of(formula: str, available: list[str]) -> "Parsed":
-        """`available` is what a `.` stands for."""
-        if not isinstance(formula, str):
-            raise TypeError(f"formula must be text, such as 'y ~ x'; got {type(formula).__name__}.")
-        context = {"__formulaic_variables_available__": available}
-        try:
-            parsed: Any = formulaic.Formula(formula, _context=context)
-        except (FormulaicError, SyntaxError) as error:
-            raise ValueError(
-                f"The formula cannot be read. Put a name with spaces in `backticks`. {error}"
-            ) from None
-        left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
-        if right is None:
-            right = parsed if isinstance(parsed, formulaic.SimpleFormula) else parsed.root
-        return Parsed(left, tuple(right) if isinstance(right, tuple) else (right,))
-
-    def sides(self) -> list[Any]:
-        return [*([] if self.left is None else [self.left]), *self.right]
-
-    def outside(self, table: Table, scope: Mapping[str, Any]) -> dict[str, Any]:
-        """The functions and constants that it takes from the caller's scope."""
-        found = {}
-        for factor in _factors(self.sides()):
-            names = names_in(factor)
-            if "offset" in names.functions:
-                raise ValueError("Give an offset as offset= or exposure=, not in the formula.")
-            lookup = factor.eval_method.value == "lookup"
-            for name in names.functions + [n for n in names.values if n not in table.names]:
-                builtin = name in TRANSFORMS or name in vars(builtins)
-                if name in scope and name not in TRANSFORMS and not lookup:
-                    if hasattr(scope[name], "shape") and np.shape(scope[name])[:1] == (
-                        len(table.index),
-                    ):
-                        raise ValueError(f"The formula uses the array {name!r}: make it a column.")
-                    found[name] = scope[name]
-                elif name in names.values and (lookup or not builtin):
-                    table.require([name], "The formula uses")
-        return found
-
-
-def variables(parts: Iterable[Any], available: Iterable[str]) -> list[str]:
-    """The columns that these parts of a formula read."""
-    mentioned = (name for factor in _factors(parts) for name in names_in(factor).values)
-    available = set(available)
-    return [name for name in dict.fromkeys(mentioned) if name in available]
-
-
-def evaluate(
-    part: Any, frame: pd.DataFrame, context: Mapping[str, Any], levelled: Iterable[str] = ()
-) -> Any:
-    """formulaic's matrix of a formula or a spec. Integers become floats, which do not overflow."""
-    floats = {n: float for n in frame if frame[n].dtype.kind == "i" and n not in levelled}
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("error", DataMismatchWarning)
-        options = {} if isinstance(part, formulaic.ModelSpec) else {"na_action": "ignore"}
-        try:
-            return part.get_model_matrix(frame.astype(floats), context=dict(context), **options)
-        except (FormulaicError, DataMismatchWarning) as error:
-            raise ValueError(f"The formula cannot be evaluated on this data. {error}") from None
+from jaxglm.frames.factors import Factor, Values
+from jaxglm.frames.probes import RowCheck
+from jaxglm.frames.tables import complete, is_text, levels_of, like
 
 
 class Term(NamedTuple):
@@ -130,28 +29,69 @@ class Term(NamedTuple):
     columns: slice
 
 
+def factors_of(
+    parts: Iterable[Any], columns: Iterable[str], context: Mapping[str, Any]
+) -> dict[str, Factor]:
+    """The factors in these parts of a formula, each by a name that no other has."""
+    parsed, columns = _parsed_factors(parts), set(columns)
+    factors = [Factor(factor, columns, context) for factor in parsed]
+    # As in R, backticks tell a column from the intercept, or from the term that it is named like.
+    taken = {"1", "Intercept", *(factor.name for factor in factors if not factor.is_column)}
+    return {f"`{f.name}`" if f.is_column and f.name in taken else f.name: f for f in factors}
+
+
+def _parsed_factors(parts: Iterable[Any]) -> list[Any]:
+    every = (factor for part in parts for term in part for factor in term.factors)
+    return list(dict.fromkeys(f for f in every if f.eval_method.value != "literal"))
+
+
+def variables(factors: Iterable[Factor]) -> list[str]:
+    """The columns that these factors read."""
+    return list(dict.fromkeys(name for factor in factors for name in factor.variables))
+
+
 class Encoding:
-    """The right side of a formula, as it was fitted to a frame that has no gaps."""
+    """The right side of a formula, as it was fitted to a frame that has no gaps.
+
+    Each factor is evaluated here. formulaic then takes its values by name, and makes the contrasts
+    and the products.
+    """
 
     def __init__(
         self, parts: tuple[Any, ...], frame: pd.DataFrame, context: Mapping[str, Any], limit: int
     ):
-        self.context, self.variables = context, variables(parts, frame.columns)
-        self.levelled = {n for f in _factors(parts) for n in names_in(f).as_levels if n in frame}
-        bare = {f.expr for f in _factors(parts) if f.eval_method.value == "lookup"}
-        for name in bare - self.levelled:
-            _refuse_if_ambiguous(name, frame[name])
+        self.rows, self.factors = frame, factors_of(parts, frame.columns, context)
+        self.variables = variables(self.factors.values())
+        levelled = {name for factor in self.factors.values() for name in factor.as_levels}
+        bare = [factor.name for factor in self.factors.values() if factor.is_column]
+        for name in bare:
+            if name not in levelled:
+                _refuse_if_ambiguous(name, frame[name])
         self.levels = {
-            name: _levels(name, frame[name])
+            name: levels_of(name, frame[name])
             for name in self.variables
-            if name in self.levelled or (name in bare and is_text(frame[name]))
+            if name in levelled or (name in bare and is_text(frame[name]))
         }
-        self.numeric = [n for n in self.variables if frame[n].dtype.kind in "bif"]
-        for part in parts:
-            self._refuse_if_wide(part, frame, limit)
-        matrices = [evaluate(part, frame[self.variables], context, self.levelled) for part in parts]
+        """Those of each column that is a factor as it stands, or in `C(...)`."""
+        for name in bare:
+            if len(levels := self.levels.get(name, [])) == 1:
+                raise ValueError(f"{name!r} has only the level {levels[0]!r} in the rows used.")
+        self.numeric = [name for name in self.variables if frame[name].dtype.kind in "biuf"]
+
+        values = {name: factor(frame) for name, factor in self.factors.items()}
+        listed = context.get("_levels", levels_of)
+        self.categories = {k: listed(k, own.data) for k, own in values.items() if own.encoder}
+        """The levels of each categorical factor."""
+        self.checks = {
+            name: RowCheck(factor, frame, values[name])
+            for name, factor in self.factors.items()
+            if not factor.is_column
+        }
+        names = dict(zip(_parsed_factors(parts), self.factors, strict=True))
+        parts = tuple(_by_name(part, names) for part in parts)
+        self._refuse_if_wide(parts, limit)
+        matrices = self._matrices(parts, values, len(frame), na_action="ignore", output="numpy")
         self.specs = [matrix.model_spec for matrix in matrices]
-        self.X = np.concatenate([np.asarray(matrix, float) for matrix in matrices], axis=1)
         self.widths = [len(spec.column_names) for spec in self.specs]
         self.names = [str(name) for spec in self.specs for name in spec.column_names]
         self.terms = [
@@ -164,29 +104,47 @@ class Encoding:
             for part, spec in enumerate(self.specs)
             for term, span in spec.term_slices.items()
         ]
-        for name, levels in self.levels.items():
-            if len(levels) < 2 and name in bare:
-                raise ValueError(f"{name!r} has only the level {levels[0]!r} in the rows used.")
+        for spec in self.specs:
+            for name, count in Counter(spec.column_names).items():
+                if count > 1:
+                    raise ValueError(f"Two coefficients would be named {name!r}: rename a column.")
+        self.X = self._joined(matrices, values)
 
-    def _refuse_if_wide(self, part: Any, frame: pd.DataFrame, limit: int) -> None:
-        def levels(factor: Any) -> int:
-            names = names_in(factor)
-            if "C" in names.functions and not names.as_levels and factor.expr.startswith("C("):
-                call: Any = ast.parse(_QUOTED.sub(lambda m: f"Q({m[1]!r})", factor.expr)).body[0]
-                inner = formulaic.Formula([f"I({ast.unparse(call.value.args[0])})"])
-                numeric = all(name in self.numeric for name in names.values if name in frame)
-                return len(np.unique(evaluate(inner, frame, self.context))) if numeric else 1
-            read = names.as_levels if names.functions else names.values
-            return math.prod(len(self.levels.get(name, [0])) for name in read)
+    def _refuse_if_wide(self, parts: tuple[Any, ...], limit: int) -> None:
+        for term in (term for part in parts for term in part):
+            size = math.prod(len(self.categories.get(f.expr, [0])) for f in term.factors)
+            if size > limit:
+                raise ValueError(
+                    f"The term {term} would expand to about {size:,} columns, past the limit of "
+                    f"{limit:,}. If it holds numbers, convert it; if ids, use it as cluster=; or "
+                    "raise max_columns."
+                )
 
-        sizes = {term: math.prod(map(levels, term.factors)) for term in part}
-        if sizes and max(sizes.values()) > limit:
-            widest = max(sizes, key=lambda term: sizes[term])
-            raise ValueError(
-                f"The term {widest} would expand to about {sizes[widest]:,} columns, past the "
-                f"limit of {limit:,}. If it holds numbers, convert it; if ids, use it as cluster=; "
-                "or raise max_columns."
-            )
+    def _matrices(
+        self, parts: Iterable[Any], values: dict[str, Values], rows: int, **options: Any
+    ) -> list[Any]:
+        """formulaic's matrix for each formula or spec."""
+        given = {
+            name: _categorical(name, own, self.categories[name])
+            if name in self.categories
+            else own.data
+            for name, own in values.items()
+        }
+        blank = pd.DataFrame(index=range(rows))
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("error", DataMismatchWarning)
+            try:
+                return [part.get_model_matrix(blank, context=given, **options) for part in parts]
+            except (FormulaicError, DataMismatchWarning) as error:
+                raise ValueError(f"The formula cannot be evaluated on this data. {error}") from None
+
+    def _joined(self, matrices: list[Any], values: dict[str, Values]) -> np.ndarray:
+        """The designs side by side, with NaN where a row has no level, as outside every band."""
+        X = np.concatenate([np.asarray(matrix, float) for matrix in matrices], axis=1)
+        for term in self.terms:
+            for name in term.factors & self.categories.keys():
+                X[np.asarray(pd.isna(values[name].data)), term.columns] = np.nan
+        return X
 
     def designs(self, X: np.ndarray) -> Any:
         """X as `fit` takes it."""
@@ -194,45 +152,60 @@ class Encoding:
         return tuple(parts) if len(parts) > 1 else X
 
     def encode(self, frame: pd.DataFrame) -> np.ndarray:
-        """The design of new rows, with NaN in those that have a gap."""
+        """The design of new rows, with NaN in those that have a gap or that a term cannot take."""
         kept = frame[self.variables].notna().all(axis=1).to_numpy()
-        frame, X = (
-            complete(frame[self.variables], kept),
-            np.full((len(kept), len(self.names)), np.nan),
-        )
-        for name, levels in self.levels.items():
-            values = frame[name].astype(object)
-            if unseen := [value for value in values.unique() if value not in set(levels)]:
-                raise ValueError(
-                    f"{name!r} has the level {unseen[0]!r}, which the fit did not see. It saw "
-                    f"{', '.join(map(repr, levels[:20]))}{', …' * (len(levels) > 20)}."
-                )
-            if name not in self.numeric:
-                frame[name] = pd.Categorical(values, levels)
-        for name in self.numeric:
-            if kept.any() and is_text(frame[name]) and name not in self.levels:
-                raise ValueError(
-                    f"{name!r} held numbers in the fit, but now holds {frame[name].iloc[0]!r}."
-                )
-        if kept.any():
-            parts = [evaluate(spec, frame, self.context, self.levelled) for spec in self.specs]
-            X[kept] = np.concatenate([np.asarray(part, float) for part in parts], axis=1)
+        X = np.full((len(kept), len(self.names)), np.nan)
+        if not kept.any():
+            return X
+        frame = complete(frame[self.variables], kept)
+        for name in self.variables:
+            frame[name] = like(name, frame[name], self.rows[name], self.levels.get(name))
+        for check in self.checks.values():
+            check.require(frame)
+        values = {name: factor(frame) for name, factor in self.factors.items()}
+        X[kept] = self._joined(self._matrices(self.specs, values, len(frame)), values)
         return X
 
 
-def _levels(name: str, series: Any) -> list[Any]:
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        return series.cat.categories.tolist()
-    try:
-        return sorted(series.drop_duplicates().tolist())
-    except TypeError:
-        raise ValueError(f"{name!r} mixes numbers and text; make it one or the other.") from None
+def _by_name(part: Any, names: dict[Any, str]) -> Any:
+    """The same terms, with factors that formulaic only has to look up."""
+    return formulaic.SimpleFormula(
+        [
+            types.Term(
+                types.Factor(names[f], eval_method="lookup") if f in names else f
+                for f in term.factors
+            )
+            for term in part
+        ]
+    )
+
+
+def _categorical(name: str, values: Values, levels: list[Any]) -> FactorValues:
+    """A factor with the fit's levels. The first stands in where a row has none."""
+    if not levels:
+        raise ValueError(f"The term {name} has no value in any row.")
+    if len(set(map(str, levels))) < len(levels):
+        raise ValueError(f"{name!r} has two levels that print alike: rename one.")
+    codes, seen = pd.factorize(values.data)
+    seen, known = list(seen), {level: code for code, level in enumerate(levels)}
+    # A level that the fit did not see goes to formulaic, which refuses it unless it was declared.
+    recoded = np.array([*(known.setdefault(level, len(known)) for level in seen), 0])[codes]
+    data = pd.Series(pd.Categorical.from_codes(recoded, pd.Index(list(known), tupleize_cols=False)))
+
+    def encoder(*args: Any, **options: Any) -> Any:
+        assert values.encoder is not None
+        columns = as_columns(values.encoder(*args, **options))
+        # formulaic leaves out a column whose key is a str that starts with two underscores.
+        keyed = {UserString(k) if isinstance(k, str) else k: v for k, v in columns.items()}
+        return FactorValues(keyed, metadata=columns.__formulaic_metadata__)
+
+    return FactorValues(
+        data, kind="categorical", spans_intercept=values.spans_intercept, encoder=encoder
+    )
 
 
 def _refuse_if_ambiguous(name: str, series: Any) -> None:
     """A column of measurements that was read as text would otherwise become a factor."""
-    if series.dtype.kind in "mM":
-        raise ValueError(f"{name!r} holds dates or durations: turn it into numbers, or use C(...).")
     if not is_text(series) or isinstance(series.dtype, pd.CategoricalDtype):
         return
     distinct = pd.Series(series.unique()).astype(str)

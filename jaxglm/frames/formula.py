@@ -48,7 +48,7 @@ def glm(
     dtype: DTypeLike | None = None,
     max_columns: int = 1000,
 ) -> "Model | Models":
-    """Fit a formula to a pandas or polars frame. A row with a gap in any column used is dropped.
+    """Fit a formula to a pandas, polars or Arrow frame, less the rows with a gap in a column used.
 
         model = jg.glm("claims ~ age + C(region)", df, jg.Poisson(), exposure="years")
         print(model.summary())

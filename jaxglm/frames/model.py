@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING, Any, Literal
 
+import jax
 import numpy as np
 import pandas as pd
 
 from jaxglm.api.hypotheses import Test, adjust_pvalues
 from jaxglm.batch import diagnostics
+from jaxglm.frames.constraints import contrast_of
 from jaxglm.frames.effects import marginal_effects
 from jaxglm.frames.named import NamedFit
 from jaxglm.frames.summary import Summary, summarise
@@ -104,10 +106,17 @@ class Model(NamedFit):
         offset: Any = None,
         exposure: Any = None,
         kind: Literal["mean", "observation"] = "mean",
+        weights: Any = None,
     ) -> pd.DataFrame:
-        """The mean, with the `low` and `high` ends of `Fit.predict_interval`."""
+        """The mean, with the `low` and `high` ends of `Fit.predict_interval`.
+
+        An observation's weight is read from the column that the fit used, unless it is given.
+        """
         X, offset, index = self._new_rows(frame, offset, exposure)
-        ends = np.asarray(self.fit.predict_interval(X, offset, level, kind=kind))
+        weights = self._new_weights(frame, weights) if kind == "observation" else 1.0
+        with np.errstate(divide="ignore"):
+            ends = self.fit.predict_interval(X, offset, level, kind=kind, weights=weights)
+        ends = np.asarray(ends)
         parts = {"mean": self.fit.predict(X, offset), "low": ends[..., 0], "high": ends[..., 1]}
         levels = self._study.response.levels
         return pd.concat({k: self._by_row(v, index, levels) for k, v in parts.items()}, axis=1)
@@ -134,15 +143,9 @@ class Model(NamedFit):
         """A Wald test of a contrast, or of text such as `"age = 0, region[T.b] = region[T.c]"`."""
         if not isinstance(hypothesis, str):
             return self.fit.wald(hypothesis, value)
-        if self._predictors:
-            raise ValueError("For a vector family, give the contrast as an array.")
-        try:
-            found = self._study.encoding.specs[0].get_linear_constraints(hypothesis)
-        except KeyError as error:
-            raise ValueError(
-                f"The model has no coefficient {error}. It has {list(self._labels)}."
-            ) from None
-        return self.fit.wald(found.constraint_matrix, found.constraint_values)
+        names = self._names_where(jax.tree.map(np.ones_like, self.fit.aliased))
+        L, target = contrast_of(hypothesis, names)
+        return self.fit.wald(L, target + value)
 
     def marginal_effects(self, level: float = 0.95) -> pd.DataFrame:
         """The mean's slope in each numeric variable, averaged over the rows by their weights.

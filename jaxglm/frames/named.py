@@ -114,21 +114,11 @@ class NamedFit:
             own = study.arrays["offset"]
             own = None if own is None else self._in_all_rows(own)
             return encoding.designs(self._in_all_rows(encoding.X)), own, study.index
-        table, found = Table(frame), {}
+        table = Table(frame)
         table.require(encoding.variables, "The model uses")
-        for name, given in (("offset", offset), ("exposure", exposure)):
-            source = study.sources.get(name)
-            given = source if given is None and source in table.names else given
-            if given is None and name in study.by_row:
-                column = f"the column {source!r}, or " if source else ""
-                raise ValueError(
-                    f"The model was fitted with an {name}, so a prediction needs one: give "
-                    f"{column}{name}= as a column, an array or a number."
-                )
-            if given is not None and not isinstance(given, str) and np.ndim(given) == 0:
-                given = np.full(len(table.index), given)
-            found[name] = None if given is None else numbers(name, table.values(name, given))
-        total = study.offset_of(**found)
+        total = study.offset_of(
+            self._for_rows(table, "offset", offset), self._for_rows(table, "exposure", exposure)
+        )
         total = (
             None if total is None else on_first_predictor(total, self.fit.family, self.fit._layout)
         )
@@ -137,6 +127,32 @@ class NamedFit:
             total,
             table.index,
         )
+
+    def _for_rows(self, table: Table, name: str, given: Any) -> np.ndarray | None:
+        """An option's values in new rows: as given, or from the column that the fit used."""
+        source = self._study.sources.get(name)
+        given = source if given is None and source in table.names else given
+        if given is None and name in self._study.by_row:
+            column = f"the column {source!r}, or " if source else ""
+            raise ValueError(
+                f"The model was fitted with {name if name == 'weights' else f'an {name}'}, so new "
+                f"rows need the same: give {column}{name}= as a column, an array or a number."
+            )
+        if given is not None and not isinstance(given, str) and np.ndim(given) == 0:
+            given = np.full(len(table.index), given)
+        return None if given is None else numbers(name, table.values(name, given))
+
+    def _new_weights(self, frame: Any, given: Any) -> Any:
+        """The weight of each row of a frame, or of the fit's own."""
+        study = self._study
+        if frame is None:
+            frame = pd.DataFrame(index=study.index)
+            if given is None and "weights" in study.by_row:
+                given = study.by_row["weights"].to_numpy()
+        weights = self._for_rows(Table(frame), "weights", given)
+        if weights is not None and np.any(weights < 0):
+            raise ValueError(f"weights cannot be negative; got {weights[weights < 0][0]:g}.")
+        return 1.0 if weights is None else weights
 
     def _in_all_rows(self, values: Any) -> np.ndarray:
         whole = np.full((len(self._study.kept), *np.shape(values)[1:]), np.nan)

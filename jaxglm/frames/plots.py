@@ -11,6 +11,7 @@ from scipy import stats
 
 from jaxglm.api.hypotheses import adjust_pvalues
 from jaxglm.api.result import Fit
+from jaxglm.frames.effects import compared_levels
 from jaxglm.inference.quantiles import SERVED
 
 _INK, _ACCENT, _FAINT = "#2b5d8a", "#c8502d", "#9aa3ab"
@@ -94,14 +95,11 @@ def effect(model: Any, variable: str, level: float = 0.95, *, ax: Any = None) ->
     if variable not in encoding.variables:
         raise ValueError(f"The formula has no variable {variable!r}. It has {encoding.variables}.")
 
-    def levels_of(name: str) -> list[Any] | None:
-        return [False, True] if rows[name].dtype.kind == "b" else encoding.levels.get(name)
-
-    levels, x = levels_of(variable), rows[variable]
+    levels, x = compared_levels(study, variable), rows[variable]
     grid = levels or np.linspace(x.min(), x.max(), 200)
     typical = {
         name: rows[name].median()
-        if name in encoding.numeric and not levels_of(name)
+        if name in encoding.numeric and not compared_levels(study, name)
         else rows[name].mode()[0]
         for name in encoding.variables
     }

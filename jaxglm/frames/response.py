@@ -1,9 +1,7 @@
 """From the left side of a formula to a family's y."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import formulaic
 import numpy as np
 import pandas as pd
 
@@ -11,7 +9,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.discrete import Bernoulli, Binomial
 from jaxglm.families.ranks import has_scalar_response, takes_vectors
-from jaxglm.frames.encoding import evaluate, variables
+from jaxglm.frames.factors import Factor
 from jaxglm.frames.tables import complete, is_text, numbers, plain
 
 
@@ -26,24 +24,25 @@ class Response(NamedTuple):
     """The classes, or the columns of a vector."""
 
 
-def left_columns(left: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> pd.DataFrame:
+def left_columns(factors: list[Factor], frame: pd.DataFrame) -> pd.DataFrame:
     """Each term of the left side, with a gap wherever one of its own variables has one."""
     found = {}
-    for term in left:
-        if str(term.factors[0].expr) in frame and len(term.factors) == 1:
-            found[term.factors[0].expr] = frame[term.factors[0].expr]
+    for factor in factors:
+        if factor.is_column:
+            found[factor.name] = frame[factor.name]
             continue
-        own = frame[variables([[term]], frame.columns)]
+        own = frame[factor.variables]
         kept = own.notna().all(axis=1).to_numpy()
-        matrix = evaluate(formulaic.Formula([term]), complete(own, kept), context)
-        if matrix.shape[1] != 1:
-            raise ValueError(f"The response {term} must be one column: name it without C(...).")
+        computed = factor(complete(own, kept))
+        if computed.encoder is not None or (matrix := computed.array()).shape[1] != 1:
+            raise ValueError(
+                f"The response {factor.name} must be one column of numbers. For classes, make it "
+                "a column of the data, and name that without C(...)."
+            )
         values = np.full(len(frame), np.nan)
         # Only a gap in the data drops a row. A value that cannot be computed is an error.
-        values[kept] = np.nan_to_num(
-            np.asarray(matrix, float)[:, 0], nan=np.inf, posinf=np.inf, neginf=-np.inf
-        )
-        found[str(term)] = values
+        values[kept] = np.nan_to_num(matrix[:, 0], nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        found[factor.name] = values
     return pd.DataFrame(found)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from formulaic.transforms import identity
 
 from jaxglm.api.arguments import resolve
 from jaxglm.api.correlated import gee_arguments
@@ -19,10 +20,13 @@ from jaxglm.batch.paths import CrossValidation, cross_validate
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.discrete import Binomial
-from jaxglm.frames.encoding import Encoding, Parsed, variables
+from jaxglm.frames.encoding import Encoding, factors_of, variables
+from jaxglm.frames.factors import Factor, from_scope
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
-from jaxglm.frames.tables import Table, complete, numbers
+from jaxglm.frames.syntax import Parsed
+from jaxglm.frames.tables import Table, as_column, complete, numbers, restored, stored
 from jaxglm.models.penalties import Shrinkage
+from jaxglm.numerics.pickling import picklable
 
 BY_ROW = (
     "offset",
@@ -72,12 +76,16 @@ class Study:
         given = {name: value for name, value in given.items() if value is not None}
         sources = {name: value for name, value in given.items() if isinstance(value, str)}
         listed = isinstance(responses, list | tuple | pd.Index)
-        taken = {*sources.values(), *(responses if listed else ())}
-        available = [name for name in table.names if name not in taken]
-        parsed = Parsed.of(formula, available)
-        if (parsed.left is None) == (responses is None):
+        responses = [str(name) for name in responses] if listed else responses
+        parsed, context = Parsed.of(formula), {}
+        if bool(parsed.left) == (responses is not None):
             raise ValueError("Name the response once: left of the ~, or as responses=.")
-        context = parsed.outside(table, scope)
+        outcomes = [Factor(factor, table.names, context) for factor in parsed.responses()]
+        taken = {*sources.values(), *(responses if listed else variables(outcomes))}
+        available = [name for name in table.names if name not in taken]
+        factors = factors_of(parsed.designs(available), table.names, context).values()
+        parsed.refuse_arithmetic(table.names)
+        context |= from_scope([*outcomes, *factors], table, scope)
         if listed:
             table.require(responses, "responses has")
             left = table.columns(responses)
@@ -87,14 +95,12 @@ class Study:
                 raise ValueError("responses must have the rows of data, in the same order.")
             left = others.columns(others.names)
         else:
-            left = left_columns(
-                parsed.left, table.columns(variables([parsed.left], table.names)), context
-            )
+            left = left_columns(outcomes, table.columns(variables(outcomes)))
         if "trials" in given and not isinstance(family, Binomial | Multinomial):
             raise ValueError(f"trials is for a Binomial, not a {type(family).__name__}.")
         by_row = pd.DataFrame({k: table.values(k, v) for k, v in given.items()}, range(len(left)))
         many = responses is not None or not is_one_response(family, left.shape[1])
-        frame = table.columns(variables(parsed.right, table.names))
+        frame = table.columns(variables(factors))
         return Study(
             formula, available, context, table.index, frame, left, many, by_row, sources, family,
             options, max_columns,
@@ -102,19 +108,21 @@ class Study:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        # As NumPy and lists, which open under any version of pandas.
         for name in ("frame", "left", "by_row"):
-            state[name] = {key: _stored(column) for key, column in state[name].items()}
-        return state | {"index": (self.index.tolist(), list(self.index.names)), "format": 1}
+            state[name] = {key: stored(column) for key, column in state[name].items()}
+        state["context"] = picklable(self.context)
+        return state | {"index": (self.index.tolist(), list(self.index.names)), "format": 2}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        labels, names = state["index"]
+        (labels, names), version = state["index"], state["format"]
         state = {key: value for key, value in state.items() if key != "format"}
         state["index"] = pd.Index(labels).set_names(names)
         for name in ("frame", "left", "by_row"):
-            columns = {key: _restored(*column) for key, column in state[name].items()}
+            columns = {key: restored(*column) for key, column in state[name].items()}
             state[name] = pd.DataFrame(columns, range(len(labels)))
         self.__dict__.update(state)
+        if version == 1:
+            self.__dict__.update(_from_format_1(self))
 
     def alone(self, response: Any) -> "Study":
         """The study of one of many responses, on the rows that they all share."""
@@ -171,7 +179,7 @@ class Study:
 
     @cached_property
     def encoding(self) -> Encoding:
-        right = Parsed.of(self.formula, self.available).right
+        right = Parsed.of(self.formula).designs(self.available)
         return Encoding(right, self.rows, self.context, self.max_columns)
 
     def _numbers(self, name: str) -> np.ndarray | None:
@@ -215,7 +223,10 @@ class Study:
             )
         if np.any(wrong := used[:, None] & ~np.isfinite(X)):
             name = self.encoding.names[np.argwhere(wrong)[0, 1]]
-            raise ValueError(f"The term {name} is {X[wrong][0]} in {self._row(wrong.any(axis=1))}.")
+            raise ValueError(
+                f"The term {name} is {X[wrong][0]} in {self._row(wrong.any(axis=1))}. Drop such "
+                "rows from the data, or change the term so that it covers them."
+            )
         if self.many and np.isnan(y).any():
             weights = np.where(np.isnan(y), 0, 1 if weights is None else weights)
         arrays = {"X": self.encoding.designs(X), "y": y, "weights": weights, "frequency": frequency}
@@ -243,7 +254,7 @@ class Study:
         )
         for name, series in ids.items():
             given[str(name)] = (
-                series.cat.codes.to_numpy() if series.dtype == "category" else series.to_numpy()
+                _times(series) if name == "time" and given["correlation"] == "ar1" else _ids(series)
             )
         if "groups" in given:
             given = gee_arguments(**given | {"correlation": given["correlation"] or "independence"})
@@ -265,13 +276,38 @@ def on_first_predictor(offset: np.ndarray, family: Family, layout: Any) -> np.nd
     return np.pad(offset[:, None], ((0, 0), (0, layout.predictors - 1)))
 
 
-def _stored(series: Any) -> tuple[np.ndarray, list[Any] | None]:
+def _ids(series: Any) -> np.ndarray:
     if isinstance(series.dtype, pd.CategoricalDtype):
-        return series.cat.codes.to_numpy(), series.cat.categories.tolist()
-    return series.to_numpy(), None
+        return series.cat.remove_unused_categories().cat.codes.to_numpy()
+    return series.to_numpy()
 
 
-def _restored(values: np.ndarray, categories: list[Any] | None) -> pd.Series:
-    if categories is None:
-        return pd.Series(values, dtype=values.dtype)
-    return pd.Series(pd.Categorical.from_codes(values, pd.Index(categories)))
+def _times(series: Any) -> np.ndarray:
+    """Times whose distances count: a category's value, never its code."""
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        series = as_column(series.astype(object))
+    if isinstance(series.dtype, pd.DatetimeTZDtype):
+        series = series.dt.tz_convert(None)
+    return series.to_numpy() if series.dtype.kind in "iumM" else numbers("time", series)
+
+
+def _from_format_1(study: Study) -> dict[str, Any]:
+    """The fields under which a formula means what it did when jaxglm 0.2 fitted it."""
+    frame = study.frame.copy()
+    for name in frame.select_dtypes("category"):
+        used = frame[name][study.kept].cat.remove_unused_categories().cat.categories
+        frame[name] = frame[name].cat.set_categories(used)
+    return {
+        "frame": frame,
+        "available": [name for name in study.available if name in frame],
+        "context": study.context
+        | {"exp10": _tenth_power, "_number": identity, "_levels": _all_levels},
+    }
+
+
+def _tenth_power(x: Any) -> Any:
+    return x**10
+
+
+def _all_levels(_: str, series: Any) -> list[Any]:
+    return series.astype("category").cat.categories.tolist()

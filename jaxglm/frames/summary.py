@@ -80,7 +80,7 @@ def _width(text: str) -> int:
 def _number(value: Any, digits: int = 4) -> str:
     value = float(value)
     if np.isnan(value):
-        return "–"
+        return "-"
     return (
         f"{value:,.{max(digits - 4, 0) // 2}f}"
         if 1e4 <= abs(value) < 1e12
@@ -123,7 +123,7 @@ def _facts(model: Any, study: Study) -> list[tuple[str, str]]:
     ]
     if fit._shape is not None:
         facts.insert(
-            2, ("Alpha", f"estimated by {'Cox–Reid' if fit._uses_t else 'maximum likelihood'}")
+            2, ("Alpha", f"estimated by {'Cox-Reid' if fit._uses_t else 'maximum likelihood'}")
         )
     if fit.penalty is not None:
         notes = ", standardized" * getattr(
@@ -185,12 +185,12 @@ def summarise(model: Any, study: Study, level: float) -> Summary:
     for label, row in frame.iterrows():
         name = ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
         if row["aliased"] or row["diverging"]:
-            sign = "+" if row["coef"] > 0 else "−"
+            sign = "+" if row["coef"] > 0 else "-"
             table.append([name, "aliased" if row["aliased"] else f"diverges ({sign})", *[""] * 5])
             continue
         p = row["pvalue"]
         tests = (
-            ["–"] * 2
+            ["-"] * 2
             if np.isnan(p)
             else [
                 f"{row['statistic']:.2f}",

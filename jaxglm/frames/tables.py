@@ -1,5 +1,6 @@
-"""Columns of any data frame as plain pandas ones: floats, booleans, text and categories."""
+"""Columns of any data frame as plain pandas ones: numbers, booleans, times, text and categories."""
 
+import datetime
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,10 +10,18 @@ import pandas as pd
 
 
 class Table:
-    """A pandas or polars frame, or a mapping of columns, read one column at a time."""
+    """A pandas, polars or Arrow frame, or a mapping of columns, read one column at a time."""
 
     def __init__(self, data: Any):
-        data = pd.DataFrame(data) if isinstance(data, Mapping) else data
+        if isinstance(data, Mapping):
+            data = pd.DataFrame(
+                {
+                    name: values
+                    if isinstance(values, pd.Series | dict) or np.ndim(values) != 1
+                    else as_column(values).array
+                    for name, values in data.items()
+                }
+            )
         if isinstance(data, pd.DataFrame):
             self.native, self.index = data, data.index
         else:
@@ -20,7 +29,7 @@ class Table:
                 self.native = nw.from_native(data, eager_only=True)
             except TypeError:
                 raise TypeError(
-                    f"data must be a pandas or polars DataFrame; got {type(data).__name__}."
+                    f"data must be a pandas, polars or Arrow frame; got {type(data).__name__}."
                 ) from None
             self.index = pd.RangeIndex(len(self.native))
         self.names = [str(name) for name in self.native.columns]
@@ -35,13 +44,8 @@ class Table:
         if self.names.count(name) > 1:
             raise ValueError(f"The data has more than one column named {name!r}.")
         if isinstance(self.native, pd.DataFrame):
-            return plain(self.native.iloc[:, self.names.index(name)])
-        series = self.native[name]
-        if isinstance(series.dtype, nw.Enum):
-            return pd.Series(pd.Categorical(series.to_list(), series.dtype.categories))
-        return plain(
-            pd.Series(series.to_numpy() if series.dtype.is_numeric() else series.to_list())
-        )
+            return as_column(self.native.iloc[:, self.names.index(name)])
+        return as_column(self.native[name].to_native())
 
     def columns(self, names: Iterable[str]) -> pd.DataFrame:
         return pd.DataFrame({name: self.column(name) for name in names}, range(len(self.index)))
@@ -61,7 +65,41 @@ class Table:
                 f"{option} must name a column, or have a value for each of the {len(self.index)} "
                 f"rows; got shape {np.shape(given)}."
             )
-        return plain(given if isinstance(given, pd.Series) else pd.Series(list(given)))
+        return as_column(given)
+
+
+def as_column(values: Any) -> pd.Series:
+    """A vector of any library, as `plain` gives it, with dates and durations in NumPy's types."""
+    series = _as_series(values)
+    kind = pd.api.types.infer_dtype(series, skipna=True) if series.dtype == object else None
+    if kind in ("date", "datetime"):
+        series = pd.to_datetime(series)
+    elif kind == "timedelta":
+        series = pd.to_timedelta(series)
+    return plain(series)
+
+
+def _as_series(values: Any) -> pd.Series:
+    if isinstance(getattr(values, "dtype", None), pd.ArrowDtype):
+        values = pd.Series(values).array.__arrow_array__()
+    if type(values).__module__.startswith("pyarrow"):
+        return values.to_pandas(integer_object_nulls=True)
+    if isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(values)
+    if np.ma.is_masked(values):
+        return pd.Series(values.data).astype(object).mask(values.mask)
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    if not isinstance(series, nw.Series):
+        return pd.Series(
+            np.asarray(values) if hasattr(values, "__array__") else list(values), dtype=None
+        )
+    if isinstance(series.dtype, nw.Enum):
+        return pd.Series(pd.Categorical(series.to_list(), series.dtype.categories, ordered=True))
+    if isinstance(series.dtype, nw.Categorical):
+        return pd.Series(pd.Categorical(series.to_list()))
+    # With a null, NumPy would hold integers as floats, in which large ids merge.
+    exact = series.dtype.is_float() or (series.dtype.is_integer() and not series.null_count())
+    return pd.Series(series.to_numpy()) if exact else pd.Series(series.to_list(), dtype=object)
 
 
 def plain(series: Any) -> pd.Series:
@@ -69,23 +107,27 @@ def plain(series: Any) -> pd.Series:
     series = series.reset_index(drop=True)
     if isinstance(series.dtype, pd.CategoricalDtype) or series.dtype.kind in "mM":
         return series
+    if isinstance(series.dtype, pd.SparseDtype):
+        series = series.sparse.to_dense()
     kind, gaps = pd.api.types.infer_dtype(series, skipna=True), series.isna().to_numpy()
     if kind in ("floating", "mixed-integer-float", "decimal") or gaps.all():
+        objects = gaps.any() and series.dtype != float
         return pd.Series(
-            series.astype(object).where(~gaps, np.nan) if gaps.any() else series, dtype=float
+            series.astype(object).where(~gaps, np.nan) if objects else series, dtype=float
         )
-    if kind in ("integer", "boolean") and not gaps.any():
-        return series.astype(bool if kind == "boolean" else np.int64)
+    if kind == "boolean" and not gaps.any():
+        return series.astype(bool)
+    if kind == "integer" and not gaps.any():
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= int(series.min()) <= int(series.max()) <= np.iinfo(dtype).max:
+                return series.astype(dtype)
+        return series.astype(float)
     return series.astype(object).where(~gaps, None)
 
 
 def complete(frame: pd.DataFrame, kept: Any) -> pd.DataFrame:
-    """The rows `kept`, which have no gaps, without the categories that they do not use."""
-    columns = {name: plain(frame[name][kept]) for name in frame}
-    for name, series in columns.items():
-        if isinstance(series.dtype, pd.CategoricalDtype):
-            columns[name] = series.cat.remove_unused_categories()
-    return pd.DataFrame(columns, range(int(np.sum(kept))))
+    """The rows `kept`, which have no gaps, numbered from 0."""
+    return pd.DataFrame({name: plain(frame[name][kept]) for name in frame}, range(np.sum(kept)))
 
 
 def is_text(series: Any) -> bool:
@@ -93,9 +135,69 @@ def is_text(series: Any) -> bool:
     return series.dtype.kind == "O"
 
 
+def holds_numbers(series: Any) -> bool:
+    """Whether a column is numbers or booleans, but for any gaps."""
+    return series.dtype.kind in "biuf" or plain(series.dropna()).dtype.kind in "biuf"
+
+
 def numbers(name: str, series: Any) -> np.ndarray:
     """A column as floats, with NaN for a gap."""
-    known = plain(series.dropna())
-    if is_text(known) or known.dtype.kind in "mM":
-        raise ValueError(f"{name} must hold numbers, but it holds {known.iloc[0]!r}.")
-    return series.astype(object).where(series.notna(), np.nan).to_numpy(float)
+    if not holds_numbers(series):
+        raise ValueError(f"{name} must hold numbers, but it holds {series.dropna().iloc[0]!r}.")
+    return series.to_numpy(float, na_value=np.nan)
+
+
+def levels_of(name: str, series: Any) -> list[Any]:
+    """The values that a column takes: in the order of its categories, or else sorted."""
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return series.cat.remove_unused_categories().cat.categories.tolist()
+    try:
+        return sorted(series.dropna().drop_duplicates().tolist())
+    except TypeError:
+        raise ValueError(f"{name!r} mixes numbers and text; make it one or the other.") from None
+
+
+def like(name: str, series: Any, fitted: Any, levels: list[Any] | None) -> pd.Series:
+    """A new column without gaps, in the type that it had in the fit, so that it means the same."""
+    dtype = fitted.dtype
+    if dtype.kind in "mM":
+        zones = [getattr(own, "tz", None) is None for own in (dtype, series.dtype)]
+        if series.dtype.kind != dtype.kind or zones[0] != zones[1]:
+            raise ValueError(f"{name!r} held {dtype} in the fit, but now holds {series.dtype}.")
+        series = series.astype(dtype)
+    elif series.dtype.kind == "M" and type(fitted.iloc[0]) is datetime.date:
+        series = series.dt.date
+    categorical = isinstance(dtype, pd.CategoricalDtype)
+    if levels is not None or categorical:
+        allowed = dtype.categories.tolist() if levels is None else levels
+        known = set(allowed)
+        if unseen := [value for value in series.drop_duplicates().tolist() if value not in known]:
+            raise ValueError(
+                f"{name!r} has the level {unseen[0]!r}, which the fit did not see. It saw "
+                f"{', '.join(map(repr, allowed[:20]))}{', …' * (len(allowed) > 20)}."
+            )
+        return series.astype(object).astype(dtype)
+    if dtype.kind in "biuf" and series.dtype.kind not in "biuf":
+        raise ValueError(f"{name!r} held numbers in the fit, but now holds {series.iloc[0]!r}.")
+    if dtype.kind == "b" and series.isin([0, 1]).all():
+        return series.astype(bool)
+    return series.astype(object) if dtype.kind == "O" else series
+
+
+def stored(series: Any) -> tuple[Any, ...]:
+    """A column as NumPy and lists, which open under any version of pandas."""
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return series.cat.codes.to_numpy(), series.cat.categories.tolist(), series.cat.ordered
+    if isinstance(series.dtype, pd.DatetimeTZDtype):
+        return series.dt.tz_convert(None).to_numpy(), None, False, series.dt.tz
+    return series.to_numpy(), None
+
+
+def restored(
+    values: np.ndarray, categories: list[Any] | None, ordered: bool = False, zone: Any = None
+) -> pd.Series:
+    """The column that was `stored`."""
+    if categories is not None:
+        return pd.Series(pd.Categorical.from_codes(values, pd.Index(categories), ordered))
+    series = pd.Series(values, dtype=values.dtype)
+    return series if zone is None else series.dt.tz_localize("UTC").dt.tz_convert(zone)

@@ -1,0 +1,198 @@
+"""What a model from a formula reports: predictions, marginal effects, intervals and tests."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+
+import jaxglm as jg
+
+
+@pytest.fixture
+def d():
+    rng = np.random.default_rng(1)
+    age = rng.integers(20, 80, 400)
+    y = rng.poisson(np.exp(0.02 * age + 0.3 * (age >= 65)))
+    return pd.DataFrame({"y": y, "age": age, "g": np.resize(["a", "b", "c"], 400)})
+
+
+def poisson(y, *columns, **options):
+    X = np.column_stack([np.ones(len(y)), *columns]).astype(float)
+    return sm.GLM(np.asarray(y), X, sm.families.Poisson()).fit(tol=1e-12, **options)
+
+
+# Predictions and marginal effects
+
+
+def test_a_term_that_reads_its_whole_column_predicts_as_fitted_or_is_refused(d):
+    old = d.age > 60
+    try:
+        got = jg.glm("y ~ I(age - age.mean())", d, jg.Poisson()).predict(d[old])
+    except ValueError:
+        return
+    assert_allclose(got, poisson(d.y, d.age).fittedvalues[old], rtol=1e-6)
+
+
+def test_a_term_that_reads_its_whole_column_keeps_its_slope_or_is_refused(d):
+    try:
+        got = jg.glm("y ~ I(age - age.mean())", d, jg.Poisson()).marginal_effects()
+    except ValueError:
+        return
+    assert_allclose(got.effect["age"], poisson(d.y, d.age).params[1] * d.y.mean(), rtol=1e-4)
+
+
+def test_the_codes_of_a_category_are_those_of_the_fit(d):
+    frame, last = d.assign(g=pd.Categorical(d.g, ordered=True)), d.g == "c"
+    got = jg.glm("y ~ I(g.cat.codes)", frame, jg.Poisson()).predict(frame[last])
+    assert_allclose(got, poisson(d.y, np.arange(400) % 3).fittedvalues[last], rtol=1e-6)
+
+
+def test_a_row_past_a_splines_range_does_not_stop_the_others(d):
+    model = jg.glm("y ~ bs(age, df=3)", d, jg.Poisson())  # with no inner knot, a cubic
+    right = poisson(d.y, *np.vander(d.age / 50 - 1, 4).T[:3]).fittedvalues[0]
+    assert_allclose(model.predict(pd.DataFrame({"age": [d.age[0], 80]})).iloc[0], right, rtol=1e-6)
+
+
+def test_rows_on_a_step_do_not_blow_up_a_marginal_effect(d):
+    model = jg.glm("y ~ age + I(age >= 65)", d, jg.Poisson())
+    right = poisson(d.y, d.age, d.age > 64)
+    slope = right.params[1] * d.y.mean()
+    a_year_on = right.predict(np.c_[np.ones(400), d.age + 1, d.age > 63]).mean() - d.y.mean()
+    try:  # there is no slope at the step, so either of those will do, or NaN
+        got = model.marginal_effects().effect["age"]
+    except ValueError:
+        return
+    assert np.isnan(got) or np.isclose(got, [slope, a_year_on], rtol=0.05).any(), got
+
+
+def standardised(x):
+    return (x - x.mean()) / x.std()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "standardised(age)",
+        "I(age / max(age))",
+        "I(age.rank())",
+        "I(age.cumsum())",
+        "I(age > age.quantile(0.97))",
+        "I(age.clip(upper=age.quantile(0.97)))",
+        "I(age - age.groupby(g).transform('mean'))",
+        "I(age.groupby(g).transform(lambda own: center(own)))",
+        "pd.qcut(age, 2)",
+        "C(pd.cut(age, 2, labels=False))",
+        "I(g.astype('category').cat.codes)",
+    ],
+)
+def test_any_term_that_reads_other_rows_is_refused_for_new_ones(d, term):
+    model = jg.glm(f"y ~ {term}", d, jg.Poisson())
+    assert_allclose(model.predict(d), model.predict())
+    with pytest.raises(ValueError, match=r"depends on the other rows.* center\(\)"):
+        model.predict(d[d.g == "c"])
+
+
+def test_codes_are_those_of_the_declared_categories(d):
+    frame = d.assign(g=pd.Categorical(d.g, ["c", "none", "b", "a"]))
+    model = jg.glm("y ~ I(g.cat.codes)", frame, jg.Poisson())
+    right = poisson(d.y, frame.g.cat.codes).fittedvalues
+    assert_allclose(model.predict(d[d.g != "c"]), right[d.g != "c"], rtol=1e-6)
+    assert_allclose(model.marginal_effects().effect[["g[a]", "g[b]"]], right[:2] - right[2], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "term", ["bs(age, df=3)", "bs(age, df=1, degree=0)", "pd.cut(age, [0, 50, 80])"]
+)
+def test_a_row_that_a_term_does_not_cover_is_nan(d, term):
+    model = jg.glm(f"y ~ {term}", d, jg.Poisson())
+    got = model.predict(pd.DataFrame({"age": [d.age[0], 81]}))
+    assert_allclose(got, [model.predict()[0], np.nan])
+    assert model.predict_interval(pd.DataFrame({"age": [81]})).isna().all(axis=None)
+
+
+@pytest.mark.parametrize(
+    ("term", "smooth"),
+    [
+        ("I(age > 64.5)", False),
+        ("np.floor(age / 7.3)", False),
+        ("I(age**2 - 9 * (age > 40.1))", False),
+        ("np.where(age > 50 + 9 * z, 1, 0)", False),
+        ("pd.cut(age, [0, 50.5, 99])", False),
+        ("np.sqrt(age - 20)", False),
+        ("np.maximum(age - 65, 0)", True),
+        ("np.sin(age)", True),
+        ("log(age - 19.99)", True),
+        ("center(age):I(z > 0)", True),
+    ],
+)
+def test_a_variable_has_a_slope_unless_a_term_jumps_in_it(d, term, smooth):
+    d = d.assign(z=np.random.default_rng(0).normal(size=400), w=np.arange(400) % 5)
+    model = jg.glm(f"y ~ age + w + {term}", d, jg.Poisson())
+    got = model.marginal_effects()
+    assert_allclose(got.effect["w"], model.coef["w"] * d.y.mean(), rtol=1e-6)
+    if smooth:
+        up, down = (model.predict(d.assign(age=d.age + h)) for h in (1e-6, -1e-6))
+        assert_allclose(got.effect["age"], np.mean(up - down) / 2e-6, rtol=0.005)
+    else:
+        assert got.loc["age"].isna().all()
+
+
+# Intervals and tests
+
+
+def test_the_interval_for_an_observation_uses_its_weight():
+    rng, x = np.random.default_rng(0), np.linspace(0, 1, 60)
+    w = rng.uniform(50, 200, 60)
+    y = x + rng.normal(size=60) / np.sqrt(w)
+    right = sm.WLS(y, sm.add_constant(x), w).fit().get_prediction().conf_int(obs=True)
+    model = jg.glm("y ~ x", pd.DataFrame({"y": y, "x": x, "w": w}), jg.Normal(), weights="w")
+    assert_allclose(model.predict_interval(kind="observation")[["low", "high"]], right, atol=1e-8)
+    new = pd.DataFrame({"x": x, "w": w})
+    for got in (
+        model.predict_interval(new, kind="observation"),
+        model.predict_interval(new[["x"]], kind="observation", weights=w),
+    ):
+        assert_allclose(got[["low", "high"]], right, atol=1e-8)
+    with pytest.raises(ValueError, match="the column 'w', or weights="):
+        model.predict_interval(new[["x"]], kind="observation")
+    odd = model.predict_interval(new[:3].assign(w=[w[0], 0, None]), kind="observation")
+    assert_allclose(odd["high"], [right[0, 1], np.inf, np.nan])
+
+
+def test_wald_takes_the_printed_name_of_an_interaction(d):
+    d = d[d.g != "c"]
+    model = jg.glm("y ~ age * g", d, jg.Poisson())
+    right = poisson(d.y, d.age, d.g == "b", d.age * (d.g == "b")).pvalues[-1]
+    assert_allclose(model.wald(f"{model.coef.index[-1]} = 0").pvalues, right, rtol=1e-5)
+
+
+def test_wald_takes_any_printed_name_in_any_linear_hypothesis(d):
+    d = d.assign(g=d.g.map({"a": "a", "b": "b, c = 1", "c": "d]"}), **{"CD4+": d.age**0.5})
+    model = jg.glm("y ~ age + `CD4+` + C(g, Treatment('a')) + I(age * age)", d, jg.Poisson())
+    _, age, cd4, b, c, square = model.coef.index
+    got = model.wald(f"{b} = {c}, 2 * ({age} - {cd4}) / 4 + 1 = -1e-3, `{square}`")
+    L = [[0, 0, 0, 1, -1, 0], [0, 0.5, -0.5, 0, 0, 0], [0, 0, 0, 0, 0, 1]]
+    assert_allclose(got.statistic, model.fit.wald(L, [0, -1.001, 0]).statistic)
+    for wrong in ("ages = 0", "age * age = 0", "age > 0"):
+        with pytest.raises(ValueError, match="not linear, or names"):
+            model.wald(wrong)
+
+
+def test_anova_with_an_estimated_alpha_gives_a_gain_in_likelihood():
+    rng = np.random.default_rng(0)
+    X = sm.add_constant(rng.normal(size=200))
+    y = rng.negative_binomial(1.3, 1.3 / (1.3 + np.exp(X @ [2.5, 0.5])))
+    full, null = (sm.NegativeBinomial(y, columns).fit(disp=0) for columns in (X, X[:, :1]))
+    fixed = sm.GLM(y, X[:, :1], sm.families.NegativeBinomial(alpha=full.params[-1])).fit()
+    right = 2 * (full.llf - np.array([null.llf, fixed.llf]))  # alpha estimated again, or not
+    model = jg.glm("y ~ x", pd.DataFrame({"y": y, "x": X[:, 1]}), jg.NegativeBinomial(method="ml"))
+    got = model.anova("drop").deviance.iloc[0]
+    assert np.isclose(got, right, rtol=0.01).any(), (got, right)
+    assert_allclose(model.anova().deviance, model.anova().chi_square)
+
+
+def test_a_summary_can_be_printed_to_a_windows_pipe(d):
+    model = jg.glm("y ~ g", d.assign(y=d.y * (d.g != "b")), jg.Poisson())
+    str(model.summary()).encode("cp1252")
+    assert str(model.summary()).isascii()
