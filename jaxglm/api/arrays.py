@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxglm.api.sources import plain, read_whole
 from jaxglm.numerics.packing import Deferred
 from jaxglm.numerics.precision import host_dtype
 
 
 def as_numbers(name: str, value: Any) -> Any:
     """A real array, NumPy's or JAX's, not copied if it is one already. Gaps become NaN."""
-    if isinstance(value, Deferred) or (type(value) is np.ndarray and value.dtype.kind in "biuf"):
+    if isinstance(value, Deferred):
+        return value
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return value
     if isinstance(value, list | tuple) and any(
         isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
@@ -23,10 +26,13 @@ def as_numbers(name: str, value: Any) -> Any:
         value = jnp.asarray(value)
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray().")
+    value = read_whole(value)
     try:
+        if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+            value = np.ma.stack(value)
         if np.ma.isMaskedArray(value):
             value = np.ma.filled(value.astype(float), np.nan)
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        array = value if isinstance(value, jax.Array) else plain(np.asarray(value))
         if array.dtype == object:
             # A frame with nullable or mixed columns. Only it knows its own marker for a gap.
             frame: Any = value
@@ -122,6 +128,7 @@ def as_codes(name: str, ids: Any) -> Any:
             return jnp.where(jnp.isnan(ids), -1, codes)
 
         return jnp.apply_along_axis(ranks, -1, jax.lax.stop_gradient(ids))
+    ids = read_whole(ids)
     # As objects, or NumPy would turn a NaN among text into the text "nan".
     array = np.asarray(ids, object if isinstance(ids, list | tuple) else None)
     if array.ndim == 0:

@@ -10,13 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Origin, Placement
 from jaxglm.api.failures import RowError
-from jaxglm.api.memory import core_count
 from jaxglm.api.sources import Source
+from jaxglm.api.threads import blas_limit, core_count
 from jaxglm.models.glm import attempt
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Estimates, Problem
@@ -78,7 +77,7 @@ def fit_streamed(problem: Problem, placement: Placement) -> Estimates:
     """The first attempt at a fit. It raises for an X that is not finite."""
     # BLAS does not divide so narrow a product well, so the rows are divided instead.
     threads = min(core_count(), _MOST_THREADS)
-    with threadpool_limits(core_count() // threads, "blas"):
+    with blas_limit(core_count() // threads):
         return _fit(problem, placement, threads)
 
 

@@ -20,7 +20,8 @@ from jaxtyping import PyTree
 from tqdm.auto import tqdm
 
 from jaxglm.api.devices import split
-from jaxglm.api.memory import core_count, free_bytes
+from jaxglm.api.memory import free_bytes
+from jaxglm.api.threads import core_count
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.packing import Deferred, Packed
 from jaxglm.numerics.precision import default_device, in_this_context

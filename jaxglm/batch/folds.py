@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.api.arrays import as_codes, concrete, generator
+from jaxglm.api.memory import refuse_bytes
 from jaxglm.batch.axes import Batch
 from jaxglm.models.walk import HeldOut
 from jaxglm.numerics.compiling import jit
@@ -33,6 +34,8 @@ def fold_masks(folds: Any, key: Any, batch: Batch) -> Bool[np.ndarray, "folds n"
                 f"folds must be between 2 and the {used.sum()} rows in use, or one is empty; "
                 f"got {folds}."
             )
+        # Each fold's fit holds a few vectors with an element for every row.
+        refuse_bytes(32 * int(folds) * n, f"{folds:,} folds of {n:,} rows", "Ask for fewer folds.")
         codes = np.full(n, -1)
         codes[used] = generator(key).permutation(np.arange(used.sum()) % folds)
         return codes == np.arange(folds)[:, None]

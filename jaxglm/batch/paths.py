@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin, Placement, as_numbers, concrete
 from jaxglm.api.failures import FitWarning
+from jaxglm.api.memory import refuse_bytes
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit_problem
 from jaxglm.api.sources import Source
@@ -109,7 +110,7 @@ def path(
 
     The other arguments are those of `ElasticNet` and `fit_many`.
     """
-    job = _Job.of(locals())
+    job = _Job.of(locals(), keeps_coef=True)
     grid, coef = job.run(_grid_and_coefficients, 1)
     count = grid.shape[1]
     leaves = (
@@ -156,7 +157,7 @@ def cross_validate(
     """
     if refit not in ("best", "one_se"):
         raise ValueError(f"refit must be 'best' or 'one_se'; got {refit!r}.")
-    job = _Job.of(locals())
+    job = _Job.of(locals(), keeps_coef=False)
     problem = job.batch.packed.unpack()
     masks = fold_masks(folds, key, job.batch)
     grid, held = job.run(_grid_and_held_out, len(masks), masks)
@@ -189,7 +190,7 @@ class _Repeated:
 def _repeated(leaf: Any, times: int) -> Any:
     if isinstance(leaf, jax.Array) or leaf.ndim == 1:
         return leaf.repeat(times, axis=0)
-    return Source("the repeated responses", _Repeated(leaf, times))
+    return Source("the repeated responses", _Repeated(leaf, times), thread_safe=True)
 
 
 def _grid(problem: Problem, basis: Basis, given: Array, relative: bool) -> Array:
@@ -240,7 +241,7 @@ class _Job:
     arguments: Mapping[str, Any]
 
     @staticmethod
-    def of(arguments: Mapping[str, Any]) -> "_Job":
+    def of(arguments: Mapping[str, Any], keeps_coef: bool) -> "_Job":
         arguments = dict(arguments)
         options = [arguments[name] for name in ("l1_ratio", "factors")]
         penalty = ElasticNet(1.0, *options, standardize=arguments["standardize"])
@@ -249,9 +250,15 @@ class _Job:
             problem = problem._replace(y=problem.y[None])
         batch = find_axes(problem, _AXES)
         placement = place(problem, batch.one(), arguments["dtype"])
-        given, relative = _strengths(
-            arguments["strengths"], arguments["smallest"], *problem.X.shape[-2:]
+        strengths, (n, p) = arguments["strengths"], problem.X.shape[-2:]
+        count = int(strengths) if isinstance(strengths, int | np.integer) else np.size(strengths)
+        size = len(problem.layout.columns(p)) if problem.layout else p
+        refuse_bytes(
+            batch.size * count * (3 * size * keeps_coef + 16) * placement.dtype.itemsize,
+            f"The results at {count:,} strengths for {batch.size:,} response(s)",
+            "Ask for fewer strengths, or pass fewer responses at a time.",
         )
+        given, relative = _strengths(strengths, arguments["smallest"], n, p)
         origin = max(placement.origin, Placement.of([given], placement.dtype).origin)
         return _Job(batch, many, placement._replace(origin=origin), given, relative, arguments)
 
