@@ -21,6 +21,7 @@ from jaxglm.models.geometry import Geometry
 from jaxglm.models.layout import Layout, forms_of
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.vector.landmarks import Landmarks
+from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import as_floats
 from jaxglm.numerics.products import dot
 from jaxglm.solvers.objective import AbstractSolver
@@ -39,7 +40,7 @@ class GLMLayer(eqx.Module):
     link: AbstractLink
     log_strength: Float[Array, ""]
     intercept: bool = eqx.field(static=True)
-    solver: AbstractSolver | None
+    solver: AbstractSolver | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -104,6 +105,7 @@ class GLMLayer(eqx.Module):
         return jnp.where(known.reshape(-1, *[1] * fallback.ndim), eta, fallback), fit.status
 
 
+@filter_jit
 def _plain_predictor(
     family: Family, link: AbstractLink, layout: Layout | None, y: Array, offset: Any, weights: Any
 ) -> Float[Array, "*k"]:
@@ -164,7 +166,7 @@ class GLMHead(eqx.Module):
         # Small coefficients about a feasible η, so that the first loss is finite under any link.
         shape = (in_features, *(like.layout.predictor if like.layout else ()))
         self.coef = jax.random.normal(key, shape) * 0.01 / in_features**0.5
-        y = jnp.asarray(nothing, self.coef.dtype)
+        y: Any = nothing.astype(self.coef.dtype)
         self.intercept = self._plain(y, None) if intercept else None
 
     def _plain(self, y: Array, weights: Array | None) -> Array:
@@ -189,11 +191,14 @@ class GLMHead(eqx.Module):
         self, X: Float[Array, "*rows p"], offset: Float[Array, "*rows"] | None = None
     ) -> Float[Array, "*rows"]:
         """The mean."""
-        eta = self(X, offset)
+        return self._means(self(X, offset))
+
+    @filter_jit
+    def _means(self, eta: Array) -> Array:
         forms = forms_of(self.family, self._layout, eta.dtype)
         means = jax.vmap(lambda eta: forms.row_mean(eta, self.link))
         found = means(eta.reshape(-1, *self.coef.shape[1:]))
-        return found.reshape(jnp.shape(X)[:-1] + found.shape[1:])
+        return found.reshape(eta.shape[: eta.ndim + 1 - self.coef.ndim] + found.shape[1:])
 
     def loss(
         self,
@@ -214,6 +219,11 @@ class GLMHead(eqx.Module):
         _check_rows(X, predictor, offset=offset)
         _check_rows(X, (), weights=weights)
         X, y, w = as_floats(X, y, jnp.ones(jnp.shape(X)[:-1]) if weights is None else weights)
+        return self._loss(X, y, w, None if offset is None else jnp.asarray(offset))
+
+    @filter_jit
+    def _loss(self, X: Array, y: Array, w: Array, offset: Array | None) -> Array:
+        layout, predictor, response = self._layout, self.coef.shape[1:], y.shape[w.ndim :]
         X, y, w = X.reshape(-1, X.shape[-1]), y.reshape(-1, *response), w.ravel()
         used, forms = w != 0, forms_of(self.family, layout, y.dtype, y[0])
 

@@ -16,6 +16,7 @@ from jaxglm.api.arrays import as_codes, concrete, generator, tail_of
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.result import Fit
 from jaxglm.api.single import fit, fit_problem
+from jaxglm.api.sources import Source
 from jaxglm.batch.many import fit_batch
 from jaxglm.families.base import Family
 from jaxglm.models.status import Status
@@ -143,8 +144,9 @@ def bootstrap(
         raise ValueError(
             "Rows are resampled one copy at a time, so frequency must be whole numbers."
         )
+    resamples = _Resamples(replicates, key, frequency, units)
     arguments |= {
-        "frequency": _Resamples(replicates, key, frequency, units),
+        "frequency": Source("frequency", resamples, thread_safe=True),
         "cov": options.get("cov"),
     }
     arguments["family"] = problem.family

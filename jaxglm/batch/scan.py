@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxglm.api.arguments import cast, check_penalty, resolve
 from jaxglm.api.arrays import Origin, Placement, as_numbers, exp
 from jaxglm.api.failures import FitWarning
+from jaxglm.api.memory import refuse_bytes
 from jaxglm.api.single import fit_problem
 from jaxglm.api.sources import Source, is_sliceable
 from jaxglm.batch.axes import find_axes
@@ -93,10 +94,13 @@ def scan(
     The other arguments are those of `fit_many`.
     """
     arguments = dict(locals())
-    many, axes = np.ndim(y) == 2, {"y": 0}
+    many, axes = len(np.shape(y)) == 2, {"y": 0}
     problem = resolve(arguments, axes if many else None)
     missing, G = stored_code(missing, G), _candidates(G, problem.X.shape)
     _check(problem, arguments)
+    tests = len(G) * (len(problem.y) if many else 1)
+    # Five results for each, which are copied once as the responses are stacked.
+    refuse_bytes(tests * 36 * (1 + many), f"{tests:,} tests", "Take them from jaxglm.scan_blocks.")
     if isinstance(problem.X, Source):
         arguments["X"] = np.asarray(problem.X)
         problem = problem._replace(X=arguments["X"])

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.workarounds import refuse_after_fork
 
 _NEW_SHAPES = 6  # programs kept that differ only in shapes, besides those that were needed again
@@ -153,6 +154,12 @@ class jit:
 
         program.__name__ = program.__qualname__ = self._fn.__name__
         return jax.jit(program, compiler_options=self._options)
+
+
+def filter_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`jit`, with whatever in the arguments is not an array or a float made static."""
+    packed = jit(functools.wraps(fn)(lambda args: fn(*args.unpack())))
+    return functools.wraps(fn)(lambda *args: packed(Packed.of(args)))
 
 
 # On JAX 0.10, the newest for Python 3.11, XLA's older CPU code generator both compiles and runs
