@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
@@ -41,6 +42,24 @@ def mesh_of_models(devices: Devices) -> Mesh | None:
 
 def mesh_of_rows(devices: Devices) -> Mesh | None:
     return _mesh(devices, SHARDED_ROWS)
+
+
+def indexable(array: Any) -> Any:
+    """An array whose models can be picked one by one, which a mesh's explicit axes forbid."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return array
+    explicit = any(jax.typeof(array).sharding.spec)
+    return jax.device_put(array, home_of(array)) if explicit else array
+
+
+def home_of(*leaves: Any) -> Any:
+    """Where results go, so that they can be combined with the first JAX array among `leaves`."""
+    first = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
+    if first is None or not first.committed:
+        return None
+    if isinstance(first.sharding, NamedSharding) and first.is_fully_addressable:
+        return NamedSharding(first.sharding.mesh, PartitionSpec())
+    return first.addressable_shards[0].device
 
 
 def split(mesh: Mesh, shape: tuple[int, ...], read: Callable[[slice], np.ndarray]) -> jax.Array:

@@ -27,7 +27,7 @@ from jaxglm.models.layout import Layout
 from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
 from jaxglm.models.status import Status
-from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.compiling import jit, unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out
 from jaxglm.numerics.products import dot
@@ -321,7 +321,8 @@ class Fit(eqx.Module):
         if isinstance(index, int | np.integer) and not -models <= operator.index(index) < models:
             raise IndexError(f"Model {index} is out of range for a batch of {models}.")
         index = np.asarray(index, None if index else int) if isinstance(index, list) else index
-        return jax.tree.map(lambda leaf: leaf[index], self)
+        with unchecked():
+            return jax.tree.map(lambda leaf: leaf[index], self)
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[i] for i in range(len(self)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.api.arguments import row_shapes
+from jaxglm.api.devices import indexable
 from jaxglm.api.sources import Source
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.models.penalties import Ridge
@@ -117,6 +118,7 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch:
 def _to_front(value: Any, axis: int | None) -> Any:
     if isinstance(value, Source):
         return np.asarray(value) if axis is None else value.along(axis)
+    value = value if axis is None else indexable(value)
     if not axis:
         return value
     xp: Any = jnp if isinstance(value, jax.Array) else np

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin
-from jaxglm.api.devices import Devices, mesh_of_models, on_each
+from jaxglm.api.devices import Devices, home_of, mesh_of_models, on_each
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.memory import refuse_if_too_large
 from jaxglm.api.result import Fit
@@ -111,6 +111,8 @@ def fit_axes(
     mesh = mesh_of_models(devices)
     refuse_if_too_large(one, batch.size, placement.dtype)
     if placement.origin == Origin.TRACED:
+        if mesh is not None and not jax.sharding.get_abstract_mesh().empty:
+            raise ValueError("Under both a mesh and a JAX transform, shard y in place of devices=.")
         chunk_size = chunk_size or default_chunk_size(
             one, batch.shares("X", "weights", "frequency", "penalty")
         )
@@ -122,7 +124,7 @@ def fit_axes(
         failed = int(np.sum(np.asarray(result.status) != 0))
         message = result.message if failed else ""
         if placement.origin == Origin.DEVICE:
-            result = jax.device_put(result, _home(batch))
+            result = jax.device_put(result, home_of(*batch.packed.leaves))
     if failed and warn:
         warnings.warn(
             f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{message}",
@@ -146,12 +148,6 @@ def _assemble(found: Estimates, batch: Batch, xp: Any) -> Fit:
     )
     family, link, penalty = Packed.of(parts).holding(leaves).unpack()
     return Fit.of(found, problem._replace(family=family, link=link, penalty=penalty))
-
-
-def _home(batch: Batch) -> Any:
-    """The device of the first JAX array in a batch, if this process has it."""
-    first = next(leaf for leaf in batch.packed.leaves if isinstance(leaf, jax.Array))
-    return first.addressable_shards[0].device
 
 
 @partial(jit, static_argnums=(1, 2, 3))

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxglm.api.arguments import cast, place, resolve
 from jaxglm.api.arrays import Origin, Placement, as_numbers, concrete
+from jaxglm.api.devices import home_of
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.memory import refuse_bytes
 from jaxglm.api.result import Fit
@@ -39,7 +40,7 @@ from jaxglm.models.penalties import ElasticNet
 from jaxglm.models.problem import Problem
 from jaxglm.models.walk import Walk, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.compiling import host_jit, jit
+from jaxglm.numerics.compiling import host_jit, jit, unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating
 
@@ -119,7 +120,8 @@ def path(
     )
     problem = job.batch.packed.holding(leaves).unpack()
     fits = job.fit(problem._replace(cov=None, start=coef.reshape(grid.size, -1)), grid.ravel())
-    fits = jax.tree.map(lambda a: a.reshape(*grid.shape, *a.shape[1:]), fits)
+    with unchecked():
+        fits = jax.tree.map(lambda a: a.reshape(*grid.shape, *a.shape[1:]), fits)
     return job.finish(Path(grid, fits))
 
 
@@ -304,9 +306,11 @@ class _Job:
         return fits
 
     def finish(self, result: Any) -> Any:
-        with evaluating(self.placement.dtype):
-            result = jax.device_put(result) if self.placement.origin == Origin.DEVICE else result
-        return result if self.many else jax.tree.map(lambda a: a[0], result)
+        if self.placement.origin == Origin.DEVICE:
+            with evaluating(self.placement.dtype):
+                result = jax.device_put(result, home_of(*self.batch.packed.leaves))
+        with unchecked():
+            return result if self.many else jax.tree.map(lambda a: a[0], result)
 
 
 def _strengths(strengths: Any, smallest: float | None, n: int, p: int) -> tuple[Any, bool]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxglm.api.arguments import cast, check_penalty, resolve
 from jaxglm.api.arrays import Origin, Placement, as_numbers, exp
+from jaxglm.api.devices import indexable
 from jaxglm.api.failures import FitWarning
 from jaxglm.api.memory import refuse_bytes
 from jaxglm.api.single import fit_problem
@@ -143,7 +144,7 @@ def scan(
 
 
 def _candidates(G: Any, shape: tuple[int, ...]) -> Any:
-    G = Source("G", G) if is_sliceable(G) else as_numbers("G", G)
+    G = Source("G", G) if is_sliceable(G) else indexable(as_numbers("G", G))
     if len(shape) != 2:
         raise ValueError(f"X must have shape (rows, columns); got {shape}.")
     if len(G.shape) != 2 or G.shape[1] != shape[0] or not G.shape[0]:
