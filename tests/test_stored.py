@@ -46,3 +46,19 @@ def test_format_1_formulas_keep_the_meaning_they_were_fitted_with():
     for stored, predicted in pickle.loads((ROOT / "tests/stored/1-formulas.pickle").read_bytes()):
         for copy in (stored, pickle.loads(pickle.dumps(stored))):
             np.testing.assert_allclose(copy.predict(rows), predicted, err_msg=copy.formula)
+
+
+def test_format_1_fits_report_what_they_did():
+    """Each fit of release 0.2 is stored beside what it reported then."""
+    stored = pickle.loads((ROOT / "tests/stored/1-fits.pickle").read_bytes())
+    for name, (fit, said) in stored["fits"].items():
+        rows = said.pop("rows")
+        got = {"cov": fit.cov, "pvalues": fit.pvalues, "conf_int": fit.conf_int()}
+        got |= {"predict": fit.predict(rows), "predict_interval": fit.predict_interval(rows)}
+        for what, want in said.items():
+            np.testing.assert_allclose(got[what], want, rtol=1e-9, err_msg=f"{name}: {what}")
+    assert np.isnan(stored["fits"]["separated"][0].wald([0, 1, 1, 0]).pvalues)
+    again = jg.moderate(stored["fits"]["genes"][0])
+    np.testing.assert_array_equal(np.isnan(again.stderr), again.aliased | again.diverging)
+    found, coef = stored["bootstrap"]
+    np.testing.assert_array_equal(found.coef, coef)

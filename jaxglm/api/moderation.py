@@ -48,16 +48,17 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
         if held._shape is None:
             changes["dispersion"] = shrunk
             ratio: Any = shrunk / own
-            cov = held.cov * ratio[:, None, None]
+            cov = held._covariance * ratio[:, None, None]
         else:
             alpha = held.family.alpha
             new = np.where(usable, (shrunk - 1 / mean).clip(0), alpha)
             ratio = np.where(usable, (new + 1 / mean) / (alpha + 1 / mean), 1)
-            cov = held.cov + (new - alpha)[:, None, None] * held.cov_slope
+            cov = held._covariance + (new - alpha)[:, None, None] * held.cov_slope
             prior = (prior - 1 / mean).clip(0)
             changes["_parts"] = Packed.of((held.family.with_alpha(new), held.link, held.penalty))
-        stderr = held._shaped(cov.diagonal(0, 1, 2) ** 0.5)
-    changes |= {"cov": cov, "stderr": stderr, "moderation": Moderation(prior, df_prior, ratio)}
+        stderr = held._shaped(cov.diagonal(0, 1, 2) ** 0.5 + 0 * held._flat(held.stderr))
+    changes |= {"_covariance": cov, "stderr": stderr}
+    changes["moderation"] = Moderation(prior, df_prior, ratio)
     dtype, on_device = held.deviance.dtype, isinstance(fits.status, jax.Array)
     result = jax.tree.map(
         lambda a: a.astype(dtype) if a.dtype.kind == "f" else a,

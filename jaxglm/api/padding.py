@@ -7,6 +7,7 @@ columns added are zeros, which are aliased.
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from jaxglm.api.arguments import row_shapes
@@ -89,4 +90,5 @@ def trimmed(found: Estimates, problem: Problem) -> Estimates:
     kept = {name: getattr(found, name)[:size] for name in BY_COEFFICIENT}
     for name in ("cov", "cov_slope"):
         kept[name] = None if (square := getattr(found, name)) is None else square[:size, :size]
+    kept["undetermined"] = jax.tree.map(lambda a: a[..., :size], found.undetermined)
     return found._replace(**kept)

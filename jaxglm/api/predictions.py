@@ -1,16 +1,18 @@
 """Predictions from the numbers in a `Fit`, with their intervals and marginal effects."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.vectors import Beta, Dirichlet
 from jaxglm.inference.contrasts import stderr_of
+from jaxglm.inference.estimability import Undetermined, tolerance
 from jaxglm.inference.tails import critical_value
 from jaxglm.links import AbstractLink, MeanLink
 from jaxglm.models.layout import Layout, forms_of
@@ -19,6 +21,7 @@ from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import epsilon
 
 
 class Predictor(NamedTuple):
@@ -26,17 +29,22 @@ class Predictor(NamedTuple):
 
     coef: Float[Array, " P"]
     cov: Float[Array, "P P"] | None
-    aliased: Bool[Array, " P"]
+    undetermined: Undetermined | None
+    """None if it is known that the data determine every direction."""
     df: Scalar | None
     dispersion: Array
+    mean_response: Scalar
     parts: Packed[tuple[Family, AbstractLink]]
     layout: Layout | None
 
-    def linear(self, X: Float[Array, "n p"], offset: Array | None = None) -> Float[Array, "n *m"]:
+    def _product(self, X: Float[Array, "n p"], coef: Float[Array, " P"]) -> Float[Array, "n *m"]:
         if self.layout is None:
-            eta = dot(X, self.coef)
-        else:
-            eta = self.layout.linear(self.coef, X.T).T.reshape(len(X), *self.layout.predictor)
+            return dot(X, coef)
+        return self.layout.linear(coef, X.T).T.reshape(len(X), *self.layout.predictor)
+
+    def _eta(self, X: Float[Array, "n p"], offset: Array | None = None) -> Float[Array, "n *m"]:
+        """η as the coefficients give it, estimable or not."""
+        eta = self._product(X, self.coef)
         return eta if offset is None else eta + offset
 
     def means(self, eta: Float[Array, "n *m"]) -> Float[Array, "n *k"]:
@@ -44,49 +52,104 @@ class Predictor(NamedTuple):
         forms = forms_of(family, self.layout, eta.dtype)
         return jax.vmap(lambda eta: forms.row_mean(eta, link))(eta)
 
-    def mean(self, X: Float[Array, "n p"], offset: Array | None) -> Float[Array, "n *k"]:
-        return self.means(self.linear(X, offset))
+    def linear(self, X: Float[Array, "n p"], offset: Array | None) -> Float[Array, "n *m"]:
+        return self.where_estimable(self._eta(X, offset), X, offset)
 
-    def with_errors(self, fn: Callable[["Predictor"], Array]) -> tuple[Array, Array]:
-        """A function of the coefficients, and its standard errors by the delta method."""
+    def mean(self, X: Float[Array, "n p"], offset: Array | None) -> Float[Array, "n *k"]:
+        return self.where_estimable(self.means(self._eta(X, offset)), X, offset)
+
+    @property
+    def _at_limit(self) -> Scalar:
+        """A change of the mean, for one unit of η, that is as good as none."""
+        return epsilon(self.coef) ** 0.25 * jnp.maximum(jnp.abs(self.mean_response), 1)
+
+    def where_estimable(self, values: Array, X: Float[Array, "n p"], offset: Array | None) -> Array:
+        """`values`, with NaN in each row whose mean is neither estimable nor at its limit."""
+        if self.undetermined is None:
+            return values
+        eta, scale = jax.lax.stop_gradient(self._eta(X, offset)), self.undetermined.scale
+        n, m = len(eta), math.prod(eta.shape[1:])
+        means, change = jax.linearize(self.means, eta)
+        units = jnp.eye(m, dtype=eta.dtype).reshape(m, *eta.shape[1:])
+        slopes = jax.vmap(lambda unit: change(jnp.broadcast_to(unit, eta.shape)), out_axes=-1)(
+            units
+        )
+        k = math.prod(means.shape[1:])
+        means, slopes = jax.lax.stop_gradient((means.reshape(n, k), slopes.reshape(n, k, m)))
+
+        def along(direction: Float[Array, " P"]) -> tuple[Array, Array, Array]:
+            """Whether η moves, by how much the mean does, and the rounding error of that."""
+            step = self._product(X, direction).reshape(n, 1, m)
+            sizes = jnp.where(direction != 0, scale, 0) * jnp.max(jnp.abs(direction) / scale)
+            noise = tolerance(scale) * self._product(jnp.abs(X), sizes).reshape(n, 1, m)
+            moves = jnp.any(jnp.abs(step) > noise, axis=2)
+            return moves, jnp.abs(jnp.sum(slopes * step, 2)), jnp.sum(jnp.abs(slopes) * noise, 2)
+
+        # Where a family's statistics are redundant, η can move while the mean stays.
+        moves, size, noise = jax.vmap(along)(self.undetermined.aliasing)
+        rounding = 16 * epsilon(scale) * jnp.abs(means)
+        aliased = moves & (m == 1 or ~(size <= noise + rounding))
+        moves, size, _ = jax.vmap(along)(self.undetermined.separation)
+        open_ = jnp.any(aliased | (moves & ~(size <= self._at_limit)), axis=(0, 2))
+        return jnp.where(open_.reshape(n, *[1] * (values.ndim - 1)), jnp.nan, values)
+
+    def errors(self, J: Float[Array, "q P"]) -> Float[Array, " q"]:
+        """The standard errors of the functions with these gradients."""
         assert self.cov is not None
+        found = stderr_of(J, self.cov)
+        if self.undetermined is None:
+            return found
+        return jnp.where(self.undetermined.has_error(J), found, jnp.nan)
+
+    def _linearised(self, fn: Callable[["Predictor"], Array]) -> tuple[Array, Float[Array, "q P"]]:
+        """A function of the coefficients, and the gradient of each of its elements."""
         value, change = jax.linearize(lambda coef: fn(self._replace(coef=coef)), self.coef)
         J = jax.vmap(change, out_axes=-1)(jnp.eye(len(self.coef), dtype=self.coef.dtype))
-        errors = stderr_of(J.reshape(value.size, -1), self.cov, self.aliased)
-        return value, errors.reshape(value.shape)
+        return value, J.reshape(value.size, len(self.coef))
 
     def interval(
         self, X: Float[Array, "n p"], offset: Array | None, tail: Scalar, noise: Rows | None
     ) -> Float[Array, "n *k 2"]:
         """For the mean; or, given each row's 1 / weight as `noise`, for a Normal's response."""
-        assert self.cov is not None
         family = self.parts.unpack()[0]
         critical = critical_value(jnp.asarray(tail, self.coef.dtype), self.df)
         signs = jnp.array([-1, 1], self.coef.dtype)
         if self.layout is None and noise is None:
             # On the scale of η, where the estimate is nearest to normal.
-            eta = self.linear(X, offset)[:, None]
-            half = critical * stderr_of(X.astype(eta.dtype), self.cov, self.aliased)[:, None]
-            return self._through_link(eta, eta + signs * half)
+            eta = self._eta(X, offset)[:, None]
+            half = critical * self.errors(X.astype(eta.dtype))[:, None]
+            return self.where_estimable(self._through_link(eta, eta + signs * half), X, offset)
         shares = isinstance(family, Multinomial | Beta | Dirichlet)
         there, back = (jax.scipy.special.logit, jax.nn.sigmoid) if shares else (jnp.asarray,) * 2
-        value, errors = self.with_errors(lambda one: there(one.mean(X, offset)))
+        value, J = self._linearised(lambda one: there(one.means(one._eta(X, offset))))
+        errors = self.errors(J).reshape(value.shape)
         errors = errors if noise is None else jnp.sqrt(errors**2 + self.dispersion * noise)
-        return back(value[..., None] + signs * critical * errors[..., None])
+        ends = back(value[..., None] + signs * critical * errors[..., None])
+        return self.where_estimable(ends, X, offset)
 
     def effect(
         self, X: Array, offset: Array | None, other: Array, share: Rows, discrete: bool
     ) -> tuple[Array, Array]:
         """The mean change from X to `other`, or the mean slope along `other`; and its error."""
 
-        def average(one: Predictor) -> Array:
-            if discrete:
-                changes = one.mean(other, offset) - one.mean(X, offset)
-            else:
-                changes = jax.jvp(one.means, (one.linear(X, offset),), (one.linear(other),))[1]
-            return dot(share, changes)
+        def averages(one: Predictor) -> Array:
+            eta = one._eta(X, offset)
+            if not discrete:
+                return dot(share, jax.jvp(one.means, (eta,), (one._eta(other),))[1])[None]
+            before, after = one.means(eta), one.means(one._eta(other, offset))
+            return jnp.stack([dot(share, a) for a in (after - before, before, after)])
 
-        return self.with_errors(average)
+        values, J = self._linearised(averages)
+        value, parts = values[0], J.reshape(len(values), -1, len(self.coef))
+        errors = self.errors(parts[0])
+        if (open_ := self.undetermined) is not None:
+            separated = open_.moves(J, open_.separation).reshape(len(values), -1)
+            limit = jnp.all(jnp.abs(dot(parts[0], open_.separation.T)) <= self._at_limit, axis=1)
+            gone = open_.moves(parts[0], open_.aliasing) | (separated[0] & ~limit)
+            value = jnp.where(gone.reshape(value.shape), jnp.nan, value)
+            # A mean that is only a limit has no error, and nor has its difference from another.
+            errors = jnp.where(jnp.any(separated, axis=0), jnp.nan, errors)
+        return value, errors.reshape(value.shape)
 
     def _through_link(self, eta: Float[Array, "n 1"], ends: Float[Array, "n 2"]) -> Array:
         """The means at the ends, low first. Off the link's branch, the end of the mean's range."""

@@ -1,5 +1,6 @@
 """The result of a fit."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -17,10 +18,12 @@ from jaxglm.api.layouts import holds_designs, joined
 from jaxglm.api.padding import padded_rows
 from jaxglm.api.predictions import Predictor, predict
 from jaxglm.api.sources import Source, is_sliceable
+from jaxglm.api.stored import migrated
 from jaxglm.families.base import Family
 from jaxglm.families.continuous import Normal
 from jaxglm.families.discrete import NegativeBinomial
-from jaxglm.inference.contrasts import stderr_of, wald_statistic
+from jaxglm.inference.contrasts import wald_statistic
+from jaxglm.inference.estimability import Undetermined
 from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.links import AbstractLink
 from jaxglm.models.layout import Layout
@@ -44,6 +47,10 @@ class Moderation(NamedTuple):
     """The moderated variance of a response over the model's own."""
 
 
+_PRIVATE = {"cov": "_covariance", "undetermined": "_undetermined"}
+"""The estimates that a `Fit` holds under another name."""
+
+
 class Fit(eqx.Module):
     """One fitted model, or a batch of them with the models on the first axis of every array.
 
@@ -55,9 +62,6 @@ class Fit(eqx.Module):
     """
 
     coef: Float[Array, "*models p"]
-    cov: Float[Array, "*models p p"] | None
-    """The covariance of `coef`, by default φ (expected information + any penalty)⁻¹. For a vector
-    family it is that of `coef.ravel()`, or of the tuple's vectors end to end."""
     stderr: Float[Array, "*models p"]
     dispersion: Float[Array, "*models"]
     """φ. A MultivariateNormal's is a matrix, the covariance of its residuals."""
@@ -86,8 +90,11 @@ class Fit(eqx.Module):
     correlation: Float[Array, "*models"] | None
     """A GEE's working correlation: a number, or a matrix if it is unstructured."""
     cov_slope: Float[Array, "*models p p"] | None = eqx.field(repr=False)
-    """The slope of `cov` in an α that Cox–Reid estimated."""
+    """The slope of the covariance in an α that Cox–Reid estimated."""
     moderation: Moderation | None
+    _covariance: Float[Array, "*models p p"] | None = eqx.field(repr=False)
+    """`cov` without its NaN, as a generalized inverse: it holds for every estimable function."""
+    _undetermined: Undetermined = eqx.field(repr=False)
     _parts: Packed[tuple[Family, AbstractLink, Penalty | None]] = eqx.field(repr=False)
     _layout: Layout | None = eqx.field(static=True, repr=False)
     _cov: str | None = eqx.field(static=True, repr=False)
@@ -96,7 +103,8 @@ class Fit(eqx.Module):
 
     @staticmethod
     def of(estimates: Estimates, problem: Problem) -> "Fit":
-        layout, fields = problem.layout, estimates._asdict()
+        layout = problem.layout
+        fields = {_PRIVATE.get(name, name): value for name, value in estimates._asdict().items()}
         if layout is not None:
             fields |= {name: layout.shaped(fields[name]) for name in BY_COEFFICIENT}
         family, estimated = problem.family, isinstance(problem.dispersion, str)
@@ -117,15 +125,33 @@ class Fit(eqx.Module):
         return fit
 
     def _estimates(self) -> Estimates:
-        fields: dict[str, Any] = {name: getattr(self, name, None) for name in Estimates._fields}
+        fields: dict[str, Any] = {
+            name: getattr(self, _PRIVATE.get(name, name), None) for name in Estimates._fields
+        }
         fields["alpha"] = getattr(self.family, "alpha", None) if self._shape else None
         return Estimates(**fields | {name: self._flat(fields[name]) for name in BY_COEFFICIENT})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrated(state))
 
     def _flat(self, values: Any) -> Any:
         return values if self._layout is None else self._layout.flat(values)
 
     def _shaped(self, flat: Any) -> Any:
         return flat if self._layout is None else self._layout.shaped(flat)
+
+    @property
+    def cov(self) -> Float[Array, "*models p p"] | None:
+        """The covariance of `coef`, by default φ (expected information + any penalty)⁻¹.
+
+        For a vector family it is that of `coef.ravel()`, or of the tuple's vectors end to end.
+        """
+        if self._covariance is None:
+            return None
+        stderr = self._flat(self.stderr)
+        xp = jnp if isinstance(stderr, jax.Array) else np
+        unknown = xp.isnan(stderr)
+        return xp.where(unknown[..., None] | unknown[..., None, :], np.nan, self._covariance)
 
     @property
     def family(self) -> Family:
@@ -197,7 +223,10 @@ class Fit(eqx.Module):
         return self._predict(Predictor.linear, X, offset)
 
     def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> Float[Array, "*models n"]:
-        """The mean at each row of X, which is (n, p). No offset means an offset of 0."""
+        """The mean at each row of X, which is (n, p). No offset means an offset of 0.
+
+        It is NaN where the data do not determine it, as in a cell of two factors that had no rows.
+        """
         return self._predict(Predictor.mean, X, offset)
 
     def predict_interval(
@@ -228,7 +257,7 @@ class Fit(eqx.Module):
         """The Wald test that contrast · coef = value: by χ², or by F where `pvalues` use t.
 
         `contrast` is a weight for each coefficient, or a row of weights for each of several
-        hypotheses to test jointly. One that rests on a coefficient with no error gives NaN.
+        hypotheses to test jointly. One that is not estimable gives NaN.
 
             fit.wald([0, 1, -1]).pvalues
         """
@@ -242,10 +271,15 @@ class Fit(eqx.Module):
                 f"contrast must have shape ({size},) or (hypotheses, {size}), and value one "
                 f"number for each hypothesis; got {np.shape(contrast)} and {target.shape}."
             )
-        return _wald(self._predictor(), L, target)
+        return _wald(self._predictor(), self._flat(self.aliased), L, target)
+
+    def _with_aliased_at_zero(self) -> "Fit":
+        """The fit of a design without its aliased columns, in which each other one is estimable."""
+        open_ = self._undetermined
+        return dataclasses.replace(self, _undetermined=open_._replace(aliasing=0 * open_.aliasing))
 
     def _require_cov(self) -> None:
-        if self.cov is None:
+        if self._covariance is None:
             raise ValueError("This fit has no covariance: it was made with cov=None.")
 
     @property
@@ -257,8 +291,14 @@ class Fit(eqx.Module):
             self.df_dispersion if self._uses_t else None,
             Packed.of((self.family, self.link)),
         )
-        coef, aliased = self._flat(self.coef), self._flat(self.aliased)
-        return Predictor(coef, self.cov, aliased, df, self.dispersion, parts, self._layout)
+        open_: Any = self._undetermined
+        directions = [
+            a for a in (open_.aliasing, open_.separation, open_.variance) if a is not None
+        ]
+        if all(isinstance(a, np.ndarray) and not a.any() for a in directions):
+            open_ = None
+        numbers = (self._covariance, open_, df, self.dispersion, self.mean_response)
+        return Predictor(self._flat(self.coef), *numbers, parts, self._layout)
 
     def _predict(self, method: Callable[..., Array], X: Any, offset: Any, *more: Any) -> Array:
         if is_sliceable(X) and len(X.shape) == 2 and self.status.ndim == 0:
@@ -356,17 +396,23 @@ def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> tup
 
 @numpy_in_numpy_out
 @jit
-def _wald(predictor: Predictor, L: Array, value: Array) -> Test:
-    def one(predictor: Predictor) -> Test:
+def _wald(predictor: Predictor, aliased: Array, L: Array, value: Array) -> Test:
+    def one(predictor: Predictor, aliased: Array) -> Test:
         assert predictor.cov is not None
-        rows = jnp.atleast_2d(L).astype(predictor.coef.dtype)
+        rows, open_ = jnp.atleast_2d(L).astype(predictor.coef.dtype), predictor.undetermined
+        # A column can be left out with no direction on record, as under a penalty.
+        unexplained = aliased & (open_ is None or jnp.all(open_.aliasing == 0, axis=0))
+        known = ~jnp.any((rows != 0) & unexplained, axis=1)
+        known &= open_ is None or open_.has_estimate(rows)
         estimate = dot(rows, predictor.coef)
-        stderr = stderr_of(rows, predictor.cov, jnp.zeros_like(predictor.aliased))
-        shown = {"estimate": estimate.reshape(L.shape[:-1]), "stderr": stderr.reshape(L.shape[:-1])}
-        return test_of(
-            *wald_statistic(rows, estimate - value, predictor.cov), predictor.df, **shown
+        chi_square, df = wald_statistic(rows, estimate - value, predictor.cov)
+        estimate, stderr = (
+            jnp.where(known, a, jnp.nan).reshape(L.shape[:-1])
+            for a in (estimate, predictor.errors(rows))
         )
+        chi_square = jnp.where(jnp.any(jnp.isnan(stderr)), jnp.nan, chi_square)
+        return test_of(chi_square, df, predictor.df, estimate=estimate, stderr=stderr)
 
     for _ in predictor.coef.shape[:-1]:
         one = jax.vmap(one)
-    return one(predictor)
+    return one(predictor, aliased)

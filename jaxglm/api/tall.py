@@ -194,4 +194,6 @@ def _basis(rows: Any, G: np.ndarray, ridge: Ridge | None) -> Basis:
     norms = np.linalg.norm(found.Qt, axis=1)
     T = found.T * np.where(found.aliased, 0, rows.n**0.5 / 4 / np.where(found.aliased, 1, norms))
     live = ~found.aliased * 1.0
-    return Basis(None, T, found.aliased, None, live, found.sound, live / 16)  # pyright: ignore[reportArgumentType]
+    # The size of a column of R is about √n times that of an element of X.
+    scale = found.scale * rows.n**0.5
+    return Basis(None, T, found.aliased, found.null, live, found.sound, live / 16, scale)  # pyright: ignore[reportArgumentType]

@@ -9,7 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxglm.api.arguments import resolve
 from jaxglm.api.arrays import as_codes, concrete, generator, tail_of
@@ -19,12 +19,13 @@ from jaxglm.api.single import fit, fit_problem
 from jaxglm.api.sources import Source
 from jaxglm.batch.many import fit_batch
 from jaxglm.families.base import Family
+from jaxglm.models.problem import Estimates
 from jaxglm.models.status import Status
 from jaxglm.numerics.precision import numpy_in_numpy_out
 
 
 class Bootstrap(eqx.Module):
-    """A fit, and a batch of refits. A refit that failed, or lost a column, is left out below."""
+    """A fit, and a batch of refits. What a refit does not determine is left out below."""
 
     fit: Fit
     fits: Fit
@@ -39,8 +40,7 @@ class Bootstrap(eqx.Module):
 
     @property
     def _flat(self) -> Array:
-        held = self.fits._estimates()
-        return _draws(held.coef, held.aliased, held.diverging, held.status)
+        return _draws(self.fits._estimates(), self.fit._flat(self.fit.aliased))
 
     @property
     def stderr(self) -> Float[Array, " p"]:
@@ -55,12 +55,16 @@ class Bootstrap(eqx.Module):
 
 
 @numpy_in_numpy_out
-def _draws(coef: Array, aliased: Array, diverging: Array, status: Array) -> Array:
-    # Where a refit has lost a column that the others have, its other coefficients change meaning.
-    usable = status <= Status.BOUNDARY
-    lost = jnp.any(aliased & ~jnp.all(aliased | ~usable[:, None], axis=0), axis=1)
+def _draws(refits: Estimates, absent: Bool[Array, " p"]) -> Float[Array, "replicates p"]:
+    """`absent` marks the columns that are aliased in the whole data."""
+    coef, aliased, diverging = refits.coef, refits.aliased, refits.diverging
+    # Where a refit has lost a column, the coefficients that stand in for it change their meaning.
+    usable = refits.status <= Status.BOUNDARY
+    lost = jnp.any(aliased & ~absent, axis=1)
+    along = refits.undetermined.aliasing != 0  # nowhere, if the directions are not on record
+    changed = lost[:, None] & (jnp.any(along, axis=1) | ~jnp.any(along, axis=(1, 2))[:, None])
     coef = jnp.where(diverging, jnp.where(coef > 0, jnp.inf, -jnp.inf), coef)
-    return jnp.where((usable & ~lost)[:, None] & ~aliased, coef, jnp.nan)
+    return jnp.where(usable[:, None] & ~changed & ~aliased, coef, jnp.nan)
 
 
 @numpy_in_numpy_out
@@ -152,9 +156,12 @@ def bootstrap(
     arguments["family"] = problem.family
     shared: dict[str, Any] = dict.fromkeys(("y", "family", "link", "penalty"))
     result = Bootstrap(whole, fit_batch(arguments, dtype, shared, chunk_size, progress, warn=False))
-    if (draws := concrete(result._flat)) is not None and (
-        gone := int(np.isnan(draws).all(axis=1).sum())
-    ):
-        message = f"{gone} of {replicates} refits failed or lost a column, and are left out."
-        warnings.warn(message, FitWarning, stacklevel=2)
+    if (draws := concrete(result._flat)) is not None:
+        gaps = np.isnan(draws) & ~np.asarray(whole._flat(whole.aliased))
+        if gone := int(gaps.any(axis=1).sum()):
+            message = (
+                f"{gone} of {replicates} refits failed or lost a column. They are left out for the "
+                "coefficients that they do not determine."
+            )
+            warnings.warn(message, FitWarning, stacklevel=2)
     return result

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxglm.numerics.elimination import diagonal, eliminate
 from jaxglm.numerics.inverse import symmetric_inverse
@@ -13,11 +13,9 @@ from jaxglm.numerics.special import epsilon, root
 Contrasts = Float[Array, "q p"]
 
 
-def stderr_of(
-    L: Contrasts, cov: Float[Array, "p p"], aliased: Bool[Array, " p"]
-) -> Float[Array, " q"]:
-    """NaN for a row that rests on a coefficient with no variance. An aliased one is fixed at 0."""
-    unknown = jnp.isnan(diagonal(cov)) & ~aliased
+def stderr_of(L: Contrasts, cov: Float[Array, "p p"]) -> Float[Array, " q"]:
+    """NaN for a row that rests on a coefficient whose variance is NaN."""
+    unknown = jnp.isnan(diagonal(cov))
     variance = jnp.sum(dot(L, jnp.where(jnp.isnan(cov), 0, cov)) * L, axis=1)
     known = ~jnp.any((L != 0) & unknown, axis=1) & jnp.isfinite(variance)
     return jnp.where(known, root(variance), jnp.nan)

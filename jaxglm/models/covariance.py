@@ -4,6 +4,7 @@ from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 
+from jaxglm.inference.estimability import generic
 from jaxglm.inference.sandwich import by_cluster, leverages
 from jaxglm.models.measures import Measures
 from jaxglm.models.shape import covariance_slope
@@ -43,17 +44,17 @@ def with_covariance(model: Any, objective: Objective, x: Coefficients, found: Me
         return found._replace(covariance=covariance * factor, scaling="none", unknown=count < 2)
 
     # A row's score holds all its copies, each of which is an observation of its own.
-    share, unknown = 1 / jnp.where(model.used, model.frequency, 1), jnp.array(False)
+    share, unseen = 1 / jnp.where(model.used, model.frequency, 1), None
     if kind in ("HC2", "HC3"):
         Qt = objective.row_gradients(jnp.ones_like(w))
         free = 1 - leverages(Qt, bread, w * share)
         # A row that is fitted exactly, whatever its y, says nothing of the variance that it adds.
         exact = free < epsilon(x) ** 0.6
-        moves = dot(objective.basis.T, dot(bread, Qt)) ** 2 * w
-        unknown = jnp.sum(moves * exact, axis=1) > epsilon(x) ** 0.6 * jnp.sum(moves, axis=1)
+        moves = jnp.where(exact, w, 0) * generic(len(w), x.dtype)
+        unseen = dot(dot(moves, Qt.T), bread)
         share /= jnp.where(exact, 1, free) ** (int(kind[2]) - 1)
     squares = share * (score**2 if score.ndim == 1 else score * score[:, None])
     covariance = dot(bread, dot(objective.gram(objective.basis.Qt, squares), bread))
     return found._replace(
-        covariance=covariance, scaling="df" if kind == "HC1" else "none", unknown=unknown
+        covariance=covariance, scaling="df" if kind == "HC1" else "none", unseen=unseen
     )

@@ -23,7 +23,8 @@ from jaxglm.solvers.objective import Solution
 def diagnose(model: Model) -> Estimates:
     """Fit a model, and tell `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
     problem, geometry, n = model.problem, model.geometry, len(model.y)
-    aliased = problem.design.basis(False).aliased
+    whole = problem.design.basis(False)
+    aliased = whole.aliased
     X = jnp.where(aliased, 0, problem.design.augmented())
     sides = jnp.where(model.used & model.valid, geometry.sides(model.y), 0)
     separated, direction = find_separation(X, jnp.pad(sides, (0, len(X) - n)))
@@ -87,5 +88,5 @@ def diagnose(model: Model) -> Estimates:
         objective,
         coef,
         found,
-        Outcome(status, iterations, aliased, diverging, regular, lost_df),
+        Outcome(status, iterations, aliased, diverging, regular, lost_df, whole),
     )

@@ -34,8 +34,10 @@ class Measures(NamedTuple):
     """What to report in place of `inverse`."""
     scaling: Literal["dispersion", "df", "none"] = "dispersion"
     """What multiplies that: φ, the observations over the residual degrees of freedom, or 1."""
-    unknown: Bool[Array, "*p"] | bool = False
-    """The coefficients for which it does not hold."""
+    unknown: Bool[Array, ""] | bool = False
+    """Whether it does not hold."""
+    unseen: Float[Array, "2 p"] | None = None
+    """The directions, in the objective's basis, of a variance that it leaves out."""
     likelihood: tuple[Scalar, int] | None = None
     """The log-likelihood and its further parameters, unless they follow from the deviance."""
     correlation: Array | None = None

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxglm.families.base import Family
 from jaxglm.families.forms import Forms
 from jaxglm.families.vector_forms import VectorForms
+from jaxglm.inference.estimability import Undetermined
 from jaxglm.links import AbstractLink
 from jaxglm.models.correlation import Sequence, Working
 from jaxglm.models.design import Design
@@ -98,6 +99,7 @@ class Estimates(NamedTuple):
 
     coef: Float[Array, " p"]
     cov: Float[Array, "p p"] | None
+    """Of the estimable functions: it has zeros, not NaN, for a coefficient that was left out."""
     stderr: Float[Array, " p"]
     dispersion: Float[Array, "*responses"]
     deviance: Scalar
@@ -116,6 +118,7 @@ class Estimates(NamedTuple):
     correlation: Float[Array, "*times"] | None
     alpha: Scalar | None
     cov_slope: Float[Array, "p p"] | None
+    undetermined: Undetermined
 
 
 BY_COEFFICIENT = ("coef", "stderr", "aliased", "diverging")

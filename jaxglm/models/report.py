@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxglm.inference.dispersion import most_likely
+from jaxglm.inference.estimability import Undetermined
 from jaxglm.inference.likelihood import log_likelihood
 from jaxglm.models.measures import Measures
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates
 from jaxglm.models.status import Status
 from jaxglm.models.vector.model import VectorModel
-from jaxglm.numerics.basis import reciprocal_scale
+from jaxglm.numerics.basis import Basis, reciprocal_scale
 from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Scalar
@@ -33,6 +34,8 @@ class Outcome(NamedTuple):
     """Whether standard errors hold, for the coefficients that are neither of the above."""
     lost_df: Scalar | float = 0.0
     """The residual degrees of freedom in separated rows, which say nothing of the dispersion."""
+    whole: Basis | None = None
+    """The basis of all the rows, if the objective's is that of the rows not separated."""
 
 
 def estimates(
@@ -76,6 +79,7 @@ def estimates(
     def where(defined: Array | bool, value: Array) -> Array:
         return jnp.where(model.valid & defined, value, jnp.nan)
 
+    undetermined = _undetermined(objective, found, outcome)
     cov, slope, stderr = None, None, jnp.full_like(coef, jnp.nan)
     if problem.cov is not None and found.inverse is not None:
         factor, known = dispersion, estimable
@@ -83,19 +87,20 @@ def estimates(
             known = df_dispersion > 0
             ratio = model.observations / responses / jnp.where(known, df_resid, 1)
             factor = ratio if found.scaling == "df" else jnp.ones_like(ratio)
-        known &= outcome.regular & ~outcome.aliased & ~outcome.diverging
+        known &= outcome.regular
         known &= ~jnp.asarray(found.unknown) & (problem.shape != "cox_reid" or df_dispersion > 0)
         if objective.sparsity is not None:
             known &= jnp.all(objective.sparsity.weights == 0)
         if found.slope is not None:
-            slope = where(known & known[:, None], dot(T, dot(found.slope, T.T)))
+            slope = where(known, dot(T, dot(found.slope, T.T)))
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.
         scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=1))
         inner = found.inverse if found.covariance is None else found.covariance
         scaled = dot(T * scale[:, None], dot(inner, T.T * scale))
-        cov = where(
-            known & known[:, None], (scaled + scaled.T) / 2 * factor / scale / scale[:, None]
-        )
+        cov = where(known, (scaled + scaled.T) / 2 * factor / scale / scale[:, None])
+        known &= ~outcome.aliased & ~outcome.diverging
+        if undetermined.variance is not None:
+            known &= ~undetermined.moves(jnp.eye(len(T), dtype=T.dtype), undetermined.variance)
         stderr = where(known, root(diagonal(scaled)) * root(factor) / scale)
     return Estimates(
         coef=where(True, coef),
@@ -118,7 +123,22 @@ def estimates(
         correlation=None if found.correlation is None else where(True, found.correlation),
         alpha=None if alpha is None else where(True, alpha),
         cov_slope=slope,
+        undetermined=undetermined,
     )
+
+
+def _undetermined(objective: Objective, found: Measures, outcome: Outcome) -> Undetermined:
+    rest, T = objective.basis, objective.basis.T
+    whole = rest if outcome.whole is None else outcome.whole
+    unseen = None if found.unseen is None else jax.lax.stop_gradient(dot(found.unseen, T.T))
+    if whole.null is None or rest.null is None or whole.scale is None:
+        none = jnp.zeros((2, len(T)), T.dtype)
+        return Undetermined(none, none, jnp.ones(len(T), T.dtype), unseen)
+    null = jnp.where(outcome.aliased, whole.null, rest.null)
+    # The directions depend on the design alone, so a batch that shares it finds them once.
+    directions = Undetermined.of(null, whole.scale, outcome.aliased)
+    unit = jnp.where(jnp.isfinite(objective.unit) & (objective.unit > 0), objective.unit, 1)
+    return jax.tree.map(lambda a: a * unit.astype(a.dtype), directions)._replace(variance=unseen)
 
 
 def _dispersion(model: Model | VectorModel, found: Measures, df: Scalar) -> tuple[Array, Array]:

@@ -37,6 +37,8 @@ class Basis(NamedTuple):
     """Whether the rounds came to an end."""
     squares: Float[Array, " p"]
     """The mean square of each column of Q."""
+    scale: Float[Array, " p"] | None = None
+    """Given with `null`: about the reciprocal of the largest absolute value in each column of X."""
 
     def first_rows(self, n: int) -> "Basis":
         return self._replace(Qt=self.Qt[:, :n])
@@ -117,6 +119,7 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
         reach=end.reach * rescale,
         sound=end.sound,
         squares=end.squares * rescale**2 / len(X),
+        scale=scale,
     )
 
 
@@ -142,6 +145,7 @@ def partly_orthogonalise(X: Float[Array, "n p"], kept: Bool[Array, " p"]) -> Bas
         reach=free.reach + reach * scale,
         sound=free.sound,
         squares=free.squares + jnp.mean(left**2, axis=1),
+        scale=jnp.where(kept, reciprocal_scale(size), free.scale),
     )
 
 
@@ -161,9 +165,10 @@ def rescale_only(X: Float[Array, "n p"], extra: Float[Array, " p"] | float = 0.0
 
 def side_by_side(bases: list[Basis]) -> Basis:
     """The bases of several designs as one, in which no design's columns mix with another's."""
-    Qt, aliased, reach, squares = (
+    Qt, aliased, reach, squares, scale = (
         jnp.concatenate([getattr(basis, name) for basis in bases])
-        for name in ("Qt", "aliased", "reach", "squares")
+        for name in ("Qt", "aliased", "reach", "squares", "scale")
     )
     sound = jnp.all(jnp.stack([basis.sound for basis in bases]))
-    return Basis(Qt, block_diag(*(b.T for b in bases)), aliased, None, reach, sound, squares)
+    T, null = (block_diag(*(getattr(basis, name) for basis in bases)) for name in ("T", "null"))
+    return Basis(Qt, T, aliased, null, reach, sound, squares, scale)

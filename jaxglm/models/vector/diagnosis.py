@@ -58,7 +58,8 @@ def _by_geometry(model: VectorModel) -> Estimates:
     if model.ridge is not None:
         Z = jnp.concatenate([Z, root(jnp.where(model.valid, model.ridge, 0))])
 
-    aliased = orthogonalise(Z).aliased
+    whole = orthogonalise(Z)
+    aliased = whole.aliased
     Z = jnp.where(aliased, 0, Z)
     sides = jnp.where((counts[1:] == 0) & model.used & model.valid, -1, 0).astype(Z.dtype).ravel()
     separated, direction = find_separation(Z, jnp.pad(sides, (0, len(Z) - k * n)))
@@ -80,7 +81,7 @@ def _by_geometry(model: VectorModel) -> Estimates:
     coef += jnp.max(jnp.where(separated, needed, 0), initial=0) * direction
     lost = jnp.sum(separated.reshape(k, n) * model.frequency) - jnp.sum(basis.aliased & ~aliased)
     status = _status(jnp.any(separated), regular)
-    outcome = Outcome(status, iterations, aliased, diverging, regular, lost)
+    outcome = Outcome(status, iterations, aliased, diverging, regular, lost, whole)
     return estimates(model, objective, coef, with_covariance(rest, objective, x, found), outcome)
 
 
@@ -124,6 +125,9 @@ def _by_fading(model: VectorModel) -> Estimates:
         parts = jnp.abs(dot(basis.T, null))
         sizes = jnp.sum(jnp.abs(basis.T), axis=1, keepdims=True) * jnp.max(jnp.abs(null), axis=0)
         diverging = separated & jnp.any(parts > eps**0.3 * sizes, axis=1)
+        if objective.sparsity is None:
+            fading = jnp.where(separated & (parts > eps**0.3 * sizes), dot(basis.T, null), 0)
+            objective = replace(objective, basis=basis._replace(null=basis.null + fading))
         found = found._replace(
             inverse=jnp.where(separated & (found.free is None), inverse, found.inverse)
         )

@@ -29,7 +29,16 @@ def lifted(basis: Basis, layout: Layout, unit: Vector) -> Basis:
         Qt = jnp.where((owners[:, None] == np.arange(m))[..., None], Qt[:, None], 0)
     T = basis.T * unit[owners] if layout.widths else jnp.kron(basis.T, jnp.diag(unit))
     aliased, reach, squares = (a[columns] for a in (basis.aliased, basis.reach, basis.squares))
-    return Basis(Qt, T, aliased, None, reach, basis.sound, squares)
+    null, scale = _lifted_null(basis, layout, unit)
+    return Basis(Qt, T, aliased, null, reach, basis.sound, squares, scale)
+
+
+def _lifted_null(basis: Basis, layout: Layout, unit: Vector) -> tuple[Array | None, Array | None]:
+    if basis.null is None or basis.scale is None:
+        return None, None
+    columns, owners = layout.columns(len(basis.T)), layout.owners(len(basis.T))
+    null = basis.null[columns][:, columns] * (owners[:, None] == owners)
+    return null, basis.scale[columns] * unit[owners]
 
 
 @dataclass(frozen=True)
@@ -142,4 +151,5 @@ def symmetric(basis: Basis, penalised: Bool[Array, " p"], m: int) -> Basis:
     differences = jnp.asarray(np.c_[-np.ones(m), np.eye(m)], basis.T.dtype)
     T = jnp.where(aliased, 0, jnp.kron(basis.T, differences))
     reach, squares = (jnp.repeat(a, m + 1) for a in (basis.reach, basis.squares))
-    return Basis(basis.Qt, T, aliased, None, reach, basis.sound, squares)
+    null, scale = _lifted_null(basis, Layout((), m, (m,)), jnp.ones(m, T.dtype))
+    return Basis(basis.Qt, T, aliased, null, reach, basis.sound, squares, scale)

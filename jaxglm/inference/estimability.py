@@ -1,0 +1,81 @@
+"""Which functions of the coefficients the data determine.
+
+A function is estimable if it does not change along any direction that the data leave open. To test
+that, a generic combination of those directions serves as well as all of them, so a fit keeps two
+combinations, and its size does not depend on how many directions there are.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.numerics.products import dot
+from jaxglm.numerics.special import epsilon
+
+Directions = Float[Array, "2 p"]
+Gradients = Float[Array, "q p"]
+
+
+def generic(size: int, dtype: DTypeLike) -> Float[Array, "2 size"]:
+    """Two fixed vectors of numbers near ±1, among which no simple relation holds."""
+    # A multiplicative hash of the index, which compiles far faster than `jax.random` does.
+    bits = jnp.arange(1, 2 * size + 1, dtype=jnp.uint32).reshape(size, 2).T
+    for _ in range(3):
+        bits = bits * np.uint32(2654435761)
+        bits ^= bits >> 15
+    draws = bits.astype(dtype) / 2.0**32 - 0.5
+    return draws + jnp.copysign(0.5, draws)
+
+
+def combined(null: Float[Array, "p k"], scale: Float[Array, " p"]) -> Directions:
+    """Generic combinations of the columns of `null`, each of which moves η by about one unit."""
+    null = jax.lax.stop_gradient(null)
+    sizes = jnp.max(jnp.abs(null) / scale[:, None], axis=0)
+    return dot(generic(len(sizes), null.dtype), (null / jnp.where(sizes > 0, sizes, 1)).T)
+
+
+def tolerance(like: Array) -> float:
+    """The relative size under which a change along a direction is rounding error."""
+    return epsilon(like) ** 0.5
+
+
+class Undetermined(NamedTuple):
+    """The directions that a fit's data leave open. Each array is zeros if there are none."""
+
+    aliasing: Directions
+    """Along these no fitted mean changes."""
+    separation: Directions
+    """Along these only separated rows change. A function that they move may still have a limit."""
+    scale: Float[Array, " p"]
+    """For each coefficient, the change that moves η by about one unit at most."""
+    variance: Directions | None = None
+    """Along these the estimate varies with no trace in the residuals, so a sandwich is blind."""
+
+    @staticmethod
+    def of(
+        null: Float[Array, "p p"], scale: Float[Array, " p"], aliased: Bool[Array, " p"]
+    ) -> "Undetermined":
+        """Column k of `null` is zeros, or the direction for which coefficient k was left out.
+
+        That was for aliasing if k is `aliased`, and otherwise for separation.
+        """
+        scale = jax.lax.stop_gradient(scale)
+        aliasing, separation = (combined(jnp.where(k, null, 0), scale) for k in (aliased, ~aliased))
+        return Undetermined(aliasing, separation, scale)
+
+    def moves(self, J: Gradients, directions: Directions) -> Bool[Array, " q"]:
+        """Which of the functions with gradients J change along the directions."""
+        size = jnp.max(jnp.abs(J) * self.scale, axis=1, keepdims=True)
+        size *= tolerance(directions) * jnp.max(jnp.abs(directions) / self.scale, axis=1)
+        return jnp.any(jnp.abs(dot(J, directions.T)) > size, axis=1)
+
+    def has_estimate(self, J: Gradients) -> Bool[Array, " q"]:
+        return ~self.moves(J, self.aliasing) & ~self.moves(J, self.separation)
+
+    def has_error(self, J: Gradients) -> Bool[Array, " q"]:
+        known = self.has_estimate(J)
+        return known if self.variance is None else known & ~self.moves(J, self.variance)
