@@ -2,47 +2,86 @@
 
 COUNTS has a header of sample names and a row for each gene, its name first. SAMPLES has a header
 and a row for each sample, its name first and then its covariates. Either may be separated by
-commas, semicolons or tabs. With no files, 20,000 genes are simulated.
+commas, semicolons, tabs or spaces, and may be gzipped. With no files, 20,000 genes are simulated.
 """
 
 import argparse
 import csv
+import io
+import re
+import sys
 import time
 import warnings
+import zlib
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+from pandas.io.common import get_handle
 
 import jaxglm as jg
 
 MISSING = ["", "NA", "N/A", "NaN", "nan"]
+# The tallies of reads in no gene that HTSeq and STAR write among the genes.
+NOT_A_GENE = r"__.*|N_(?:unmapped|multimapping|noFeature|ambiguous)"
+
+
+def read_cells(path):
+    """A file's fields as trimmed text, without its empty rows and columns."""
+
+    def split(lines, separator):
+        return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+    def regular(separator):
+        """How many lines it cuts into the same number of fields, and that number."""
+        widths = Counter(len(row) for row in split(lines[:200], separator) if len(row) > 1)
+        return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+    try:
+        with get_handle(path, "r", encoding="utf-8-sig", compression="infer") as file:
+            lines = list(file.handle)
+        # The first line cannot tell the separator: it may be a comment, or a single name.
+        separator = max("\t;,|", key=regular)
+        rows = list(
+            split(lines, separator if 2 * regular(separator)[0] >= regular(" ")[0] else " ")
+        )
+    except (OSError, EOFError, ValueError, csv.Error, zlib.error) as error:
+        raise ValueError(f"{path} cannot be read as a table in UTF-8: {error}") from None
+    width = max(map(len, rows), default=0)
+    cells = pd.DataFrame([row + [""] * (width - len(row)) for row in rows], dtype=str)
+    cells = cells.apply(lambda column: column.str.normalize("NFKC").str.strip())
+    return cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]
 
 
 def read_table(path):
-    """A table of trimmed text, indexed by its first column. Empty rows and columns are dropped."""
-    try:
-        # The header is read as a row, or pandas would rename repeated names out of sight.
-        cells = pd.read_csv(
-            path,
-            sep=None,
-            engine="python",
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            encoding="utf-8-sig",
-        )
-    except (OSError, ValueError, csv.Error) as error:
-        raise ValueError(
-            f"{path} is not a UTF-8 table whose first line names every column: {error}"
-        ) from None
-    cells = cells.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
-    cells = cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]
+    """A table of text, indexed by its first column."""
+    cells = read_cells(path)
+    filled = (cells != "").sum(axis=1)
+    # Comments, such as featureCounts' first line. A header may start with # too, but fills its row.
+    while len(cells) > 1 and cells.iat[0, 0].startswith("#"):
+        if filled.iloc[0] == filled.mode().max() and not cells.iat[1, 0].startswith("#"):
+            break
+        cells, filled = cells.iloc[1:], filled.iloc[1:]
+    if len(cells):
+        cells = cells[~cells.iloc[:, 0].str.startswith("#") | (filled > 1)]
+    cells = cells.loc[:, (cells != "").any(axis=0)]
     if min(cells.shape) < 2:
         raise ValueError(f"{path} needs a header, a row and two columns.")
-    table = pd.DataFrame(
-        cells.iloc[1:, 1:].to_numpy(), cells.iloc[1:, 0].to_numpy(), cells.iloc[0, 1:].to_numpy()
+    header, body = cells.iloc[0].tolist(), cells.iloc[1:]
+    # R's write.table gives the column of row names no field in the header.
+    if all(header[:-1]) and not header[-1] and (body.iloc[:, -1] != "").mean() > 0.5:
+        header = ["", *header[:-1]]
+        label = re.fullmatch(r"(?i)(gene|sample)([ ._]?(id|name))?|id|name", header[1])
+        if label and is_number(body.iloc[:, 1]).any():
+            raise ValueError(f"{path} has a column without a name. Name each in the first line.")
+    # R and pandas write row numbers before a column of names.
+    numbered = not header[0] and body.iloc[:, 0].tolist() in (
+        [str(first + k) for k in range(len(body))] for first in (0, 1)
     )
+    if numbered and body.iloc[:, 1].is_unique and not is_number(body.iloc[:, 1]).all():
+        header, body = header[1:], body.iloc[:, 1:]
+    table = pd.DataFrame(body.iloc[:, 1:].to_numpy(), body.iloc[:, 0].to_numpy(), header[1:])
     for kind, names in (("row", table.index), ("column", table.columns)):
         for name in names[names.duplicated() | (names == "")][:1]:
             raise ValueError(
@@ -52,9 +91,17 @@ def read_table(path):
     return table
 
 
+def is_number(column):
+    return pd.to_numeric(column, errors="coerce").notna()
+
+
 def read(counts_path, samples_path, fractional=False):
     """Counts and covariates, with the samples matched by name."""
     text, samples = read_table(counts_path), read_table(samples_path).sort_index()
+    # featureCounts names each column by the path of its alignment file.
+    stems = text.columns.str.replace(r"^(?:.*[/\\])?(.*)\.(?:bam|sam|cram)$", r"\1", regex=True)
+    if stems.is_unique:
+        text.columns = text.columns.where(text.columns.isin(samples.index), stems)
     if absent := samples.index.difference(text.columns).tolist():
         raise ValueError(
             f"{counts_path} has no column for the samples {absent}; "
@@ -75,10 +122,15 @@ def read(counts_path, samples_path, fractional=False):
             f"{counts_path}: {text.iat[row, column]!r} (gene {text.index[row]}) is not whole. "
             "If the point marks decimals and not thousands, pass --fractional."
         )
+    tallies = counts[counts.index.str.fullmatch(NOT_A_GENE)]
+    if len(tallies):
+        print(f"Not genes, and left out: {', '.join(tallies.index)}")
+        counts = counts.drop(tallies.index)
+    others = counts.iloc[:-1].sum()
     if (
         len(counts) > 2
         and counts.iloc[-1].any()
-        and np.allclose(counts.iloc[-1], counts.iloc[:-1].sum())
+        and any(np.allclose(counts.iloc[-1], total) for total in (others, others + tallies.sum()))
     ):
         print(f"The sum of the other rows, and left out: {counts.index[-1]}")
         counts = counts.iloc[:-1]
@@ -182,6 +234,12 @@ def analyse(X, counts):
     return full, pd.DataFrame(results, counts.index.rename("gene"))
 
 
+def write(results, path):
+    """The results as CSV. An apostrophe keeps a spreadsheet from running a name as a formula."""
+    names = results.index.str.replace(r"^([=+\-@])", r"'\1", regex=True)
+    results.set_axis(names).sort_values("p").to_csv(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", nargs="?", metavar="COUNTS")
@@ -195,6 +253,8 @@ def main():
     options = parser.parse_args()
     if options.counts and not options.samples:
         parser.error("give both COUNTS and SAMPLES, or neither")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot take every name
     warnings.simplefilter("ignore", jg.FitWarning)  # the statuses are printed below
     try:
         counts, samples, truth = (
@@ -218,7 +278,7 @@ def main():
         "at a 5% false discovery rate.\n"
     )
     if options.output:
-        results.sort_values("p").to_csv(options.output)
+        write(results, options.output)
     if options.plot:
         shown = results[tested]
         points = SimpleNamespace(coef=shown["log2 change"], log_pvalues=np.log(shown["p"]))

@@ -1,5 +1,6 @@
 """The manual's code, the examples and the benchmark, run as a user would."""
 
+import gzip
 import re
 import runpy
 import subprocess
@@ -84,6 +85,16 @@ def read_tables(tmp_path):
         "gene\ta\tb\nNA\t1\t2\n007\t3\tNA\n",
         "\ufeffgene;b;a\r\nNA;2;1\r\n;;\r\n007;;3\r\n",
         '"","length","b","a"\n"NA",900,2,1\n"007",800, NA ,3.0\n',
+        '"b" "a"\n"NA" 2 1\n"007" NA 3\n',
+        "a\tb\nNA\t1\t2\n007\t3\tNA\n",
+        '"","gene","a","b"\n"1","NA",1,2\n"2","007",3,NA\n',
+        "gene,a,b\nNA,1,2,\n007,3,,\n",
+        "# Made from a table\n#gene\ta\tb\nNA\t1\t2\n007\t3\tNA\n",
+        '# Program:featureCounts v2.0.6; Command:"featureCounts" "-o" "a,b"\n'
+        "Geneid\tChr\tStrand\tLength\tout/a.bam\tout/b.bam\n"
+        "NA\t1;1\t+;+\t90\t1\t2\n007\t2;2\t-;-\t80\t3\tNA\n",
+        "\ta\tb\nNA\t1\t2\n007\t3\tNA\n__no_feature\t90\t80\n__ambiguous\t0\t5\n",
+        "gene,a,b\nN_unmapped,5,5\nNA,1,2\n007,3,\nTotal,9,7\n",
     ],
 )
 def test_count_tables_as_people_save_them(read_tables, text):
@@ -97,11 +108,25 @@ def test_count_tables_as_people_save_them(read_tables, text):
     assert samples["condition"].tolist() == ["off", "on"]
 
 
+def test_gzipped_tables_from_r_give_results_in_which_names_stay_text(tmp_path):
+    program = runpy.run_path(str(ROOT / "examples/count_table.py"))
+    table = b'"a" "b"\n"=1+1" 1 2\n"@x" 3 4\n"HLA-A #1" 9 9\n'
+    (tmp_path / "counts.txt.gz").write_bytes(gzip.compress(table))
+    (tmp_path / "samples.txt").write_text('"condition"\n"a" "off"\n"b" "on"\n')
+    counts, samples = program["read"](tmp_path / "counts.txt.gz", tmp_path / "samples.txt")
+    assert samples["condition"].tolist() == ["off", "on"]
+    program["write"](counts.assign(p=counts.a), tmp_path / "results.csv")
+    written = pd.read_csv(tmp_path / "results.csv", index_col=0)
+    assert written["b"].to_dict() == {"'=1+1": 2, "'@x": 4, "HLA-A #1": 9}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("gene,a,c\ng,1,2\n", r"no column for the samples \['b'\]"),
         ("gene,a,b,a\ng,1,2,3\n", "repeated or empty: 'a'"),
+        ("gene,a,b\ng,1,2,3\nh,2,2,4\n", "a column without a name"),
+        ("a,b,c\ng,1,2\nh,2,2\ni,1,000,2\n", "repeated or empty: ''"),
         ("gene;a;b\ng;6.205;2\n", "'6.205' .* --fractional"),
         ("gene;a;b\ng;1,5;2\n", r"'1,5' \(gene g, sample a\)"),
     ],
