@@ -10,10 +10,15 @@ import h5py
 import numpy as np
 import pytest
 import scipy.sparse
+import statsmodels.api as sm
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize
 from support import ROOT, assert_same, draw, exhaustive
 
 import jaxglm as jg
 from jaxglm.api import blocks
+from jaxglm.api.sources import Source
+from jaxglm.api.streamed.basis import factorise
 
 X, Y = draw("counts", n=40, models=101)
 Y[7], Y[50, :20] = 0, 0
@@ -165,6 +170,101 @@ def test_a_streamed_fit_with_years_and_with_faults(stored, small_blocks):
     with pytest.raises(OSError, match=r"chunk \d+:\d+ of X"):
         jg.fit(Failing(TALL, 400), COUNTS, jg.Poisson(), weights=W)
     assert not workers()
+
+
+@pytest.mark.parametrize("degree", [2, 3])
+def test_the_powers_of_a_year_are_not_dropped_from_a_sparse_design(degree):
+    rng = np.random.default_rng(0)
+    year = rng.integers(2016, 2024, 4000).astype(float)
+    y = rng.poisson(np.exp(1 - 0.3 * (year - 2019.5) ** 2))
+    right = sm.GLM(y, np.vander(year - 2019.5, degree + 1, True), sm.families.Poisson()).fit()
+    powers = np.vander(year, degree + 1, True)
+    design = np.c_[powers, np.zeros((4000, 3 - degree)), powers[:, 2] - 3 * year]
+    fit = jg.fit(scipy.sparse.csr_array(design), y, jg.Poisson())
+    assert fit.converged
+    assert fit.aliased.tolist() == [False, False, False, degree == 2, True]
+    assert_allclose(fit.deviance, right.deviance, rtol=1e-7)
+    assert_allclose(fit.predict(design), right.fittedvalues, rtol=1e-4)
+
+
+def test_a_year_within_each_level_stays_sparse():
+    rng = np.random.default_rng(0)
+    levels, year = np.eye(30)[rng.integers(30, size=3000)], rng.integers(2016, 2024, 3000)
+    design = np.c_[rng.normal(size=3000), levels, levels * year[:, None]]
+    rows = blocks.RowBlocks(Source("X", scipy.sparse.csr_array(design)), np.ones(3000, bool), 1)
+    found = factorise(rows, None)
+    assert sum(block.nnz for _, block in found.rows.blocks()) <= 3 * 3000
+    R = np.linalg.qr(design, "r")
+    assert_allclose(np.abs(np.diag(found.R)), np.abs(np.diag(R)), rtol=1e-9)
+
+
+def awkward(seed, family):
+    """Dummies, years, repeated columns and rare events, of which about half are separated."""
+    rng, n = np.random.default_rng(seed), 40
+    level, year = rng.integers(4, size=n), rng.integers(2015, 2022, n)
+    kinds = [rng.normal(size=n), level == 1, level == 2, level != 2, year, year * (level == 1)]
+    kinds += [rng.random(n) < 0.1, 100 + (rng.random(n) < 0.1)]
+    design = np.c_[np.ones(n), np.transpose(kinds)[:, rng.permutation(8)[:6]]]
+    eta = np.linalg.qr(design)[0] @ rng.normal(size=7) * rng.choice([1, 3, 8])
+    y = rng.poisson(np.exp(np.minimum(eta, 4))) * ((level != 1) | (rng.random() < 0.7))
+    return design, np.minimum(y, 1) if isinstance(family, jg.Bernoulli) else y
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (jg.Poisson(), {}),
+        exhaustive(jg.Bernoulli(), {}),
+        exhaustive(jg.Poisson(), {"penalty": jg.Ridge(0.1, np.arange(7) > 3)}),
+    ],
+)
+def test_a_streamed_diagnosis_equals_one_in_memory(family, options):
+    statuses = set()
+    for seed in range(20):
+        design, y = awkward(seed, family)
+        fit, want = (
+            jg.fit(a, y, family, **options) for a in (scipy.sparse.csr_array(design), design)
+        )
+        statuses.add(int(fit.status))
+        assert fit.status == want.status != jg.Status.NOT_CONVERGED
+        assert_array_equal([fit.aliased, fit.diverging], [want.aliased, want.diverging])
+        assert_allclose(fit.stderr, want.stderr, rtol=1e-5)
+        assert_allclose(fit.deviance, want.deviance, 1e-6, 1e-9)
+        assert_allclose(fit.predict(design), want.predict(design), 1e-4, 1e-4)
+    assert statuses > {jg.Status.CONVERGED}
+
+
+@pytest.mark.exhaustive
+def test_a_streamed_fit_finds_an_optimum_on_the_boundary():
+    level = np.arange(500) % 3
+    y = COUNTS * (level != 0)
+    fit = jg.fit(scipy.sparse.csr_array(np.eye(3)[level]), y, jg.Poisson(), link="identity")
+    assert fit.status == jg.Status.BOUNDARY
+    assert_allclose(fit.coef, np.bincount(level, y) / np.bincount(level), atol=1e-7)
+
+
+@pytest.mark.exhaustive
+def test_a_large_sparse_fit_with_one_empty_level_keeps_its_other_errors():
+    rng, n = np.random.default_rng(0), 230_000
+    level, x = rng.integers(300, size=n), rng.normal(size=n)
+    X = scipy.sparse.hstack(
+        [
+            scipy.sparse.csr_array(x[:, None]),
+            scipy.sparse.csr_array((np.ones(n), (np.arange(n), level))),
+        ]
+    )
+    y = rng.poisson(np.exp(0.2 * x)) * (level != 0)
+    total = np.bincount(level, y)
+
+    def moment(slope, k):  # of x within each level, whose own coefficient is profiled out
+        return np.bincount(level, x**k * np.exp(slope * x)) / np.bincount(level, np.exp(slope * x))
+
+    slope = optimize.brentq(lambda slope: x @ y - total @ moment(slope, 1), 0, 1)
+    stderr = (total @ (moment(slope, 2) - moment(slope, 1) ** 2)) ** -0.5
+    fit = jg.fit(X.tocsr(), y, jg.Poisson())
+    assert fit.status == jg.Status.SEPARATED
+    assert_allclose([fit.coef[0], fit.stderr[0]], [slope, stderr], rtol=1e-4)
+    assert fit.predict(X.tocsr()[level == 0]).max() < 1e-12
 
 
 def test_an_interrupt_stops_a_streamed_fit_inside_the_solver(small_blocks):

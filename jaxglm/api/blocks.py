@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from jaxglm.api.arrays import as_numpy
 from jaxglm.api.sources import Source
+from jaxglm.numerics.precision import in_this_context
 
 _CACHED, _READ = 2**18, 2**22  # elements in a block for arithmetic, and in one that is read
 Blocks = Iterator[tuple[slice, Any]]
@@ -19,27 +21,38 @@ class RowBlocks:
     """X, in memory, on disk or sparse. Rows that are not `used` count as zeros.
 
     The products are called from compiled code, which an exception cannot pass through. The first
-    is kept as `error`, and NaN from then on brings the solver to a stop.
+    is kept, and NaN from then on brings the solver to a stop.
     """
 
     def __init__(self, X: np.ndarray | Source, used: np.ndarray, threads: int):
         self.X, self.used, self.threads, (self.n, self.p) = X, used, threads, X.shape
         self.sparse = isinstance(X, Source) and X.sparse
-        self.error: BaseException | None = None
-        self.direct = False
-        """Whether X is so well conditioned that Xᵀ W X may be formed as it stands."""
         self.typical = False
         """Whether a sample of X's rows is like the whole, and of moderate size."""
+        self._errors: list[BaseException] = []  # shared with the views
         self._steps, self._last = 0, None
+        self._changed, self._change = np.zeros(0, int), None
 
-    def blocks(self, cells: int = _READ, span: range | None = None) -> Blocks:
-        X, width = self.X, max(self.X.array.nnz // self.n, 1) if self.sparse else self.p  # pyright: ignore[reportAttributeAccessIssue]
+    def view(self, used: np.ndarray | None = None, M: np.ndarray | None = None) -> "RowBlocks":
+        """X M on the rows that are `used`, for an M that is the identity in most columns."""
+        view = RowBlocks(self.X, self.used if used is None else used, self.threads)
+        view._errors = self._errors
+        if M is not None:
+            view._changed = np.flatnonzero(np.any(np.eye(self.p) != M, axis=0))
+            view._change = scipy.sparse.csr_array(M) if self.sparse else M[:, view._changed]
+        return view
+
+    def blocks(self, cells: int = _READ, span: range | None = None, dense: int = 0) -> Blocks:
+        """Blocks of about `cells` elements, counting `dense` columns that are made from each."""
+        X: Any = self.X
+        stored = max(X.array.nnz // self.n, 1) + len(self._changed) if self.sparse else self.p
+        width = max(stored, dense)
         read = max((_READ if isinstance(X, Source) else cells) // width, self.p)
         step = read if self.sparse else max(cells // width, self.p)
         span = range(self.n) if span is None else span
         for first in span[::read]:
-            if self.error is not None:
-                raise self.error
+            if self._errors:
+                raise self._errors[0]
             end = min(first + read, span.stop)
             part = X.stored(first, end) if isinstance(X, Source) else X[first:end]
             for start in range(first, end, step):
@@ -47,31 +60,59 @@ class RowBlocks:
                 block = (
                     part if self.sparse else part[start - first : start - first + step]
                 ).astype(float, copy=False)
-                yield rows, block if self.used[rows].all() else self._zeroed(block, self.used[rows])
+                block = block if self.used[rows].all() else self._zeroed(block, self.used[rows])
+                yield rows, self._changed_columns(block) if len(self._changed) else block
+
+    def _changed_columns(self, block: Any) -> Any:
+        if self.sparse:
+            return block @ self._change
+        block = block.copy()
+        block[:, self._changed] = block @ self._change
+        return block
 
     @contextmanager
-    def pool(self) -> Iterator[ThreadPoolExecutor]:
+    def _pool(self) -> Iterator[ThreadPoolExecutor]:
         """Threads that stop at their next block if whoever waits for them raises."""
         with ThreadPoolExecutor(self.threads, "jaxglm") as pool:
             try:
                 yield pool
             except BaseException as error:
-                self.error = error
+                self._errors.append(error)
                 raise
 
-    def _in_parts(self, fn: Callable[[Blocks], Any], cells: int = _READ) -> list[Any]:
+    def run(self, program: Callable[..., Any], *args: Any) -> Any:
+        """The results, as NumPy, of a program that asks this design or its views for products."""
+        # A thread inside a compiled program does not hear Ctrl-C, so this one only waits.
+        with self._pool() as pool:
+            found = pool.submit(in_this_context(lambda: as_numpy(program(*args)))).result()
+        if self._errors:
+            raise self._errors[0]
+        return found
+
+    def _in_parts(self, fn: Callable[[Blocks], Any], cells: int = _READ, dense: int = 0) -> list:
         """`fn` of the blocks of each part of the rows, side by side."""
         size = -(-self.n // self.threads)
 
         def part(first: int) -> Any:
             with np.errstate(all="ignore"):
-                return fn(self.blocks(cells, range(self.n)[first : first + size]))
+                return fn(self.blocks(cells, range(self.n)[first : first + size], dense))
 
-        with self.pool() as pool:
+        with self._pool() as pool:
             return list(pool.map(part, range(0, self.n, size)))
 
-    def _sum(self, fn: Callable[[slice, Any], Any], cells: int = _READ) -> Any:
-        return sum(self._in_parts(lambda blocks: sum(starmap(fn, blocks)), cells))
+    def _sum(self, fn: Callable[[slice, Any], Any], cells: int = _READ, dense: int = 0) -> Any:
+        return sum(self._in_parts(lambda blocks: sum(starmap(fn, blocks)), cells, dense))
+
+    def by_row(self, fn: Callable[[Any], np.ndarray], dense: int = 0) -> np.ndarray:
+        """`fn` of each block, which gives a number for each of its rows."""
+        found = np.empty(self.n)
+
+        def fill(blocks: Blocks) -> None:
+            for rows, block in blocks:
+                found[rows] = fn(block)
+
+        self._in_parts(fill, dense=dense)
+        return found
 
     def _zeroed(self, block: Any, used: np.ndarray) -> Any:
         if not self.sparse:
@@ -80,33 +121,23 @@ class RowBlocks:
         return scipy.sparse.csr_array((data, block.indices, block.indptr), block.shape)
 
     def _guarded(self, shape: tuple[int, ...], product: Callable[[], np.ndarray]) -> np.ndarray:
-        if self.error is None:
+        if not self._errors:
             try:
                 with np.errstate(all="ignore"):
                     return product()
             except BaseException as error:
-                self.error = error
+                self._errors.append(error)
         return np.full(shape, np.nan)
 
     def linear(self, coef: np.ndarray) -> np.ndarray:
-        found = np.empty(self.n)
-
-        def fill(blocks: Blocks) -> None:
-            for rows, block in blocks:
-                found[rows] = block @ coef
-
-        def product() -> np.ndarray:
-            self._in_parts(fill)
-            return found
-
-        return self._guarded((self.n,), product)
+        return self._guarded((self.n,), lambda: self.by_row(lambda block: block @ coef))
 
     def project(self, s: np.ndarray) -> np.ndarray:
         return self._guarded((self.p,), lambda: self._sum(lambda rows, block: block.T.dot(s[rows])))
 
-    def gram(self, T: np.ndarray, w: np.ndarray, rough: bool) -> np.ndarray:
+    def gram(self, T: np.ndarray, w: np.ndarray, rough: bool, refined: bool) -> np.ndarray:
         def product() -> np.ndarray:
-            if not (self.direct or self.sparse):
+            if refined:
                 return self._weighted(w, T, single=rough)
             return T.T @ (self._steering(w) if rough and self.typical else self._weighted(w)) @ T
 
@@ -120,7 +151,7 @@ class RowBlocks:
 
         def term(rows: slice, block: Any) -> np.ndarray:
             part = w[rows][::stride]
-            if self.sparse:
+            if self.sparse and T is None:
                 return (block.T @ (scipy.sparse.diags_array(part) @ block)).toarray()
             block = block[::stride] if T is None else block @ T
             if signed:
@@ -128,7 +159,7 @@ class RowBlocks:
             scaled = np.multiply(block, np.sqrt(part[:, None]), dtype="f4" if single else "f8")
             return (scaled.T @ scaled).astype(float, copy=False)
 
-        return self._sum(term, _CACHED * stride) * stride
+        return self._sum(term, _CACHED * stride, 0 if T is None else self.p) * stride
 
     def _steering(self, w: np.ndarray) -> np.ndarray:
         """Xᵀ W X, only as exactly as the step needs: the first from a fifth of the rows, and one
@@ -159,12 +190,15 @@ class RowBlocks:
         """Xᵀ X."""
         return self._weighted(np.ones(self.n))
 
-    def triangle(self) -> np.ndarray:
-        """The R of X's QR factorisation, which loses half the digits that Xᵀ X does."""
-        R: Any = np.zeros((self.p, self.p))
-        for _, block in self.blocks(_CACHED):
-            R = np.linalg.qr(np.concatenate([R, block]), "r")
-        return R
+    def products_with(self, C: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Xᵀ D and Dᵀ D, for D = X C. They keep the digits that Xᵀ X loses where C cancels."""
+
+        def term(_: slice, block: Any) -> np.ndarray:
+            D = block @ C
+            return np.concatenate([block.T @ D, D.T @ D])
+
+        both = self._sum(term, dense=C.shape[1])
+        return both[: self.p], both[self.p :]
 
     def first_bad_row(self) -> tuple[int, np.ndarray] | None:
         for rows, block in self.blocks():

@@ -1,24 +1,21 @@
 """`fit`: one model."""
 
-import math
 import warnings
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.api.arguments import cast, place, resolve
-from jaxglm.api.arrays import Origin, as_numpy
+from jaxglm.api.arrays import Origin, Placement, as_numpy
 from jaxglm.api.devices import Devices, mesh_of_rows, with_rows_split
 from jaxglm.api.failures import FitWarning, find_faults, raise_first
 from jaxglm.api.memory import refuse_if_too_large
 from jaxglm.api.padding import padded, trimmed
 from jaxglm.api.result import Fit
-from jaxglm.api.sources import Source
-from jaxglm.api.tall import fit_streamed, is_streamed
+from jaxglm.api.tall import is_streamed
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
 from jaxglm.models.covariance import Covariance
@@ -30,8 +27,6 @@ from jaxglm.numerics.compiling import host_jit, jit
 from jaxglm.numerics.packing import Joined, Packed
 from jaxglm.numerics.precision import evaluating
 from jaxglm.solvers.objective import AbstractSolver
-
-_LOADABLE = 2**26  # the most elements of a sparse or stored X that are read whole, for a diagnosis
 
 _traced = jit(differentiable_fit)
 
@@ -119,29 +114,30 @@ def fit_problem(
         return cast(padded(problem) if on_host else problem, placement)
 
     with evaluating(placement.dtype), nullcontext() if mesh is None else jax.set_mesh(mesh):
-        packed = None if streamed else whole()
-        if packed is None:
-            found = as_numpy(fit_streamed(problem, placement))
+        if streamed:
+            # SciPy's sparse matrices are slow to import.
+            from jaxglm.api.streamed.fit import fit_streamed
+
+            found = fit_streamed(problem, placement)
         else:
-            found = _attempt(packed, on_host)
-            found = found.on_host() if on_host else found
-        status = int(found.status)
-        if status == Status.INVALID:
-            faults = find_faults(packed or cast(_without_design(problem), placement))
-            raise_first(problem, placement.dtype, faults)
-        loadable = not isinstance(problem.X, Source) or math.prod(problem.X.shape) <= _LOADABLE
-        if status != Status.CONVERGED and not problem.matrix_free and (packed or loadable):
-            found = _diagnose(packed or whole())
-            found = as_numpy(found) if on_host else found
-            status = int(found.status)
+            found = _fit_whole(whole(), problem, placement)
     result = Fit.of(trimmed(found, problem) if on_host else found, problem)
-    if warn and status != Status.CONVERGED:
+    if warn and int(found.status) != Status.CONVERGED:
         warnings.warn(f"The fit ended {result.message}", FitWarning, stacklevel=3)
     return result
 
 
-def _without_design(problem: Problem) -> Problem:
-    return problem._replace(X=np.zeros((len(problem.X), 1)))
+def _fit_whole(packed: Packed[Problem], problem: Problem, placement: Placement) -> Estimates:
+    on_host = placement.origin == Origin.HOST
+    found = _attempt(packed, on_host)
+    found = found.on_host() if on_host else found
+    status = int(found.status)
+    if status == Status.INVALID:
+        raise_first(problem, placement.dtype, find_faults(packed))
+    if status == Status.CONVERGED or problem.matrix_free:
+        return found
+    found = _diagnose(packed)
+    return as_numpy(found) if on_host else found
 
 
 def fit_as_traced(X: Any, y: Any, family: Family, **options: Any) -> Fit:

@@ -4,7 +4,10 @@ It sets the separated rows aside, fits the rest in a basis of their own, and all
 on a boundary.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxglm.models import gee, shape
 from jaxglm.models.boundary import follow_barrier
@@ -13,24 +16,44 @@ from jaxglm.models.measures import measure, residual_sums
 from jaxglm.models.model import Model
 from jaxglm.models.problem import Estimates
 from jaxglm.models.report import Outcome, estimates
-from jaxglm.models.separation import find_separation
+from jaxglm.models.separation import Separation, find_separation
 from jaxglm.models.start import starting_point
 from jaxglm.models.status import Status
+from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.shapes import Rows
 from jaxglm.solvers.objective import Solution
+
+
+class Reduction(NamedTuple):
+    """A design, divided into the rows that are separated and the rest."""
+
+    Xt: Float[Array, "p n"]
+    """X, transposed. Like the bases' Qt it may be `Remote`, and so serves only for products."""
+    whole: Basis
+    rest: Basis
+    separation: Separation
+
+
+def row_sides(model: Model) -> Rows:
+    """±1 for each row in use whose loss falls for ever as its η runs that way, and otherwise 0."""
+    return jnp.where(model.used & model.valid, model.geometry.sides(model.y), 0)
 
 
 def diagnose(model: Model) -> Estimates:
     """Fit a model, and tell `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
-    problem, geometry, n = model.problem, model.geometry, len(model.y)
-    whole = problem.design.basis(False)
-    aliased = whole.aliased
-    X = jnp.where(aliased, 0, problem.design.augmented())
-    sides = jnp.where(model.used & model.valid, geometry.sides(model.y), 0)
-    separated, direction = find_separation(X, jnp.pad(sides, (0, len(X) - n)))
-    basis = problem.design.basis_of(jnp.where(separated[:, None], 0, X))
-    separated, X = separated[:n], X[:n]
+    design, n = model.problem.design, len(model.y)
+    whole = design.basis(False)
+    X = jnp.where(whole.aliased, 0, design.augmented())
+    separated, direction = find_separation(X, jnp.pad(row_sides(model), (0, len(X) - n)))
+    rest = design.basis_of(jnp.where(separated[:, None], 0, X))
+    return fit_reduced(model, Reduction(X[:n].T, whole, rest, Separation(separated[:n], direction)))
 
+
+def fit_reduced(model: Model, reduction: Reduction) -> Estimates:
+    """The careful fit, once the separated rows are known."""
+    Xt, whole, basis, (separated, direction) = reduction
+    problem, geometry, aliased = model.problem, model.geometry, whole.aliased
     model = model if problem.shape is None else shape.with_alpha(model, shape.ROUGH_ALPHA)
     rest, settled = model.without(separated), True
     x = starting_point(rest, rest.objective(basis))
@@ -65,7 +88,7 @@ def diagnose(model: Model) -> Estimates:
     diverging = jnp.any((basis.null != 0) & ~aliased, axis=1) & jnp.any(separated)
     direction = jnp.where(diverging, direction, 0)
     coef, limit = apply(basis.T, x), geometry.limiting_predictors(model.y)
-    needed = (limit - dot(X, coef) - model.offset) / dot(X, direction)
+    needed = (limit - dot(coef, Xt) - model.offset) / dot(direction, Xt)
     coef += jnp.max(jnp.where(separated, needed, 0), initial=0) * direction
 
     # A separated row adds nothing, unless its response lies beyond the means that the link reaches.

@@ -4,7 +4,10 @@ The solver needs Q γ, Qᵀ s and Qᵀ W Q, and nothing else. Here each is a cal
 goes through X a block of rows at a time, so X may be sparse or larger than memory.
 """
 
+import contextlib
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -20,25 +23,34 @@ class Rows(Protocol):
 
     def linear(self, coef: np.ndarray) -> np.ndarray: ...
     def project(self, s: np.ndarray) -> np.ndarray: ...
-    def gram(self, T: np.ndarray, w: np.ndarray, rough: bool) -> np.ndarray: ...
+    def gram(self, T: np.ndarray, w: np.ndarray, rough: bool, refined: bool) -> np.ndarray: ...
 
 
-OPEN: dict[int, Rows] = {}
-"""The designs being fitted, by handle. A handle is data, so a new design does not compile."""
+_OPEN: dict[int, Rows] = {}
+
+
+@contextlib.contextmanager
+def opened(rows: Rows) -> Iterator[Any]:
+    """A handle by which programs reach a design. It is data, so a new design does not compile."""
+    handle = next(k for k in itertools.count() if _OPEN.setdefault(k, rows) is rows)
+    try:
+        yield np.int32(handle)
+    finally:
+        del _OPEN[handle]
 
 
 def _answer(method: str, dtype: np.dtype, extra: tuple, handle: Any, *words: Any) -> np.ndarray:
     arguments = (
         np.ascontiguousarray(a).view(dtype)[..., 0].astype(float, copy=False) for a in words
     )
-    found = getattr(OPEN[int(handle)], method)(*arguments, *extra)
+    found = getattr(_OPEN[int(handle)], method)(*arguments, *extra)
     return np.ascontiguousarray(found, dtype)[..., None].view(np.uint32)
 
 
 @partial(
     jax.tree_util.register_dataclass,
     data_fields=["handle", "T", "sizes"],
-    meta_fields=["n", "dtype"],
+    meta_fields=["n", "dtype", "refined"],
 )
 @dataclasses.dataclass(frozen=True)
 class Remote:
@@ -50,6 +62,8 @@ class Remote:
     """A bound on the size of each column of X."""
     n: int
     dtype: np.dtype
+    refined: bool = False
+    """Whether T was made for some weights, so that X T must be formed before its Gram matrix."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -60,7 +74,8 @@ class Remote:
 
     def combined(self, M: Float[Array, "p p"]) -> "Remote":
         """M Qᵀ."""
-        return dataclasses.replace(self, T=jnp.matmul(self.T, M.T, precision="highest"))
+        T = jnp.matmul(self.T, M.T, precision="highest")
+        return dataclasses.replace(self, T=T, refined=True)
 
     def _ask(
         self, method: str, shape: tuple[int, ...], *arguments: Array, extra: tuple = ()
@@ -84,8 +99,8 @@ class Remote:
         )
 
     def gram(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
-        rough = self.dtype != self.T.dtype
-        return self._ask("gram", self.T.shape, self.T, w, extra=(rough,)).astype(w.dtype)
+        how = self.dtype != self.T.dtype, self.refined
+        return self._ask("gram", self.T.shape, self.T, w, extra=how).astype(w.dtype)
 
     def spread(self, sizes: Float[Array, " p"]) -> Float[Array, ""]:
         """A bound on |Q| times `sizes`, in every row."""
