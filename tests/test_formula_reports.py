@@ -93,6 +93,20 @@ def test_any_term_that_reads_other_rows_is_refused_for_new_ones(d, term):
         model.predict(d[d.g == "c"])
 
 
+def test_values_from_outside_the_frame_are_not_matched_to_new_rows(d):
+    ages = d.age.tolist()  # noqa: F841 (the formula reads it)
+    with pytest.raises(ValueError, match="compute it as a column"):
+        jg.glm("y ~ np.array(ages)", d, jg.Poisson()).predict(d[::-1])
+
+
+def test_a_term_in_jax_has_the_slope_of_one_in_numpy(d):
+    import jax.numpy as jnp  # noqa: F401 (the formula reads it)
+
+    got = jg.glm("y ~ jnp.log(age.to_numpy())", d, jg.Poisson()).marginal_effects()
+    right = poisson(d.y, np.log(d.age))
+    assert_allclose(got.effect, np.mean(right.fittedvalues * right.params[1] / d.age), rtol=0.01)
+
+
 def test_codes_are_those_of_the_declared_categories(d):
     frame = d.assign(g=pd.Categorical(d.g, ["c", "none", "b", "a"]))
     model = jg.glm("y ~ I(g.cat.codes)", frame, jg.Poisson())

@@ -79,6 +79,9 @@ def test_a_dot_leaves_out_the_response(d, left, name):
         ("y ~ x + log(age)**2", r"I\(log\(age\) \*\* 2\)"),
         ("y ~ x*x", r"I\(x \* x\)"),
         ("y ~ 1/age", r"I\(1 / age\)"),
+        ("y ~ (x + age) / 2", r"I\(\(\.\.\.\) / 2\)"),
+        ("y ~ I(x.groupby(g).rolling(2, 1).mean().droplevel(0))", "another order"),
+        ("y ~ C(g, levels=['a', 'b'])", "levels= lacks: {'other'}"),
         ("y ~ x - age", r"I\(\.\.\. - age\)"),
         ("y ~ . - agee", "removes the term agee"),
         ("y ~ I(x^2)", r"written \*\*"),
@@ -267,6 +270,8 @@ def test_large_polars_ids_stay_distinct_beside_a_null(d):
     frame = pl.DataFrame({"y": list(d.y), "x": list(d.x), "id": [*(2**60 + small).tolist(), None]})
     right = jg.glm("y ~ x", d[:-1].assign(id=small), jg.Poisson(), cluster="id").stderr
     assert_allclose(jg.glm("y ~ x", frame, jg.Poisson(), cluster="id").stderr, right, rtol=1e-6)
+    listed = jg.glm("y ~ x", d, jg.Poisson(), cluster=frame["id"].to_list())
+    assert_allclose(listed.stderr, right, rtol=1e-6)
 
 
 def test_a_categorical_time_is_read_as_its_values_or_refused():

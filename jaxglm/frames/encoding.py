@@ -135,7 +135,12 @@ class Encoding:
             warnings.simplefilter("error", DataMismatchWarning)
             try:
                 return [part.get_model_matrix(blank, context=given, **options) for part in parts]
-            except (FormulaicError, DataMismatchWarning) as error:
+            except DataMismatchWarning as warning:
+                levels = str(warning).partition("): ")[2].partition(". They")[0]
+                raise ValueError(
+                    f"A term has a level that the fit did not see, or that levels= lacks: {levels}."
+                ) from None
+            except FormulaicError as error:
                 raise ValueError(f"The formula cannot be evaluated on this data. {error}") from None
 
     def _joined(self, matrices: list[Any], values: dict[str, Values]) -> np.ndarray:

@@ -68,7 +68,20 @@ class Factor:
                 f"The term {self.name} cannot be evaluated on this data.{''.join(hints)} "
                 f"{type(error).__name__}: {as_written(str(error))}"
             ) from error
+        if self._reorders(value, frame):
+            raise ValueError(
+                f"The term {self.name} gives the rows in another order, so they could be matched "
+                "by label or by position. Make it a column of the data."
+            )
         return self._by_row(value, len(frame))
+
+    def _reorders(self, value: Any, frame: pd.DataFrame) -> bool:
+        """Whether a result has the rows' labels in another order, and not as a lookup's keys."""
+        index = value.index if isinstance(value, pd.Series | pd.DataFrame) else frame.index
+        if index.dtype.kind != "i" or index.is_monotonic_increasing:
+            return False
+        keys = any(np.array_equal(index, frame[name]) for name in self.variables)
+        return not keys and index.sort_values().equals(frame.index)
 
     def _function(self, function: Any, call: int | None) -> Callable[..., Any]:
         """A function by its name, which no column or constant hides, with this call's state."""
@@ -130,7 +143,8 @@ def from_scope(factors: Iterable[Factor], table: Table, scope: Mapping[str, Any]
             value = scope[name]
             if name == "np" and getattr(value, "__name__", "").endswith("numpy"):
                 continue
-            if hasattr(value, "shape") and np.shape(value)[:1] == (len(table.index),):
+            shape = getattr(value, "shape", None)
+            if isinstance(shape, tuple) and shape[:1] == (len(table.index),):
                 raise ValueError(f"The formula uses the array {name!r}: make it a column.")
             mutable = isinstance(value, list | dict | set | np.ndarray | pd.Series)
             context[name] = copy.deepcopy(value) if mutable else value

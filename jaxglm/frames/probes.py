@@ -46,7 +46,7 @@ class RowCheck:
 
     def require(self, frame: pd.DataFrame) -> None:
         """Refuse rows for which the factor would not mean what it meant in the fit."""
-        own = frame[self.factor.variables].equals(self.rows)
+        own = self.factor.variables and frame[self.factor.variables].equals(self.rows)
         if own and self._agrees(self.factor(frame), *self.samples[0]):
             return
         if not all(self._alone(*sample) for sample in self.samples):

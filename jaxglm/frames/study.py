@@ -83,8 +83,8 @@ class Study:
         outcomes = [Factor(factor, table.names, context) for factor in parsed.responses()]
         taken = {*sources.values(), *(responses if listed else variables(outcomes))}
         available = [name for name in table.names if name not in taken]
-        factors = factors_of(parsed.designs(available), table.names, context).values()
         parsed.refuse_arithmetic(table.names)
+        factors = factors_of(parsed.designs(available), table.names, context).values()
         context |= from_scope([*outcomes, *factors], table, scope)
         if listed:
             table.require(responses, "responses has")

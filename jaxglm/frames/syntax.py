@@ -81,9 +81,11 @@ class Parsed(NamedTuple):
         context = _dot(columns)
 
         def terms(node: Any) -> set[Any]:
-            return set(node.to_terms(context=context))
+            with _reading():
+                return set(node.to_terms(context=context))
 
-        nodes = [DefaultFormulaParser().get_ast(" ".join(self.right), context=context)]
+        with _reading():
+            nodes = [DefaultFormulaParser().get_ast(" ".join(self.right), context=context)]
         while nodes:
             if not isinstance(node := nodes.pop(), ASTNode):
                 continue
@@ -97,12 +99,13 @@ class Parsed(NamedTuple):
                         f"The formula removes the term {name}, which it does not have. To "
                         f"subtract, write I(... - {name})."
                     )
-            elif symbol in ("^", "**", "*", ":", "/") and isinstance(operands[0], Token):
-                first, second = operands
-                number = first.kind is Token.Kind.VALUE and symbol in ("*", "/")
-                if symbol in ("^", "**") or number or first == second:
+            elif symbol in ("^", "**", "*", ":", "/"):
+                tokens = [operand for operand in operands if isinstance(operand, Token)]
+                power = symbol in ("^", "**") and isinstance(operands[0], Token)
+                number = symbol in ("*", "/") and any(t.kind is Token.Kind.VALUE for t in tokens)
+                if power or number or (len(tokens) == 2 and tokens[0] == tokens[1]):
                     a, b = (
-                        as_written(o.token) if isinstance(o, Token) else "..." for o in operands
+                        as_written(o.token) if isinstance(o, Token) else "(...)" for o in operands
                     )
                     python = {"^": "**", ":": "*"}.get(symbol, symbol)
                     raise ValueError(

@@ -72,9 +72,9 @@ def as_column(values: Any) -> pd.Series:
     """A vector of any library, as `plain` gives it, with dates and durations in NumPy's types."""
     series = _as_series(values)
     kind = pd.api.types.infer_dtype(series, skipna=True) if series.dtype == object else None
-    if kind in ("date", "datetime"):
+    if kind in ("date", "datetime", "datetime64"):
         series = pd.to_datetime(series)
-    elif kind == "timedelta":
+    elif kind in ("timedelta", "timedelta64"):
         series = pd.to_timedelta(series)
     return plain(series)
 
@@ -90,9 +90,8 @@ def _as_series(values: Any) -> pd.Series:
         return pd.Series(values.data).astype(object).mask(values.mask)
     series = nw.from_native(values, series_only=True, pass_through=True)
     if not isinstance(series, nw.Series):
-        return pd.Series(
-            np.asarray(values) if hasattr(values, "__array__") else list(values), dtype=None
-        )
+        typed = hasattr(values, "__array__")
+        return pd.Series(np.asarray(values)) if typed else pd.Series(list(values), dtype=object)
     if isinstance(series.dtype, nw.Enum):
         return pd.Series(pd.Categorical(series.to_list(), series.dtype.categories, ordered=True))
     if isinstance(series.dtype, nw.Categorical):
