@@ -39,8 +39,8 @@ class Source(Deferred):
         self.name, self.axis = name, axis % len(array.shape)
         self.dtype = np.dtype(array.dtype).newbyteorder("=")
         self.sparse, self.origin = hasattr(array, "tocsr"), 0
-        self.thread_safe = thread_safe or self.sparse or isinstance(array, np.memmap)
-        self.array = (array.tocsc() if self.axis else array.tocsr()) if self.sparse else array
+        self.array: Any = (array.tocsc() if self.axis else array.tocsr()) if self.sparse else array
+        self.thread_safe = thread_safe or self.sparse or isinstance(self.array, np.memmap)
         if not all(isinstance(size, int | np.integer) for size in array.shape):
             raise ValueError(
                 f"{name} must have a known shape; got {array.shape}. "

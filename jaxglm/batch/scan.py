@@ -99,7 +99,7 @@ def scan(
     problem = resolve(arguments, axes if many else None)
     missing, G = stored_code(missing, G), _candidates(G, problem.X.shape)
     _check(problem, arguments)
-    tests = len(G) * (len(problem.y) if many else 1)
+    tests = np.shape(G)[0] * (len(problem.y) if many else 1)
     # Five results for each, which are copied once as the responses are stacked.
     refuse_bytes(tests * 36 * (1 + many), f"{tests:,} tests", "Take them from jaxglm.scan_blocks.")
     if isinstance(problem.X, Source):

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +118,7 @@ class jit:
         self,
         fn: Callable[..., PyTree],
         static_argnums: int | tuple[int, ...] = (),
-        compiler_options: Mapping[str, Any] | None = None,
+        compiler_options: dict[str, Any] | None = None,
     ):
         functools.update_wrapper(self, fn)
         self._fn, self._options = fn, compiler_options

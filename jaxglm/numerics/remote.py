@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 
@@ -64,6 +64,12 @@ class Remote:
     dtype: np.dtype
     refined: bool = False
     """Whether T was made for some weights, so that X T must be formed before its Gram matrix."""
+
+    @staticmethod
+    def of(handle: Any, T: ArrayLike, sizes: ArrayLike, n: int, dtype: DTypeLike) -> Any:
+        """A stand-in for an array, from the host's values, to pass to a program."""
+        values: Any = np.asarray(T, dtype), np.asarray(sizes, dtype)
+        return Remote(handle, values[0], values[1], n, np.dtype(dtype))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -47,7 +47,7 @@ def _convert_numpy_arrays_by_precision() -> None:
     reach a later program, ours or the user's, in the wrong precision.
     """
     from jax._src.dtypes import canonicalize_value_handlers
-    from jax._src.lib import weakref_lru_cache
+    from jax._src.lib import weakref_lru_cache  # pyright: ignore[reportPrivateImportUsage]
     from jax._src.literals import TypedNdArray
 
     def convert(dtype: np.dtype, array: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ That gives Z = X M, whose inner products are accurate, and which is nearly as sp
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -58,15 +58,11 @@ class Factored(NamedTuple):
     def opened(self, basis: Basis, dtype: DTypeLike) -> Iterator[Basis]:
         """A basis in this dtype, with a Qt through which a program reaches the rows."""
 
-        def cast(a: Any) -> Any:
-            with np.errstate(over="ignore"):
-                return a if a.dtype == bool else a.astype(dtype)
-
         T = solve_triangular(self.M, basis.T, unit_diagonal=True, check_finite=False)
+        with np.errstate(over="ignore"):
+            basis = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), basis)
         with remote.opened(self.rows) as handle:
-            Qt = remote.Remote(handle, T, self.sizes, self.rows.n, np.dtype(dtype))
-            basis = basis._replace(Qt=Qt)  # pyright: ignore[reportArgumentType]
-            yield jax.tree.map(lambda a: a if a is handle else cast(a), basis)
+            yield basis._replace(Qt=remote.Remote.of(handle, T, self.sizes, self.rows.n, dtype))
 
 
 def cholesky(G: np.ndarray, least: float | np.ndarray) -> np.ndarray:
@@ -84,10 +80,9 @@ def factorise(rows: RowBlocks, ridge: np.ndarray | None, G: np.ndarray | None = 
     G = rows.inner_products() if G is None else G.copy()
     sizes, M = np.sqrt(np.diag(G)), np.eye(rows.p)
     aliased, changed = sizes == 0, np.zeros(rows.p, bool)
-    for count in range(_ROUNDS + 1):
-        R = cholesky(G, np.where(aliased, 2, _WEAK))
-        weak = (np.diag(R) == 0) & ~aliased
-        if not weak.any() or count == _ROUNDS:
+    R, weak = _resolved(G, aliased)
+    for _ in range(_ROUNDS):
+        if not weak.any():
             break
         M[:, weak] -= M @ solve_triangular(R + np.diag(weak | aliased), R[:, weak])
         changed |= weak
@@ -96,12 +91,19 @@ def factorise(rows: RowBlocks, ridge: np.ndarray | None, G: np.ndarray | None = 
         G[:, changed], G[changed] = across, across.T
         rounding = 4 * np.finfo(float).eps * (sizes @ np.abs(M))
         aliased |= np.sqrt(np.diag(G)) <= np.maximum(_ALIASED * sizes, rounding)
+        R, weak = _resolved(G, aliased)
     if changed.any():
         R = solve_triangular(M, R.T, trans="T", unit_diagonal=True).T
         for j in np.flatnonzero(changed):
             M[:j, j] *= ~aliased[j] & _needed(np.abs(M[:j, j]) * sizes[:j], np.sqrt(G[j, j]))
         rows, sizes = rows.view(M=M), np.linalg.norm(R @ M, axis=0)
     return Factored(rows, M, R if ridge is None else np.r_[R, ridge], sizes, not weak.any())
+
+
+def _resolved(G: np.ndarray, aliased: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The Cholesky factor on the columns that G resolves, and which others are not yet aliased."""
+    R = cholesky(G, np.where(aliased, 2, _WEAK))
+    return R, (np.diag(R) == 0) & ~aliased
 
 
 def _needed(parts: np.ndarray, residual: float) -> np.ndarray:

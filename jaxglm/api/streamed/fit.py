@@ -86,12 +86,13 @@ def _diagnose(
     packed: Packed[Problem], rows: RowBlocks, ridge: np.ndarray | None, whole: Factored
 ) -> Estimates:
     basis, dtype = whole.basis(), host_dtype()
-    separation = find_separation(rows, ridge, whole, basis.aliased, np.asarray(_sides(packed)))
+    aliased, sides = np.asarray(basis.aliased), np.asarray(_sides(packed))
+    separation = find_separation(rows, ridge, whole, aliased, sides)
     rest = whole
     if separation.rows.any():
         rest = factorise(rows.view(rows.used & ~separation.rows), ridge)
     with rest.opened(rest.basis(), dtype) as opened, remote.opened(rows.view()) as handle:
-        Xt: Any = remote.Remote(handle, np.eye(rows.p), whole.sizes, rows.n, dtype)
+        Xt = remote.Remote.of(handle, np.eye(rows.p), whole.sizes, rows.n, dtype)
         return rows.run(_fit_reduced, packed, Reduction(Xt, basis, opened, separation))
 
 
