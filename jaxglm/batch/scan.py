@@ -1,7 +1,7 @@
 """`scan`: many candidate columns, each tested beside the same covariates."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import equinox as eqx
@@ -22,14 +22,12 @@ from jaxglm.batch.axes import find_axes
 from jaxglm.batch.engine import progress_bar
 from jaxglm.batch.many import fit_batch
 from jaxglm.batch.missing import Candidates, stored_code
-from jaxglm.batch.screening import Screen, find_null
+from jaxglm.batch.screening import Prepared, Screen, find_null
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
-from jaxglm.models.candidates import is_discrete
 from jaxglm.models.covariance import Covariance
 from jaxglm.models.penalties import Firth
 from jaxglm.models.status import Status
-from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating
 from jaxglm.solvers.objective import AbstractSolver
 
@@ -86,8 +84,9 @@ def scan(
         G: (candidates, n), in any dtype. It is read a chunk at a time, and may be on disk.
         y: (n,), or (responses, n).
         test: the score test needs no refit, and is far the fastest. A robust `cov` needs "wald".
-        saddlepoint: whether to correct a score test's small p-values for skew, as a rare candidate
-            or an unbalanced response needs. It serves binary and count families at φ = 1.
+        saddlepoint: whether to correct a score test for a finite sample: by t where a dispersion is
+            estimated, and by a saddlepoint where the score is skewed, as a rare candidate's is.
+            False gives the plain χ² test of `score_test`.
         missing: the value that marks a gap in G, such as −1 or −9. NaN always does.
         firth: a p-value. Candidates at or below it, and separated ones that have none, are refitted
             with `Firth`, and take that fit's coefficient and its penalised likelihood-ratio test.
@@ -109,35 +108,37 @@ def scan(
         leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
         dtype = Placement.of([G, *leaves], None).dtype
     nulls = (
-        fit_batch(arguments, dtype, axes, warn=False)
+        fit_batch(arguments, dtype, axes, progress=progress, warn=False)
         if many
         else fit_problem(problem, dtype, False)
     )
     placement = Placement.of([nulls.status, G], nulls.deviance.dtype)
     batch = find_axes(problem, axes) if many else None
 
-    def null_problems() -> Iterator[tuple[Packed[Any], Any]]:
-        for r in range(batch.size if batch else 1):
-            one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
-            yield cast(one._replace(family=fit.family, shape=None), placement), fit._estimates()
+    corrected = bool(saddlepoint) and test == "score"
 
-    exact = saddlepoint and is_discrete(problem) and not isinstance(problem.dispersion, str)
-    screen = Screen(Candidates(G, missing, placement.dtype), test, exact, chunk_size, firth)
+    def prepare(r: int) -> Prepared:
+        one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
+        null = cast(one._replace(family=fit.family, shape=None), placement)
+        return find_null(null, fit._estimates(), corrected, dispersion is not None)
+
+    responses = range(batch.size if batch else 1)
+    screen = Screen(Candidates(G, missing, placement.dtype), test, chunk_size, firth)
     if placement.origin == Origin.TRACED:
         if firth is not None:
             raise ValueError(
                 "Which candidates firth refits depends on values, so it cannot be traced."
             )
-        found = [screen.traced(find_null(*pair)) for pair in null_problems()]
+        found = [screen.traced(prepare(r)) for r in responses]
         return Scan(*(jax.tree.map(lambda *rows: jnp.stack(rows), *found) if many else found[0]))
 
-    found, pairs = [], null_problems()
+    found = []
     with (
         evaluating(placement.dtype),
         progress_bar(nulls.status.size * len(screen.G), "test", progress) as bar,
     ):
-        while group := [find_null(*pair) for _, pair in zip(range(_TOGETHER), pairs, strict=False)]:
-            found += screen.run(group, bar)
+        for first in responses[::_TOGETHER]:
+            found += screen.run([prepare(r) for r in responses[first : first + _TOGETHER]], bar)
         result = Scan(*(jax.tree.map(lambda *rows: np.stack(rows), *found) if many else found[0]))
         _warn(result, test)
         return jax.device_put(result) if placement.origin == Origin.DEVICE else result

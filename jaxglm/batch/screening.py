@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,51 +16,63 @@ from jaxglm.models import candidates
 from jaxglm.models.candidates import Association, Null
 from jaxglm.models.glm import attempt, diagnose, differentiable_fit
 from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.score import ScoreTest
 from jaxglm.models.status import Status
 from jaxglm.numerics.compiling import host_jit, jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import dot
 from jaxglm.solvers.objective import Crowd
 
-Prepared = Packed[tuple[Null, Array, Problem]]
-"""A null fit, its table, and its problem as given."""
+
+class Parts(NamedTuple):
+    """What is worked out once for each response."""
+
+    null: Null
+    problem: Problem
+    """As given, with any separated rows."""
+    table: Array
+    score: ScoreTest
 
 
-@jit
-def find_null(problem: Packed[Problem], held: Estimates) -> Prepared:
+Prepared = Packed[Parts]
+
+
+@partial(jit, static_argnums=(2, 3))
+def find_null(
+    problem: Packed[Problem], held: Estimates, corrected: bool, dispersed: bool
+) -> Prepared:
     null = Null.of(problem.unpack(), held)
-    return Packed.of((null, null.table(), problem.unpack()))
+    score = ScoreTest.of(null, corrected, dispersed)
+    return Packed.of(Parts(null, problem.unpack(), null.table(), score))
 
 
 def _filled(null: Null, G: Array, missing: Array | None) -> Array:
     return candidates.imputed(G, missing, null.used, null.w.dtype)
 
 
-@partial(host_jit, static_argnums=3)
-def _screen(prepared: Prepared, G: Array, missing: Array | None, exact: bool) -> PyTree:
-    null, table, _ = prepared.unpack()
+@host_jit
+def _screen(prepared: Prepared, G: Array, missing: Array | None) -> PyTree:
+    null, _, table, score = prepared.unpack()
     G = _filled(null, G, missing)
-    return candidates.screen(null, dot(G, table.T), jnp.sum(G * G * null.w, axis=1), exact)
+    return score.screen(null, dot(G, table.T), jnp.sum(G * G * null.w, axis=1))
 
 
-@partial(host_jit, static_argnums=3)
-def _score(prepared: Prepared, G: Array, missing: Array | None, exact: bool) -> PyTree:
-    null = prepared.unpack()[0]
-    return jax.vmap(lambda g: (candidates.score_test(null, g, exact), False))(
-        _filled(null, G, missing)
-    )
+@host_jit
+def _score(prepared: Prepared, G: Array, missing: Array | None) -> PyTree:
+    null, _, _, score = prepared.unpack()
+    return jax.vmap(lambda g: (score.test(null, g), False))(_filled(null, G, missing))
 
 
 @partial(host_jit, static_argnums=3)
 def _refit(prepared: Prepared, G: Array, missing: Array | None, lr: bool, hurry: Array) -> PyTree:
-    null = prepared.unpack()[0]
+    null = prepared.unpack().null
     one = partial(candidates.refit, null, lr=lr, crowd=Crowd(MODELS, hurry))
     return jax.vmap(one, axis_name=MODELS)(_filled(null, G, missing))
 
 
 @partial(host_jit, static_argnums=3)
 def _diagnose(prepared: Prepared, G: Array, missing: Array | None, lr: bool) -> PyTree:
-    null = prepared.unpack()[0]
+    null = prepared.unpack().null
 
     def one(g: Array) -> PyTree:
         return candidates.from_whole_fit(
@@ -72,7 +84,7 @@ def _diagnose(prepared: Prepared, G: Array, missing: Array | None, lr: bool) -> 
 
 @host_jit
 def _firth(prepared: Prepared, G: Array, missing: Array | None) -> PyTree:
-    null, _, problem = prepared.unpack()
+    null, problem, *_ = prepared.unpack()
     G = candidates.imputed(G, missing, problem.design.used_rows(), null.w.dtype)
 
     def fit(whole: Problem) -> Estimates:
@@ -81,16 +93,16 @@ def _firth(prepared: Prepared, G: Array, missing: Array | None) -> PyTree:
     return jax.vmap(lambda g: (candidates.firth_refit(problem, null, g, fit), False))(G)
 
 
-@partial(jit, static_argnums=(3, 4, 5))
+@partial(jit, static_argnums=(3, 4))
 def _traced(
-    prepared: Prepared, G: Array, missing: Array | None, test: str, exact: bool, size: int
+    prepared: Prepared, G: Array, missing: Array | None, test: str, size: int
 ) -> Association:
-    null = prepared.unpack()[0]
+    null, _, _, score = prepared.unpack()
 
     def one(packed: Packed[Any]) -> Association:
         g = _filled(null, packed.unpack(), missing)
         if test == "score":
-            return candidates.score_test(null, g, exact)
+            return score.test(null, g)
         full = differentiable_fit(Packed.of(candidates.with_candidate(null, g)))
         return candidates.from_whole_fit(null, g, full, test == "lr")
 
@@ -103,7 +115,6 @@ class Screen:
 
     G: Candidates
     test: str
-    exact: bool
     chunk_size: int | None
     firth: float | None
 
@@ -112,16 +123,16 @@ class Screen:
         return min(int(self.chunk_size or default), 1 << (len(self.G) - 1).bit_length())
 
     def traced(self, prepared: Prepared) -> Association:
-        problem = prepared.unpack()[0].problem
+        problem = prepared.unpack().null.problem
         size = self._size(problem, 4 if self.test == "score" else 2 * problem.p)
         G, missing = self.G.read(slice(None), check=True)
-        return _traced(prepared, jnp.asarray(G), missing, self.test, self.exact, size)
+        return _traced(prepared, jnp.asarray(G), missing, self.test, size)
 
     def run(self, nulls: list[Prepared], bar: Any) -> list[Association]:
         """Each null's tests, as NumPy."""
-        problem, lr = nulls[0].unpack()[0].problem, self.test == "lr"
+        problem, lr = nulls[0].unpack().null.problem, self.test == "lr"
         threads, count = thread_count(problem), len(self.G)
-        first, more = (_screen, (self.exact,)) if self.test == "score" else (_refit, (lr, np.True_))
+        first, more = (_screen, ()) if self.test == "score" else (_refit, (lr, np.True_))
 
         def all_nulls(index: Any) -> PyTree:
             part, missing = self.G.read(index, check=True)
@@ -144,7 +155,7 @@ class Screen:
 
     def _finish(self, prepared: Prepared, results: Results) -> None:
         """The slower passes of one response."""
-        null, (found, again), lr = prepared.unpack()[0], results.tree, self.test == "lr"
+        null, (found, again), lr = prepared.unpack().null, results.tree, self.test == "lr"
         size, small = (self._size(null.problem, cells) for cells in (4, 4 * null.problem.p + 8))
 
         def redo(kernel: Callable[..., PyTree], which: np.ndarray, size: int, *more: Any) -> None:
@@ -154,7 +165,7 @@ class Screen:
             collect(chunk, np.flatnonzero(which), size, thread_count(null.problem), results)
 
         if self.test == "score":
-            redo(_score, again, max(self._size(null.problem, 1) // 4, 1), self.exact)
+            redo(_score, again, max(self._size(null.problem, 1) // 4, 1))
         elif null.held.status <= Status.SEPARATED:
             redo(_refit, again, size, lr, np.False_)
             redo(_diagnose, found.status == Status.NOT_CONVERGED, small, lr)

@@ -39,6 +39,8 @@ class Family(eqx.Module, HoldsFunctions):
     default_link: ClassVar[str | None] = "canonical"
     has_dispersion: ClassVar[bool] = False
     """Whether φ is a free parameter, which a fit then estimates by default."""
+    has_log_partition: ClassVar[bool] = True
+    """False for a quasi-likelihood, which has no A and so no distribution."""
     weights_are_precisions: ClassVar[bool] = False
     """Whether the likelihood takes a prior weight w as dispersion φ / w, and not as a power."""
     is_vector: ClassVar[bool | None] = None

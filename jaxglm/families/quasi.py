@@ -31,6 +31,7 @@ class Quasi(Family):
 
     default_link = None
     has_dispersion = True
+    has_log_partition = False
     is_vector = False
     support_advice = " The variance function must be positive from there to the other responses."
 

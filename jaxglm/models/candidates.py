@@ -8,14 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
-from jaxglm.families.forms import slope
-from jaxglm.inference.saddlepoint import Cumulants, log_two_tails
 from jaxglm.inference.tails import log_two_sided
 from jaxglm.models.covariance import with_covariance
 from jaxglm.models.fitted import Fitted
 from jaxglm.models.measures import measure
-from jaxglm.models.model import Model, is_canonical
+from jaxglm.models.model import Model
 from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.report import Outcome, estimates
@@ -40,6 +37,8 @@ class Null(NamedTuple):
     solved: Float[Array, "p n"]
     """H⁻¹ Qᵀ W: the coefficients of a column's weighted regression on the covariates."""
     held: Estimates
+    rounding: Scalar
+    """The Pearson statistic that rounding alone could give an exact fit."""
 
     @staticmethod
     def of(problem: Problem, held: Estimates) -> "Null":
@@ -47,6 +46,7 @@ class Null(NamedTuple):
         model, w = fitted.model, fitted.model.terms_at(fitted.eta, True).curvature
         gone = jnp.any(held.diverging) & (w <= epsilon(w) ** 0.8 * jnp.maximum(jnp.max(w), 1))
         frequency = jnp.where(fitted.regular & ~gone, model.frequency, 0)
+        sizes = dot(problem.design.cleaned() ** 2, held.coef**2) + model.offset**2
         problem = problem._replace(offset=fitted.eta, frequency=frequency, start=None)
         basis = jax.lax.stop_gradient(problem.design.basis(False))
         basis = basis._replace(Qt=dot(basis.T.T, problem.design.cleaned().T), null=None)
@@ -54,11 +54,43 @@ class Null(NamedTuple):
         _, score, w = model.terms_at(model.predictors(0 * w), True)
         solved = dot(model.objective(basis).inverse(w, True)[0], basis.Qt * w)
         # What the solver's tolerance left of the covariates' score is taken out.
-        return Null(problem, basis, score - dot(project(basis.Qt, score), solved), w, solved, held)
+        score -= dot(project(basis.Qt, score), solved)
+        rounding = (2 * epsilon(w)) ** 2 * jnp.sum(w * (sizes + model.geometry.unit**2))
+        return Null(problem, basis, score, w, solved, held, rounding)
 
     @property
     def used(self) -> Bool[Array, " n"]:
         return self.problem.design.used_rows()
+
+    @property
+    def status(self) -> Int[Array, ""]:
+        return jnp.where(self.held.status == Status.SEPARATED, Status.CONVERGED, self.held.status)
+
+    @property
+    def has_dispersion(self) -> Bool[Array, ""]:
+        """Whether φ is known. It cannot be estimated from residuals that are only rounding."""
+        given = not isinstance(self.problem.dispersion, str)
+        return (self.held.dispersion > 0) & (given | (self.pearson(self.score) > self.rounding))
+
+    @property
+    def dispersion(self) -> Scalar:
+        """φ, or 1 if it is not known."""
+        return jnp.where(self.has_dispersion, self.held.dispersion, 1)
+
+    def pearson(self, score: Rows) -> Scalar:
+        """Pearson's statistic for the rows' scores."""
+        return jnp.sum(jnp.where(self.w > 0, score * (score / jnp.where(self.w > 0, self.w, 1)), 0))
+
+    def residual(self, g: Rows) -> tuple[Rows, Bool[Array, ""], Int[Array, ""]]:
+        """What the covariates leave of a candidate, whether that is anything, and a status."""
+        finite, used, Qt = jnp.all(jnp.isfinite(g)), self.used, self.basis.Qt
+        g = jnp.where(finite, g, 0)
+        left = g - dot(project(self.solved, g), Qt)
+        left = jnp.where(used, left - dot(project(self.solved, left), Qt), 0)
+        varies = jnp.max(g, where=used, initial=-jnp.inf) > jnp.min(g, where=used, initial=jnp.inf)
+        least = max(1e-22, (50 * epsilon(g)) ** 2) * jnp.sum(self.w * g**2)
+        real = varies & (jnp.sum(self.w * left**2) > least)
+        return left, real, jnp.where(finite, self.status, Status.INVALID)
 
     def table(self) -> Float[Array, "p+2 n"]:
         """Rows whose products with a candidate g give Σ w g, its score, and its projection."""
@@ -79,6 +111,13 @@ class Association(NamedTuple):
     stderr: Scalar
     status: Int[Array, ""]
 
+    @staticmethod
+    def of(
+        chi_square: Array, coef: Array, stderr: Array, status: Array, df: Array | None
+    ) -> "Association":
+        log = log_two_sided(jnp.where(jnp.isnan(chi_square), jnp.nan, root(chi_square)), df)
+        return Association(chi_square, log, coef, stderr, jnp.asarray(status, jnp.int32))
+
 
 def imputed(g: Array, missing: Array | None, used: Bool[Array, " n"], dtype: jnp.dtype) -> Rows:
     """Candidates, along the last axis, with their mean over the rows in use for each gap."""
@@ -88,89 +127,6 @@ def imputed(g: Array, missing: Array | None, used: Bool[Array, " n"], dtype: jnp
     g = jnp.where(known, g, 0)
     mean = jnp.sum(g, -1, keepdims=True) / jnp.maximum(jnp.sum(known, -1, keepdims=True), 1)
     return jnp.where(known, g, jnp.where(used, mean, 0))
-
-
-def _association(
-    chi_square: Array, coef: Array, stderr: Array, status: Array, df: Array | None
-) -> Association:
-    log = log_two_sided(jnp.where(jnp.isnan(chi_square), jnp.nan, root(chi_square)), df)
-    return Association(chi_square, log, coef, stderr, jnp.asarray(status, jnp.int32))
-
-
-def _from_score(
-    null: Null, score: Array, variance: Array, known: Array, status: Array
-) -> Association:
-    """The coefficient is one scoring step from 0."""
-    known &= null.held.dispersion > 0
-    variance, phi = jnp.where(known, variance, 1), jnp.where(known, null.held.dispersion, 1)
-    values = (score**2 / (variance * phi), -score / variance, jnp.sqrt(phi / variance))
-    chi_square, coef, stderr = (jnp.where(known, a, jnp.nan) for a in values)
-    return _association(chi_square, coef, stderr, status, None)
-
-
-def _null_status(null: Null) -> Array:
-    return jnp.where(null.held.status == Status.SEPARATED, Status.CONVERGED, null.held.status)
-
-
-def is_discrete(problem: Problem) -> bool:
-    """Whether a score's distribution is known exactly, and may be far from normal."""
-    return isinstance(problem.family, Bernoulli | Binomial | Poisson | NegativeBinomial)
-
-
-def screen(
-    null: Null,
-    sums: Float[Array, "candidates p+2"],
-    squares: Float[Array, " candidates"],
-    exact: bool,
-) -> tuple[Association, Bool[Array, " candidates"]]:
-    """Score tests from the products with `table`, and Σ w g²; and which need `score_test`.
-
-    Those are the candidates whose variance has cancelled and, if `exact`, those in a tail.
-    """
-    variance = squares - jnp.sum(sums[:, 2:] ** 2, axis=1)
-    spread = squares - sums[:, 0] ** 2 / jnp.sum(null.w)
-    clear = jnp.minimum(variance, spread) > epsilon(sums) ** 0.3 * squares
-    status = jnp.full(len(sums), _null_status(null))
-    found = _from_score(null, sums[:, 1], variance, clear, status)
-    return found, (status == Status.CONVERGED) & (~clear | (exact & (found.statistic > 4)))
-
-
-def _residual(null: Null, g: Rows) -> tuple[Rows, Bool[Array, ""], Array]:
-    """What the covariates leave of a candidate, whether that is anything, and a status."""
-    finite = jnp.all(jnp.isfinite(g))
-    g = jnp.where(finite, g, 0)
-    left = g - dot(project(null.solved, g), null.basis.Qt)
-    left = jnp.where(null.used, left - dot(project(null.solved, left), null.basis.Qt), 0)
-    varies = jnp.max(g, where=null.used, initial=-jnp.inf) > jnp.min(
-        g, where=null.used, initial=jnp.inf
-    )
-    enough = jnp.sum(null.w * left**2) > max(1e-22, (50 * epsilon(g)) ** 2) * jnp.sum(null.w * g**2)
-    return left, varies & enough, jnp.where(finite, _null_status(null), Status.INVALID)
-
-
-def score_test(null: Null, g: Rows, exact: bool) -> Association:
-    """One candidate's score test; if `exact`, with the saddlepoint's p-value where that differs."""
-    left, real, status = _residual(null, g)
-    score, variance = jnp.sum(left * null.score), jnp.sum(null.w * left**2)
-    found = _from_score(null, score, variance, real, status)
-    if not exact:
-        return found
-    model = Model.of(null.problem)
-    family, link, eta = null.problem.family, null.problem.link, model.predictors(0 * left)
-
-    def natural(eta: Scalar) -> Scalar:
-        if is_canonical(family, link):
-            return eta
-        return model.forms.row_natural(model.forms.row_mean(eta, link))
-
-    # The score is Σ aᵢ (yᵢ − μᵢ), with each row's count of trials or copies as a power.
-    theta, a = jax.vmap(natural)(eta), left * jax.vmap(slope(natural))(eta)
-    size = jnp.sqrt(jnp.where(real, variance, 1))
-    law = Cumulants(
-        family.log_partition, theta, jnp.where(real & (null.w > 0), a / size, 0), model.weight
-    )
-    wanted = real & (found.statistic > 4) & (null.held.dispersion == 1)
-    return found._replace(log_pvalues=log_two_tails(law, -score / size, wanted, found.log_pvalues))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,7 +162,7 @@ def refit(null: Null, g: Rows, lr: bool, crowd: Crowd) -> tuple[Association, Boo
     A candidate that is nonzero only in rows that it can carry to their edges is separated, as a
     rare variant with no cases is. Its limit is the fit of the other rows.
     """
-    left, real, status = _residual(null, g)
+    left, real, status = null.residual(g)
     whole, shared = Model.of(null.problem), null.basis
     pull, carriers = jnp.sign(g) * whole.geometry.sides(whole.y), whole.used & (g != 0)
     upwards = jnp.all(~carriers | (pull > 0))
@@ -255,7 +211,7 @@ def with_candidate(null: Null, g: Rows) -> Problem:
 
 def from_whole_fit(null: Null, g: Rows, full: Estimates, lr: bool) -> Association:
     """The test, from the estimates of `with_candidate`."""
-    _, real, status = _residual(null, g)
+    _, real, status = null.residual(g)
     limit = jnp.where(full.coef > 0, jnp.inf, -jnp.inf)
     full = full._replace(coef=jnp.where(full.diverging, limit, full.coef))
     return _summed_up(null, full, real & ~full.aliased[-1], status, lr)
@@ -269,20 +225,21 @@ def firth_refit(
     full = fit(whole)
     last = jnp.arange(whole.p) == problem.p
     drop = penalised_drop(Fitted.of(whole, full), last, 0 * full.coef)
-    known = _residual(null, g)[1] & (full.status == Status.CONVERGED)
+    known = null.residual(g)[1] & (full.status == Status.CONVERGED)
     values = (
         jnp.where(known, a, jnp.nan)
         for a in (drop / full.dispersion, full.coef[-1], full.stderr[-1])
     )
     chi_square, coef, stderr = values
-    return _association(chi_square, coef, stderr, full.status, None)
+    return Association.of(chi_square, coef, stderr, full.status, None)
 
 
 def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool) -> Association:
     real &= status == Status.CONVERGED
     known, coef, stderr = real & (full.status <= Status.BOUNDARY), full.coef[-1], full.stderr[-1]
+    stderr = jnp.where(null.has_dispersion, stderr, jnp.nan)
     if lr:
-        tested = known & (full.dispersion > 0)
+        tested = known & null.has_dispersion & (full.dispersion > 0)
         drop = jnp.where(tested, null.held.deviance - full.deviance, 1)
         chi_square = jnp.maximum(drop, 0) / jnp.where(tested, full.dispersion, 1)
     else:
@@ -291,4 +248,4 @@ def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool
     df = full.df_dispersion if isinstance(null.problem.dispersion, str) else None
     coef, stderr = (jnp.where(known, a, jnp.nan) for a in (coef, stderr))
     status = jnp.where(real, full.status, status)
-    return _association(jnp.where(tested, chi_square, jnp.nan), coef, stderr, status, df)
+    return Association.of(jnp.where(tested, chi_square, jnp.nan), coef, stderr, status, df)
