@@ -11,6 +11,7 @@ from jaxglm.api.arrays import concrete
 from jaxglm.api.hypotheses import Test, test_of
 from jaxglm.api.result import Fit
 from jaxglm.families.vectors import MultivariateNormal
+from jaxglm.inference.likelihood import ratio_as_f
 from jaxglm.models.penalties import Firth
 from jaxglm.models.problem import Estimates
 from jaxglm.models.status import Status
@@ -118,10 +119,8 @@ def _compare(
         )
         gain = statistic * df
     elif basis == "cox_reid":
-        # Each likelihood is at its own α, as a Normal's would be at its own unbiased variance. The
-        # log of their ratio, t, then turns the likelihood ratio into F, exactly so for a Normal.
-        t = (gain - gap(reduced.deviance, full.deviance)) / full.nobs
-        gain = (gain + (full.df_resid + df) * jnp.expm1(t) - full.nobs * t) / ratio
+        drop = gap(reduced.deviance, full.deviance)
+        gain = ratio_as_f(gain, drop, full.nobs, full.df_resid + df) / ratio
         gain, denominator = jnp.where(gain < 0, 0, gain), full.df_resid + df_prior
         signs = 2 * gap(full.log_likelihood, reduced.log_likelihood) + 2 * df + 2
     elif basis == "deviance":

@@ -57,3 +57,13 @@ def log_likelihood(
     unknown = jax.lax.stop_gradient(jnp.sum(jnp.where(used, peaks, 0)))
     total = jnp.where(jnp.isfinite(unknown), jnp.where(exact, jnp.inf, known), unknown)
     return jnp.where(exists, total, jnp.nan).astype(y.dtype), jnp.asarray(free & estimated)
+
+
+def ratio_as_f(gain: Array, drop: Array, nobs: Array, df_reduced: Array) -> Array:
+    """F times its first df, from twice the `gain` in log-likelihood and the deviance's `drop`.
+
+    Each likelihood is at its own α, as a Normal's would be at its own unbiased variance. The log of
+    their ratio, t, then turns the likelihood ratio into F, exactly so for a Normal.
+    """
+    t = (gain - drop) / nobs
+    return gain + df_reduced * jnp.expm1(t) - nobs * t
