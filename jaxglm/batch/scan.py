@@ -119,7 +119,7 @@ def scan(
 
     def prepare(r: int) -> Prepared:
         one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
-        null = cast(one._replace(family=fit.family, shape=None), placement)
+        null = cast(one._replace(family=fit.family), placement)
         return find_null(null, fit._estimates(), corrected, dispersion is not None)
 
     responses = range(batch.size if batch else 1)

@@ -65,8 +65,15 @@ def _score(prepared: Prepared, G: Array, missing: Array | None) -> PyTree:
 
 @partial(host_jit, static_argnums=3)
 def _refit(prepared: Prepared, G: Array, missing: Array | None, lr: bool, hurry: Array) -> PyTree:
-    null = prepared.unpack().null
-    one = partial(candidates.refit, null, lr=lr, crowd=Crowd(MODELS, hurry))
+    null, crowd = prepared.unpack().null, Crowd(MODELS, hurry)
+
+    def one(g: Array) -> PyTree:
+        if null.problem.shape is None:
+            return candidates.refit(null, g, lr, crowd)
+        # A candidate with an effect inflates the null's α, so each fit estimates its own.
+        full, promising, *_ = attempt(candidates.with_candidate(null, g), crowd=crowd)
+        return candidates.from_whole_fit(null, g, full, lr), promising
+
     return jax.vmap(one, axis_name=MODELS)(_filled(null, G, missing))
 
 
@@ -122,6 +129,10 @@ class Screen:
         default = chunk_of(problem, cells_a_row * self.G.shape[1], 4 if cells_a_row > 8 else 16)
         return min(int(self.chunk_size or default), 1 << (len(self.G) - 1).bit_length())
 
+    def _refit_size(self, problem: Problem) -> int:
+        """Where α is estimated, each candidate has a design of its own."""
+        return self._size(problem, 4 if problem.shape is None else 2 * problem.p + 6)
+
     def traced(self, prepared: Prepared) -> Association:
         problem = prepared.unpack().null.problem
         size = self._size(problem, 4 if self.test == "score" else 2 * problem.p)
@@ -139,7 +150,8 @@ class Screen:
             part = jax.device_put(part)
             return [first(null, part, missing, *more) for null in nulls]
 
-        size, results = self._size(problem, 1 if first is _screen else 4), Results(count)
+        size = self._size(problem, 1) if first is _screen else self._refit_size(problem)
+        results = Results(count)
         collect(
             all_nulls,
             np.arange(count),
@@ -156,7 +168,10 @@ class Screen:
     def _finish(self, prepared: Prepared, results: Results) -> None:
         """The slower passes of one response."""
         null, (found, again), lr = prepared.unpack().null, results.tree, self.test == "lr"
-        size, small = (self._size(null.problem, cells) for cells in (4, 4 * null.problem.p + 8))
+        size, small = (
+            self._refit_size(null.problem),
+            self._size(null.problem, 4 * null.problem.p + 8),
+        )
 
         def redo(kernel: Callable[..., PyTree], which: np.ndarray, size: int, *more: Any) -> None:
             def chunk(index: Any) -> PyTree:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxglm.inference.likelihood import ratio_as_f
 from jaxglm.inference.tails import log_two_sided
 from jaxglm.models.covariance import with_covariance
 from jaxglm.models.fitted import Fitted
@@ -94,7 +95,7 @@ class Null(NamedTuple):
 
     def table(self) -> Float[Array, "p+2 n"]:
         """Rows whose products with a candidate g give Σ w g, its score, and its projection."""
-        H = gram(self.basis.Qt, self.w)
+        H = jax.lax.stop_gradient(gram(self.basis.Qt, self.w))  # no traced scan reads the table
         factors = Objective(self.basis, None).factorise(H)  # pyright: ignore[reportArgumentType]
         whitened = dot(
             factors.lower * jnp.sqrt(factors.reciprocals)[:, None], self.basis.Qt * self.w
@@ -238,14 +239,21 @@ def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool
     real &= status == Status.CONVERGED
     known, coef, stderr = real & (full.status <= Status.BOUNDARY), full.coef[-1], full.stderr[-1]
     stderr = jnp.where(null.has_dispersion, stderr, jnp.nan)
+    shape, df = null.problem.shape, full.df_dispersion
     if lr:
         tested = known & null.has_dispersion & (full.dispersion > 0)
         drop = jnp.where(tested, null.held.deviance - full.deviance, 1)
-        chi_square = jnp.maximum(drop, 0) / jnp.where(tested, full.dispersion, 1)
+        gain = drop / jnp.where(tested, full.dispersion, 1)
+        if shape is not None:
+            gain = 2 * jnp.where(tested, full.log_likelihood - null.held.log_likelihood, 1)
+        if shape == "cox_reid":
+            gain = ratio_as_f(gain, drop, null.held.nobs, null.held.df_resid)
+            df = null.held.df_resid - 1
+        chi_square = jnp.maximum(gain, 0)
     else:
         tested = known & (stderr > 0)
         chi_square = (jnp.where(tested, coef, 1) / jnp.where(tested, stderr, 1)) ** 2
-    df = full.df_dispersion if isinstance(null.problem.dispersion, str) else None
+    df = df if isinstance(null.problem.dispersion, str) or shape == "cox_reid" else None
     coef, stderr = (jnp.where(known, a, jnp.nan) for a in (coef, stderr))
     status = jnp.where(real, full.status, status)
     return Association.of(jnp.where(tested, chi_square, jnp.nan), coef, stderr, status, df)
