@@ -74,7 +74,12 @@ def test_gee_solves_its_equations_in_any_row_order(kind):
     names = np.array([f"é{g}" for g in GROUPS])
     rows = {"groups": names, "time": TIME, "weights": w, "offset": offset}
     fit = jg.gee(
-        X[order], Y[order], jg.Poisson(), correlation=kind, **{k: v[order] for k, v in rows.items()}
+        X[order],
+        Y[order],
+        jg.Poisson(),
+        cov="CR0",
+        correlation=kind,
+        **{k: v[order] for k, v in rows.items()},
     )
     assert fit.converged
 

@@ -11,7 +11,7 @@ import statsmodels.api as sm
 from scipy import optimize, stats
 from statsmodels.multivariate.manova import MANOVA
 from statsmodels.stats.multitest import multipletests
-from support import assert_same, draw, exhaustive, slope_of
+from support import OwnPoisson, assert_same, draw, exhaustive, slope_of
 
 import jaxglm as jg
 from jaxglm.inference.tails import log_upper_tail
@@ -225,7 +225,7 @@ def test_inference_is_batched_jitted_and_differentiable(x64):
         fit = jg.fit(X, y, jg.Poisson(), cluster=jnp.arange(60) % 7 + 0 * y)
         null = jg.fit(X[:, :2], y, jg.Poisson())
         tests = [
-            jg.lr_test(fit, null),
+            jg.lr_test(jg.fit(X, y, jg.Poisson()), null),
             fit.wald(np.eye(4)[2:]),
             jg.score_test(null, X[:, :2], y, X[:, 2:]),
         ]
@@ -250,21 +250,102 @@ def test_inference_is_batched_jitted_and_differentiable(x64):
 @pytest.mark.exhaustive
 def test_a_batch_has_each_members_diagnostics():
     Y = np.stack([COUNTS, -COUNTS, COUNTS[::-1]])
-    full, null = (
-        jg.fit_many(a, Y, jg.NegativeBinomial([0.1, 0.2, 0.3]), cluster=W) for a in (X, X[:, :2])
-    )
-    one, small = (jg.fit(a, Y[2], jg.NegativeBinomial(0.3), cluster=W) for a in (X, X[:, :2]))
+    families, family = jg.NegativeBinomial([0.1, 0.2, 0.3]), jg.NegativeBinomial(0.3)
+    full, one = jg.fit_many(X, Y, families, cluster=W), jg.fit(X, Y[2], family, cluster=W)
+    batches = (jg.fit_many(a, Y, families) for a in (X, X[:, :2]))
+    singles = (jg.fit(a, Y[2], family) for a in (X, X[:, :2]))
     assert_same(full[2], one)
     for many, single in [
         (jg.residuals(full, X, Y), jg.residuals(one, X, Y[2])),
         (full.wald([0, 1, 1, 0]).pvalues, one.wald([0, 1, 1, 0]).pvalues),
-        (jg.lr_test(full, null).pvalues, jg.lr_test(one, small).pvalues),
+        (jg.lr_test(*batches).pvalues, jg.lr_test(*singles).pvalues),
         (full.predict_interval(X), one.predict_interval(X)),
     ]:
         np.testing.assert_allclose(many[2], single, rtol=1e-8)
         assert np.isnan(many[1]).all()
     # Three clusters cannot give four coefficients a covariance of full rank.
     assert np.isnan(one.wald(np.eye(4)).pvalues)
+
+
+@pytest.mark.parametrize("batch", ["with an all-zero gene", "moderated"])
+def test_a_batch_has_diagnostics_for_the_rows_it_was_fitted_to(batch):
+    rng = np.random.default_rng(0)
+    X, offset = np.c_[np.ones(4000), rng.random(4000) < 0.3], rng.normal(0, 0.5, 4000)
+    Y = rng.negative_binomial(2, 2 / (2 + np.exp(offset)), (50, 4000))
+    Y[0] *= batch == "moderated"
+    fits = jg.fit_many(X, Y, jg.NegativeBinomial(), offset=offset)
+    fits = jg.moderate(fits) if batch == "moderated" else fits
+    mu, alpha = np.exp(fits.coef[1:] @ X.T + offset), fits.family.alpha[1:, None]
+    got, right = jg.residuals(fits, X, Y, "pearson", offset=offset), Y[1:] - mu
+    np.testing.assert_allclose(got[1:], right / np.sqrt(mu + alpha * mu**2), rtol=1e-4, atol=1e-8)
+    weighted = np.sqrt(mu / (1 + alpha * mu))[..., None] * X
+    got, right = jg.influence(fits, X, Y, offset=offset), np.linalg.qr(weighted)[0] ** 2
+    np.testing.assert_allclose(got.leverage[1:], right.sum(axis=-1), rtol=1e-4, atol=1e-8)
+    with pytest.raises(ValueError, match="not those of the fit"):
+        jg.residuals(fits, X, Y, "pearson", offset=0 * offset)
+
+
+@pytest.mark.parametrize("options", [{"cov": "HC0"}, exhaustive({"cluster": np.arange(400) % 8})])
+def test_no_interval_or_test_falls_back_from_a_robust_covariance(options):
+    rng = np.random.default_rng(0)
+    design, y = np.c_[np.ones(400), rng.normal(size=400)], rng.negative_binomial(0.5, 0.05, 400)
+    fit, naive = jg.fit(design, y, jg.Poisson(), **options), jg.fit(design, y, jg.Poisson())
+    widths = np.ptp(jg.profile_interval(fit, design, y), axis=1)
+    np.testing.assert_allclose(widths, np.ptp(fit.conf_int(), axis=1), rtol=0.01)
+    assert np.all(widths > 3 * np.ptp(naive.conf_int(), axis=1))
+    small = jg.fit(design[:, :1], y, jg.Poisson(), **options)
+    for test in (
+        lambda: jg.lr_test(fit, small),
+        lambda: jg.lr_test(naive, small),
+        lambda: jg.score_test(small, design[:, :1], y, design[:, 1]),
+    ):
+        with pytest.raises(ValueError, match="robust covariance"):
+            test()
+
+
+def test_a_constant_response_is_associated_with_nothing():
+    rng = np.random.default_rng(0)
+    design = np.column_stack([np.ones(100), np.arange(100) % 2, rng.normal(size=100)])
+    Y = rng.uniform(1, 10, (500, 1)) * np.ones(100)  # such as a detection floor
+    assert np.isnan(jg.fit_many(design, Y, jg.Normal()).pvalues).all()
+    assert np.isnan([jg.fit(design, y, jg.Normal()).pvalues for y in Y[:50]]).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (jg.Normal(), {}),
+        (jg.Gamma(), {}),
+        (jg.Poisson(), {"cov": "HC0"}),
+        exhaustive(jg.Normal(), {"dtype": "float32"}),
+        exhaustive(jg.Normal(), {"cluster": np.arange(60) % 9}),
+        exhaustive(OwnPoisson(), {"dispersion": "pearson"}),
+    ],
+)
+def test_a_fit_that_is_exact_to_rounding_has_no_test(family, options):
+    rng, design = np.random.default_rng(0), X + np.array([0, 0, 30, 0])
+    noise = 1e-4 if options.get("dtype") else 1e-11
+    for level, slope in zip(
+        rng.uniform(1, 3, 20), rng.normal(size=20) * (np.arange(20) % 2), strict=True
+    ):
+        eta = level + slope * (design[:, 2] - 30) / 4
+        y = eta if isinstance(family, jg.Normal) else np.exp(eta)
+        fit = jg.fit(design, y, family, **options)
+        tests = [fit.wald([0, 1, 0, 0]).pvalues, *fit.pvalues, *fit.conf_int().ravel()]
+        assert fit.converged
+        assert np.isnan(tests).all()
+        noisy = jg.fit(design, y * (1 + noise * rng.normal(size=60)), family, **options)
+        assert np.isfinite(noisy.pvalues).all()
+    if not options:
+        small = jg.fit(design[:, :3], y, family)
+        assert np.isnan(jg.lr_test(fit, small).pvalues)
+        assert np.isnan(jg.score_test(small, design[:, :3], y, design[:, 3]).pvalues)
+
+
+def test_one_constant_response_among_several_has_no_errors():
+    fit = jg.fit(X, np.c_[SIZES, np.full(60, 3.3), COUNTS], jg.MultivariateNormal())
+    assert np.isnan(fit.pvalues[:, 1]).all()
+    np.testing.assert_allclose(fit.stderr[:, 0], sm.OLS(SIZES, X).fit().bse)
 
 
 def test_intervals_for_predictions():

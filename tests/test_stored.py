@@ -58,6 +58,7 @@ def test_format_1_fits_report_what_they_did():
         for what, want in said.items():
             np.testing.assert_allclose(got[what], want, rtol=1e-9, err_msg=f"{name}: {what}")
     assert np.isnan(stored["fits"]["separated"][0].wald([0, 1, 1, 0]).pvalues)
+    assert np.isinf(stored["fits"]["gee"][0].df_coef).all()
     again = jg.moderate(stored["fits"]["genes"][0])
     np.testing.assert_array_equal(np.isnan(again.stderr), again.aliased | again.diverging)
     found, coef = stored["bootstrap"]

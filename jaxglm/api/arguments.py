@@ -18,8 +18,9 @@ from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Pois
 from jaxglm.families.forms import mean_at
 from jaxglm.families.quasi import Quasi
 from jaxglm.families.vectors import MultivariateNormal
+from jaxglm.inference.clusters import Grouping
 from jaxglm.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
-from jaxglm.models.covariance import KINDS
+from jaxglm.models.covariance import CLUSTERED, KINDS
 from jaxglm.models.model import is_canonical
 from jaxglm.models.penalties import ElasticNet, Firth, Penalty, Shrinkage
 from jaxglm.models.problem import Problem
@@ -54,10 +55,12 @@ def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = No
         raise ValueError(
             f"A GEE is for families of one statistic, not {type(given.family).__name__}."
         )
+    cluster = None if given.cluster is None else as_codes(_cluster_name(given), given.cluster)
     return given._replace(
         dispersion=_dispersion(given),
         cov=_cov(given),
-        cluster=None if given.cluster is None else as_codes(_cluster_name(given), given.cluster),
+        cluster=cluster,
+        grouping=None if cluster is None else _grouping(given, cluster),
         solver=given.solver or _DEFAULT_SOLVER,
         shape=_shape(given),
     )
@@ -72,6 +75,12 @@ def _deferred(given: Problem, batch: bool) -> dict[str, Source]:
 
 def _cluster_name(problem: Problem) -> str:
     return "cluster" if problem.working is None else "groups"
+
+
+def _grouping(given: Problem, codes: Any) -> Grouping:
+    count = codes.shape[-1] if isinstance(codes, jax.Array) else int(codes.max(initial=0)) + 1
+    p = given.X.shape[-1] if given.X.ndim else 0
+    return Grouping.of(count, len(given.layout.columns(p)) if given.layout else p)
 
 
 def _with_numbers(given: Problem, *names: str) -> Problem:
@@ -144,15 +153,18 @@ def _cov(given: Problem) -> str | None:
     cov = given.cov
     if not (cov is None or (isinstance(cov, str) and cov in KINDS)):
         raise ValueError(f"cov must be one of {', '.join(KINDS)}, or None; got {cov!r}.")
-    if cov == "cluster" and given.cluster is None:
-        raise ValueError("cov='cluster' needs cluster=, with an id for each row.")
+    if cov in CLUSTERED and given.cluster is None:
+        raise ValueError(f"cov={cov!r} needs cluster=, with an id for each row.")
     if cov in ("HC2", "HC3") and given.layout is not None:
         raise ValueError(f"cov={cov!r} is for families of one statistic. Use 'HC0' or 'HC1'.")
     if given.cluster is None:
         return cov
-    if cov not in ("expected", "cluster"):
-        raise ValueError(f"cluster= asks for a clustered covariance, but cov is {cov!r}.")
-    return "cluster"
+    if cov not in ("expected", *CLUSTERED):
+        raise ValueError(
+            f"{_cluster_name(given)}= asks for a clustered covariance ({', '.join(CLUSTERED)}), "
+            f"but cov is {cov!r}."
+        )
+    return "CR2" if cov == "expected" else cov
 
 
 def resolve_link(family: Any, link: Any) -> AbstractLink:

@@ -72,6 +72,8 @@ def _check(full: Fit, reduced: Fit) -> None:
         )
     if full.correlation is not None or reduced.correlation is not None:
         raise ValueError("A GEE has no likelihood. Test its coefficients with `wald`.")
+    for fit in (full, reduced):
+        fit._refuse_if_robust("lr_test")
     if isinstance(full.penalty, Firth):
         raise ValueError("Two Firth fits have different penalties. Use jaxglm.firth_test.")
     if full.penalty is not None or reduced.penalty is not None:
@@ -125,8 +127,9 @@ def _compare(
         signs = 2 * gap(full.log_likelihood, reduced.log_likelihood) + 2 * df + 2
     elif basis == "deviance":
         has_deviance = ~jnp.isnan(full.deviance)
-        scale = jnp.where(full.dispersion > 0, full.dispersion, 1)
-        drop = jnp.where(full.dispersion > 0, gap(reduced.deviance, full.deviance) / scale, jnp.nan)
+        known = (full.dispersion > 0) & (denominator is None or denominator > 0)
+        scale = jnp.where(known, full.dispersion, 1)
+        drop = jnp.where(known, gap(reduced.deviance, full.deviance) / scale, jnp.nan)
         gain = jnp.where(has_deviance, drop, gain)
         size = jnp.where(has_deviance, full.deviance / scale, size)
 

@@ -17,6 +17,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.continuous import Normal
 from jaxglm.links import AbstractLink
 from jaxglm.models.correlation import CORRELATIONS, Working
+from jaxglm.models.covariance import Clustered
 from jaxglm.models.gls import whiten
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.solvers.first_order import Optax
@@ -88,11 +89,12 @@ def gee(
     link: str | AbstractLink | None = None,
     offset: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    cov: Clustered = "CR2",
     solver: AbstractSolver | None = None,
     start: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> Fit:
-    """Generalized estimating equations, for repeated measures. Errors are the plain sandwich's.
+    """Generalized estimating equations, for repeated measures, with a sandwich by group.
 
         fit = jg.gee(X, y, jg.Poisson(), groups=patient, correlation="ar1", time=week)
 
@@ -102,6 +104,8 @@ def gee(
         time: when each row was measured; by default its place among the rows of its group.
             `"ar1"` raises its correlation to the power of the time between rows, and
             `"unstructured"` has one for each pair of distinct times.
+        cov: Bell and McCaffrey's sandwich, with t tests on Satterthwaite's degrees of freedom;
+            or `"CR0"`, the plain one, or `"cluster"`, that times G / (G − 1), both with z tests.
 
     The other arguments are those of `fit`.
     """

@@ -36,6 +36,8 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
     _check(fits)
     held: Any = jax.tree.map(np.asarray, fits)
     df, mean = held.df_dispersion.astype(float), held.mean_response.astype(float)
+    # A model that fits exactly has no test of its own, but its residuals of 0 are evidence here.
+    df = np.where((df == 0) & (held._shape is None) & (held.dispersion >= 0), held.df_resid, df)
     with np.errstate(all="ignore"):
         own = _own_variances(held, mean)
         usable = (held.status <= Status.SEPARATED) & (df > 0) & np.isfinite(own)

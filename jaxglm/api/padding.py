@@ -75,6 +75,8 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
         if (value := defaults.get(name) if value is None else value) is not None:
             changes[name] = np.zeros((rows, *each), np.int32 if name == "cluster" else float)
             changes[name][:n] = value
+    if problem.grouping is not None:
+        changes["grouping"] = problem.grouping._replace(count=_bucket(problem.grouping.count, 16))
     start = problem.start
     return problem._replace(
         X=pad(problem.X, rows, columns),
@@ -91,4 +93,6 @@ def trimmed(found: Estimates, problem: Problem) -> Estimates:
     for name in ("cov", "cov_slope"):
         kept[name] = None if (square := getattr(found, name)) is None else square[:size, :size]
     kept["undetermined"] = jax.tree.map(lambda a: a[..., :size], found.undetermined)
+    if (clusters := found.satterthwaite) is not None and problem.grouping is not None:
+        kept["satterthwaite"] = clusters.first(problem.grouping.count, size)
     return found._replace(**kept)

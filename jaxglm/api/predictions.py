@@ -6,22 +6,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jaxglm.api.hypotheses import Test, test_of
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.vectors import Beta, Dirichlet
-from jaxglm.inference.contrasts import stderr_of
+from jaxglm.inference.clusters import Satterthwaite
+from jaxglm.inference.contrasts import stderr_of, wald_statistic
 from jaxglm.inference.estimability import Undetermined, tolerance
 from jaxglm.inference.tails import critical_value
 from jaxglm.links import AbstractLink, MeanLink
 from jaxglm.models.layout import Layout, forms_of
 from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, root
 
 
 class Predictor(NamedTuple):
@@ -32,6 +35,8 @@ class Predictor(NamedTuple):
     undetermined: Undetermined | None
     """None if it is known that the data determine every direction."""
     df: Scalar | None
+    """Of every t test, unless `satterthwaite` gives each its own; None for z tests."""
+    satterthwaite: Satterthwaite | None
     dispersion: Array
     mean_response: Scalar
     parts: Packed[tuple[Family, AbstractLink]]
@@ -101,6 +106,41 @@ class Predictor(NamedTuple):
             return found
         return jnp.where(self.undetermined.has_error(J), found, jnp.nan)
 
+    @property
+    def _stderr(self) -> Float[Array, " P"]:
+        assert self.cov is not None
+        return root(diagonal(self.cov))
+
+    def degrees(self, J: Float[Array, "q P"]) -> Float[Array, " q"] | Scalar | None:
+        """The degrees of freedom of those standard errors."""
+        if self.satterthwaite is None:
+            return self.df
+        return self.satterthwaite.each(jnp.where(jnp.isfinite(J), J, 0), self._stderr)
+
+    def wald(self, aliased: Bool[Array, " P"], L: Float[Array, "*q P"], value: Array) -> Test:
+        """The test that L · coef = value."""
+        assert self.cov is not None
+        rows, open_ = jnp.atleast_2d(L).astype(self.coef.dtype), self.undetermined
+        # A column can be left out with no direction on record, as under a penalty.
+        unexplained = aliased & (open_ is None or jnp.all(open_.aliasing == 0, axis=0))
+        known = ~jnp.any((rows != 0) & unexplained, axis=1)
+        known &= open_ is None or open_.has_estimate(rows)
+        estimate = dot(rows, self.coef)
+        chi_square, kept = wald_statistic(rows, estimate - value, self.cov)
+        estimate, stderr = (
+            jnp.where(known, a, jnp.nan).reshape(L.shape[:-1])
+            for a in (estimate, self.errors(rows))
+        )
+        known, q, df = ~jnp.any(jnp.isnan(stderr)), jnp.sum(kept).astype(rows.dtype), self.df
+        if self.satterthwaite is not None:
+            # Hotelling's T² as an F.
+            wishart = self.satterthwaite.joint(rows, kept, self._stderr)
+            df = wishart - q + 1
+            known &= df > 0
+            chi_square *= jnp.where(known, df, 1) / jnp.where(known, wishart, 1)
+        chi_square = jnp.where(known, chi_square, jnp.nan)
+        return test_of(chi_square, q, df, estimate=estimate, stderr=stderr)
+
     def _linearised(self, fn: Callable[["Predictor"], Array]) -> tuple[Array, Float[Array, "q P"]]:
         """A function of the coefficients, and the gradient of each of its elements."""
         value, change = jax.linearize(lambda coef: fn(self._replace(coef=coef)), self.coef)
@@ -112,25 +152,34 @@ class Predictor(NamedTuple):
     ) -> Float[Array, "n *k 2"]:
         """For the mean; or, given each row's 1 / weight as `noise`, for a Normal's response."""
         family = self.parts.unpack()[0]
-        critical = critical_value(jnp.asarray(tail, self.coef.dtype), self.df)
         signs = jnp.array([-1, 1], self.coef.dtype)
+
+        def critical(df: Array | None) -> Array:
+            return critical_value(jnp.asarray(tail, self.coef.dtype), df)
+
         if self.layout is None and noise is None:
             # On the scale of η, where the estimate is nearest to normal.
             eta = self._eta(X, offset)[:, None]
-            half = critical * self.errors(X.astype(eta.dtype))[:, None]
+            J = X.astype(eta.dtype)
+            half = (critical(self.degrees(J)) * self.errors(J))[:, None]
             return self.where_estimable(self._through_link(eta, eta + signs * half), X, offset)
         shares = isinstance(family, Multinomial | Beta | Dirichlet)
         there, back = (jax.scipy.special.logit, jax.nn.sigmoid) if shares else (jnp.asarray,) * 2
         value, J = self._linearised(lambda one: there(one.means(one._eta(X, offset))))
-        errors = self.errors(J).reshape(value.shape)
-        errors = errors if noise is None else jnp.sqrt(errors**2 + self.dispersion * noise)
-        ends = back(value[..., None] + signs * critical * errors[..., None])
+        errors, df = self.errors(J), self.degrees(J)
+        if noise is not None:
+            variance = errors**2 + self.dispersion * noise
+            share, errors = errors**2 / variance, jnp.sqrt(variance)
+            if self.satterthwaite is not None and df is not None:
+                rest = 1e-12 if self.df is None else (1 - share) ** 2 / self.df
+                df = 1 / (share**2 / df + rest)
+        ends = back(value[..., None] + signs * (critical(df) * errors).reshape(*value.shape, 1))
         return self.where_estimable(ends, X, offset)
 
     def effect(
         self, X: Array, offset: Array | None, other: Array, share: Rows, discrete: bool
-    ) -> tuple[Array, Array]:
-        """The mean change from X to `other`, or the mean slope along `other`; and its error."""
+    ) -> tuple[Array, Array, Array]:
+        """The mean change from X to `other`, or slope along `other`; with its error and df."""
 
         def averages(one: Predictor) -> Array:
             eta = one._eta(X, offset)
@@ -149,7 +198,9 @@ class Predictor(NamedTuple):
             value = jnp.where(gone.reshape(value.shape), jnp.nan, value)
             # A mean that is only a limit has no error, and nor has its difference from another.
             errors = jnp.where(jnp.any(separated, axis=0), jnp.nan, errors)
-        return value, errors.reshape(value.shape)
+        df = self.degrees(parts[0])
+        df = jnp.broadcast_to(jnp.inf if df is None else df, errors.shape)
+        return value, errors.reshape(value.shape), df.reshape(value.shape)
 
     def _through_link(self, eta: Float[Array, "n 1"], ends: Float[Array, "n 2"]) -> Array:
         """The means at the ends, low first. Off the link's branch, the end of the mean's range."""

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.api.arrays import as_numbers, exp, tail_of
-from jaxglm.api.hypotheses import Test, test_of
+from jaxglm.api.hypotheses import Test
 from jaxglm.api.layouts import holds_designs, joined
 from jaxglm.api.padding import padded_rows
 from jaxglm.api.predictions import Predictor, predict
@@ -22,10 +22,11 @@ from jaxglm.api.stored import migrated
 from jaxglm.families.base import Family
 from jaxglm.families.continuous import Normal
 from jaxglm.families.discrete import NegativeBinomial
-from jaxglm.inference.contrasts import wald_statistic
+from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.estimability import Undetermined
 from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.links import AbstractLink
+from jaxglm.models.covariance import SANDWICHES
 from jaxglm.models.layout import Layout
 from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import BY_COEFFICIENT, Estimates, Problem
@@ -33,7 +34,6 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.compiling import jit, unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out
-from jaxglm.numerics.products import dot
 
 
 class Moderation(NamedTuple):
@@ -47,7 +47,11 @@ class Moderation(NamedTuple):
     """The moderated variance of a response over the model's own."""
 
 
-_PRIVATE = {"cov": "_covariance", "undetermined": "_undetermined"}
+_PRIVATE = {
+    "cov": "_covariance",
+    "undetermined": "_undetermined",
+    "satterthwaite": "_satterthwaite",
+}
 """The estimates that a `Fit` holds under another name."""
 
 
@@ -79,7 +83,8 @@ class Fit(eqx.Module):
     df_resid: Float[Array, "*models"]
     df_dispersion: Float[Array, "*models"]
     """The degrees of freedom of an estimated dispersion and of t tests. It is `df_resid`, except
-    that a `SEPARATED` fit counts only the remaining rows and their rank."""
+    that a `SEPARATED` fit counts only the remaining rows and their rank, and that a fit which is
+    exact to rounding has none."""
     aliased: Bool[Array, "*models p"]
     """The columns that depend on those before them. Their coefficients are 0."""
     diverging: Bool[Array, "*models p"]
@@ -95,6 +100,7 @@ class Fit(eqx.Module):
     _covariance: Float[Array, "*models p p"] | None = eqx.field(repr=False)
     """`cov` without its NaN, as a generalized inverse: it holds for every estimable function."""
     _undetermined: Undetermined = eqx.field(repr=False)
+    _satterthwaite: Satterthwaite | None = eqx.field(repr=False)
     _parts: Packed[tuple[Family, AbstractLink, Penalty | None]] = eqx.field(repr=False)
     _layout: Layout | None = eqx.field(static=True, repr=False)
     _cov: str | None = eqx.field(static=True, repr=False)
@@ -130,6 +136,14 @@ class Fit(eqx.Module):
         }
         fields["alpha"] = getattr(self.family, "alpha", None) if self._shape else None
         return Estimates(**fields | {name: self._flat(fields[name]) for name in BY_COEFFICIENT})
+
+    def _as_fitted(self) -> Estimates:
+        """The estimates, with α as it was before any moderation. The deviance is at that α."""
+        held = self._estimates()
+        if self.moderation is None or held.alpha is None:
+            return held
+        ratio, mean = self.moderation.ratio, held.mean_response + (self.moderation.ratio == 1)
+        return held._replace(alpha=(held.alpha / ratio + (1 / ratio - 1) / mean).clip(0))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrated(state))
@@ -202,12 +216,37 @@ class Fit(eqx.Module):
 
     @property
     def pvalues(self) -> Float[Array, "*models p"]:
-        """Two-sided tests that a coefficient is 0: t where a dispersion was estimated, else z."""
+        """Two-sided tests that a coefficient is 0, by t on `df_coef` degrees of freedom."""
         return jax.tree.map(exp, self.log_pvalues)
 
     @property
-    def _tested(self) -> tuple[Array, Array, Float[Array, "*models 1"] | None]:
+    def df_coef(self) -> Float[Array, "*models p"]:
+        """The degrees of freedom of each coefficient's test and interval.
+
+        They are Satterthwaite's under CR2, `df_dispersion` where a dispersion was estimated, and
+        otherwise infinite, for a z test.
+        """
+        _, stderr, df = self._tested
+        xp = jnp if isinstance(stderr, jax.Array) else np
+        df = xp.full_like(stderr, np.inf) if df is None else df
+        return self._shaped(xp.where(xp.isnan(stderr), np.nan, df))
+
+    @property
+    def _robust(self) -> bool:
+        """Whether the covariance is a sandwich."""
+        return self._cov in SANDWICHES
+
+    def _refuse_if_robust(self, test: str) -> None:
+        if self._robust:
+            raise ValueError(
+                f"{test} trusts the model's variance, but this fit has a robust covariance. Test "
+                "with its `wald`, or fit without cov= and cluster=."
+            )
+
+    @property
+    def _tested(self) -> tuple[Array, Array, Float[Array, "*models #p"] | None]:
         df = self.df_dispersion[..., None] if self._uses_t else None
+        df = df if self._satterthwaite is None else self._satterthwaite.df
         return self._flat(self.coef), self._flat(self.stderr), df
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*models p 2"]:
@@ -297,8 +336,8 @@ class Fit(eqx.Module):
         ]
         if all(isinstance(a, np.ndarray) and not a.any() for a in directions):
             open_ = None
-        numbers = (self._covariance, open_, df, self.dispersion, self.mean_response)
-        return Predictor(self._flat(self.coef), *numbers, parts, self._layout)
+        numbers = (self._covariance, open_, df, self._satterthwaite, self.dispersion)
+        return Predictor(self._flat(self.coef), *numbers, self.mean_response, parts, self._layout)
 
     def _predict(self, method: Callable[..., Array], X: Any, offset: Any, *more: Any) -> Array:
         if is_sliceable(X) and len(X.shape) == 2 and self.status.ndim == 0:
@@ -369,8 +408,7 @@ class Fit(eqx.Module):
 
 
 def wald_table(estimate: Any, stderr: Any, df: Any, level: float, name: str) -> dict[str, Any]:
-    """The columns of a table of estimates, with their tests and intervals."""
-    df = None if df is None else df[..., None]
+    """The columns of a table of estimates, with their tests and intervals. `df` broadcasts."""
     low, high = _intervals(estimate, stderr, df, tail_of(level))
     with np.errstate(all="ignore"):
         tests = {"statistic": estimate / stderr, "pvalue": exp(_log_pvalues(estimate, stderr, df))}
@@ -382,7 +420,7 @@ def wald_table(estimate: Any, stderr: Any, df: Any, level: float, name: str) -> 
 def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
     good = stderr > 0
     statistic = jnp.where(good, coef, 0) / jnp.where(good, stderr, 1)
-    return log_two_sided(jnp.where(good, statistic, jax.lax.stop_gradient(coef / stderr)), df)
+    return log_two_sided(jnp.where(good, statistic, jnp.nan), df)
 
 
 @numpy_in_numpy_out
@@ -397,22 +435,7 @@ def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> tup
 @numpy_in_numpy_out
 @jit
 def _wald(predictor: Predictor, aliased: Array, L: Array, value: Array) -> Test:
-    def one(predictor: Predictor, aliased: Array) -> Test:
-        assert predictor.cov is not None
-        rows, open_ = jnp.atleast_2d(L).astype(predictor.coef.dtype), predictor.undetermined
-        # A column can be left out with no direction on record, as under a penalty.
-        unexplained = aliased & (open_ is None or jnp.all(open_.aliasing == 0, axis=0))
-        known = ~jnp.any((rows != 0) & unexplained, axis=1)
-        known &= open_ is None or open_.has_estimate(rows)
-        estimate = dot(rows, predictor.coef)
-        chi_square, df = wald_statistic(rows, estimate - value, predictor.cov)
-        estimate, stderr = (
-            jnp.where(known, a, jnp.nan).reshape(L.shape[:-1])
-            for a in (estimate, predictor.errors(rows))
-        )
-        chi_square = jnp.where(jnp.any(jnp.isnan(stderr)), jnp.nan, chi_square)
-        return test_of(chi_square, df, predictor.df, estimate=estimate, stderr=stderr)
-
+    test = Predictor.wald
     for _ in predictor.coef.shape[:-1]:
-        one = jax.vmap(one)
-    return one(predictor, aliased)
+        test = jax.vmap(test, (0, 0, None, None))
+    return test(predictor, aliased, L, value)

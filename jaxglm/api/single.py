@@ -79,9 +79,9 @@ def fit(
         frequency: (n,) how often each row occurs; the same as repeating it.
         dispersion: φ, or the way to estimate it. By default Pearson's for the families
             that have one, and otherwise 1.
-        cov: the expected or observed information's inverse, a sandwich ("HC0" to "HC3" or
-            "cluster"), or None to leave out the covariance and the standard errors.
-        cluster: (n,) ids of any kind. Giving them selects the clustered covariance.
+        cov: the expected or observed information's inverse, a sandwich ("HC0" to "HC3", or by
+            cluster "CR2", "CR0" or "cluster"), or None to leave out the covariance and the errors.
+        cluster: (n,) ids of any kind. Giving them selects "CR2", with Satterthwaite's t tests.
         penalty: a `Ridge`, an `ElasticNet` or `Firth()`.
         solver: `Newton` (the default), `IRLS` or `Optax`.
         start: coefficients to start from, if they are feasible and beat the default start.

@@ -22,5 +22,10 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     for old, new in (("cov", "_covariance"), ("cov_slope", "cov_slope")):
         square = state.pop(old)
         state[new] = None if square is None else xp.where(fixed, 0, square)
+    if state["correlation"] is not None:
+        state["_cov"] = "CR0"  # a GEE had no other
     none = xp.zeros((*coef.shape[:-1], 2, coef.shape[-1]), coef.dtype)
-    return state | {"_undetermined": Undetermined(none, none, xp.ones_like(coef))}
+    return state | {
+        "_undetermined": Undetermined(none, none, xp.ones_like(coef)),
+        "_satterthwaite": None,
+    }

@@ -151,7 +151,7 @@ def bootstrap(
     resamples = _Resamples(replicates, key, frequency, units)
     arguments |= {
         "frequency": Source("frequency", resamples, thread_safe=True),
-        "cov": options.get("cov"),
+        "cov": options.get("cov") if cluster is None else None,
     }
     arguments["family"] = problem.family
     shared: dict[str, Any] = dict.fromkeys(("y", "family", "link", "penalty"))

@@ -20,7 +20,7 @@ from jaxglm.inference.tails import critical_value, log_gamma_tails
 from jaxglm.models import residuals as rows
 from jaxglm.models.fitted import Fitted, dispersion_score, score_statistic
 from jaxglm.models.penalties import Firth, Shrinkage
-from jaxglm.models.profile import profile_end
+from jaxglm.models.profile import profile_end, robust_inflation
 from jaxglm.models.residuals import Influence
 from jaxglm.models.restricted import penalised_drop
 
@@ -151,6 +151,8 @@ def score_test(
     columns = columns[:, None] if columns.ndim == 1 else columns
     if isinstance(fit, Fit) and (fit.penalty is not None or fit.correlation is not None):
         raise ValueError("A score test is for a fit without a penalty or a working correlation.")
+    if isinstance(fit, Fit):
+        fit._refuse_if_robust("score_test")
     if isinstance(X, tuple) or isinstance(getattr(fit, "family", None), MultivariateNormal):
         raise ValueError("For a tuple of designs or a MultivariateNormal, use lr_test or wald.")
     if columns.ndim != 2 or columns.shape[0] != np.shape(X)[-2]:
@@ -160,7 +162,10 @@ def score_test(
 
 def _score(fitted: Fitted, added: Array) -> Test:
     statistic, df = score_statistic(fitted, added.astype(fitted.eta.dtype))
-    return test_of(statistic / fitted.estimates.dispersion, df, None)
+    held = fitted.estimates
+    # With no degrees of freedom, an estimated dispersion is rounding error.
+    known = (held.df_dispersion > 0) | (held.df_resid <= 0)
+    return test_of(jnp.where(known, statistic / held.dispersion, jnp.nan), df, None)
 
 
 def firth_test(
@@ -180,6 +185,8 @@ def firth_test(
     """
     if isinstance(fit, Fit) and not isinstance(fit.penalty, Firth):
         raise ValueError("firth_test is for a fit with penalty=Firth(). For others, use lr_test.")
+    if isinstance(fit, Fit):
+        fit._refuse_if_robust("firth_test")
     every = np.arange(np.shape(X)[-1])
     held = (
         every == every[:, None] if columns is None else np.isin(every, every[np.asarray(columns)])
@@ -211,7 +218,8 @@ def profile_interval(
 
     They follow a skewed likelihood, and give a diverging coefficient its one finite bound. The
     cut-off is from the distribution of `pvalues`. Each end takes a few refits. Those of a Firth
-    fit are of its penalised likelihood.
+    fit are of its penalised likelihood. Under a sandwich the deviance is scaled by the ratio of a
+    coefficient's robust variance to the model's, so one that has no error has no interval.
     """
     _one_statistic(fit, "profile_interval")
     if isinstance(fit, Fit) and (isinstance(fit.penalty, Shrinkage) or fit.correlation is not None):
@@ -219,15 +227,21 @@ def profile_interval(
     every = np.arange(np.shape(X)[-1])
     chosen = every if columns is None else np.atleast_1d(every[np.asarray(columns)])
     traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((fit, X, y, level)))
-    return revisit(_profile, fit, locals(), tail_of(level), chosen, fit._uses_t, traced)
+    how = (fit._uses_t, fit._robust, traced) if isinstance(fit, Fit) else ()
+    return revisit(_profile, fit, locals(), tail_of(level), chosen, *how)
 
 
-def _profile(fitted: Fitted, tail: Array, columns: Array, uses_t: bool, traced: bool) -> Array:
+def _profile(
+    fitted: Fitted, tail: Array, columns: Array, uses_t: bool, robust: bool, traced: bool
+) -> Array:
     held = fitted.estimates
-    critical = critical_value(tail.astype(held.coef.dtype), held.df_dispersion if uses_t else None)
+    df = held.df_dispersion if uses_t else None
+    df = df if held.satterthwaite is None else held.satterthwaite.df
+    critical = jnp.broadcast_to(critical_value(tail.astype(held.coef.dtype), df), held.coef.shape)
+    inflation = robust_inflation(fitted) if robust else jnp.ones_like(critical)
     sides = jnp.tile(jnp.array([-1, 1], held.coef.dtype), len(columns))
     ends = jax.lax.map(
-        lambda pair: profile_end(fitted, critical, pair[0], pair[1], traced),
+        lambda pair: profile_end(fitted, (critical * inflation)[pair[0]], *pair, traced),
         (jnp.repeat(columns, 2), sides),
     )
     return ends.reshape(-1, 2)

@@ -50,7 +50,7 @@ def revisit(
     problem = resolve(given, parts if many else None)
     batch = find_axes(problem, parts) if many else None
     placement = place(problem, problem if batch is None else batch.one(), fit.deviance.dtype)
-    tail = Packed.of((kernel, shared)), Packed.of((fit._estimates(), each))
+    tail = Packed.of((kernel, shared)), Packed.of((fit._as_fitted(), each))
 
     if any(isinstance(a, jax.core.Tracer) for part in tail for a in part.leaves):
         placement = placement._replace(origin=Origin.TRACED)

@@ -25,7 +25,7 @@ from jaxglm.batch.missing import Candidates, stored_code
 from jaxglm.batch.screening import Prepared, Screen, find_null
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
-from jaxglm.models.covariance import Covariance
+from jaxglm.models.covariance import SANDWICHES, Covariance
 from jaxglm.models.penalties import Firth
 from jaxglm.models.status import Status
 from jaxglm.numerics.precision import evaluating
@@ -169,6 +169,10 @@ def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
     if (firth := arguments["firth"]) is not None:
         if isinstance(firth, bool) or not 0 < firth <= 1:
             raise ValueError(f"firth must be a p-value, such as 0.001; got {firth!r}.")
+        if problem.cov in SANDWICHES:
+            raise ValueError(
+                f"firth's tests trust the model's variance, but cov is {problem.cov!r}."
+            )
         check_penalty(problem._replace(penalty=Firth()))
     if size is not None and not (isinstance(size, int | np.integer) and size > 0):
         raise ValueError(f"chunk_size must be a positive integer; got {size!r}.")

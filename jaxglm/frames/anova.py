@@ -24,14 +24,12 @@ def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any
         raise ValueError("The deviances of penalised fits do not give a test. Fit it without.")
     encoding = study.encoding
     terms = [term for term in encoding.terms if term.factors]
-    robust = study.options["cov"] not in ("expected", "observed")
-    robust |= "cluster" in study.by_row or "groups" in study.by_row
 
     def without(gone: list[Term]) -> Fit:
         columns = np.ones(len(encoding.names), bool)
         for term in gone:
             columns[term.columns] = False
-        return study.fit(columns) if gone else fit
+        return study.fit(columns, cov=fit._cov) if gone else fit
 
     def deviance(part: Fit) -> Any:
         """A deviance at a refit's own α is on another scale, so differences use likelihoods."""
@@ -48,7 +46,9 @@ def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any
     tables = []
     for term, larger, smaller in pairs:
         test = (
-            _wald(larger, term, len(encoding.names)) if robust else compare(larger, smaller, fit)[0]
+            _wald(larger, term, len(encoding.names))
+            if fit._robust
+            else compare(larger, smaller, fit)[0]
         )
         left = larger if kind == "sequential" else smaller
         columns = {

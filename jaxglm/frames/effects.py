@@ -32,12 +32,12 @@ def marginal_effects(study: Study, fit: Fit, level: float, outcomes: list[Any]) 
         found.append(
             predict(Predictor.effect, fit._predictor(), X, offset, other, weights, discrete)
         )
-    effect, stderr = np.reshape(found, (len(labels), 2, max(len(outcomes), 1))).transpose(1, 0, 2)
+    effect, stderr, df = (np.ravel([parts[k] for parts in found]) for k in range(3))
     index = pd.Index(labels, name="term")
     if outcomes:
         index = pd.MultiIndex.from_product([labels, outcomes], names=["term", "outcome"])
-    df = fit.df_dispersion if fit._uses_t else None
-    return pd.DataFrame(wald_table(effect.ravel(), stderr.ravel(), df, level, "effect"), index)
+    df = None if fit._tested[2] is None else df
+    return pd.DataFrame(wald_table(effect, stderr, df, level, "effect"), index)
 
 
 def _changes(study: Study, used: np.ndarray) -> Iterator[tuple[str, np.ndarray, np.ndarray, bool]]:

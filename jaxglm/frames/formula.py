@@ -80,8 +80,8 @@ def glm(
     if groups is None and (correlation is not None or time is not None):
         raise ValueError("correlation and time are for a GEE: give groups too.")
     unsuited = ("frequency", "cluster", "dispersion", "penalty")
-    if groups is not None and (cov != "expected" or any(options[k] is not None for k in unsuited)):
-        raise ValueError(f"A GEE takes no cov, {', '.join(unsuited)}.")
+    if groups is not None and any(options[k] is not None for k in unsuited):
+        raise ValueError(f"A GEE takes no {', '.join(unsuited)}.")
     options |= _penalty_options(penalty, standardize, folds)
     caller: Any = inspect.currentframe()
     scope = ChainMap(caller.f_back.f_locals, caller.f_back.f_globals)

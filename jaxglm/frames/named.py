@@ -74,7 +74,7 @@ class NamedFit:
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         """The table of coefficients, flat, with any models' axis first."""
         fit = self.fit
-        found = wald_table(*fit._tested[:2], fit._predictor().df, level, "coef")
+        found = wald_table(*fit._tested, level, "coef")
         flags = {name: fit._flat(getattr(fit, name)) for name in ("aliased", "diverging")}
         return {name: np.asarray(values) for name, values in (found | flags).items()}
 

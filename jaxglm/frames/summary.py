@@ -134,11 +134,9 @@ def _facts(model: Any, study: Study) -> list[tuple[str, str]]:
         kind = study.options["correlation"] or "independence"
         shown = kind in ("exchangeable", "ar1")
         facts.append(("Correlation", f"{kind}, {_number(fit.correlation)}" if shown else kind))
-    errors = "cluster" if "cluster" in study.by_row else study.options["cov"]
-    errors = {"expected": "expected information", "observed": "observed information"}.get(
-        errors, errors
-    )
-    facts.append(("Errors", errors if fit.correlation is None else "sandwich, by group"))
+    names = {"expected": "expected information", "observed": "observed information"}
+    names["CR2"] = "CR2, with Satterthwaite's df"
+    facts.append(("Errors", names.get(str(fit._cov), str(fit._cov))))
     if np.ndim(fit.dispersion):
         facts.append(("Residual sd", ", ".join(map(_number, np.sqrt(np.diag(fit.dispersion))))))
     elif fit._layout is None or fit.dispersion != 1:
@@ -178,22 +176,26 @@ def _facts(model: Any, study: Study) -> list[tuple[str, str]]:
 
 def summarise(model: Any, study: Study, level: float) -> Summary:
     frame, fit = model.to_frame(level), model.fit
+    own_df = ["df"] * (fit._satterthwaite is not None)
+    frame["df"] = fit._flat(fit.df_coef)
     if frame.index.nlevels > 1:
         frame = frame.iloc[np.argsort(fit._layout.owners(len(study.encoding.names)), kind="stable")]
     ends = [f"{100 * end:g}%" for end in ((1 - level) / 2, (1 + level) / 2)]
-    table = [["", "coef", "stderr", "t" if fit._uses_t else "z", "p", *ends]]
+    table = [["", "coef", "stderr", "t" if fit._uses_t or own_df else "z", *own_df, "p", *ends]]
     for label, row in frame.iterrows():
         name = ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
         if row["aliased"] or row["diverging"]:
             sign = "+" if row["coef"] > 0 else "-"
-            table.append([name, "aliased" if row["aliased"] else f"diverges ({sign})", *[""] * 5])
+            blanks = [""] * (len(table[0]) - 2)
+            table.append([name, "aliased" if row["aliased"] else f"diverges ({sign})", *blanks])
             continue
         p = row["pvalue"]
         tests = (
-            ["-"] * 2
+            ["-"] * (2 + len(own_df))
             if np.isnan(p)
             else [
                 f"{row['statistic']:.2f}",
+                *(_count(row[column]) for column in own_df),
                 f"{p:.3f}" if p >= 1e-3 else f"{p:.1e}" if p > 0 else "<1e-300",
             ]
         )

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.elimination import diagonal, eliminate
 from jaxglm.numerics.inverse import symmetric_inverse
@@ -23,8 +23,8 @@ def stderr_of(L: Contrasts, cov: Float[Array, "p p"]) -> Float[Array, " q"]:
 
 def wald_statistic(
     L: Contrasts, gap: Float[Array, " q"], cov: Float[Array, "p p"]
-) -> tuple[Scalar, Scalar]:
-    """gapᵀ (L cov Lᵀ)⁻¹ gap over the rows of L that are independent, and how many those are.
+) -> tuple[Scalar, Bool[Array, " q"]]:
+    """gapᵀ (L cov Lᵀ)⁻¹ gap over the rows of L that are independent, and which those are.
 
     It is NaN if the dependent rows contradict those, or if the covariance has too low a rank, as a
     sandwich of few clusters has.
@@ -41,4 +41,4 @@ def wald_statistic(
     inverse, log_det = symmetric_inverse(spread)
     usable &= jnp.isfinite(log_det) & jnp.all(diagonal(spread) * diagonal(inverse) < eps**-0.8)
     statistic = jnp.sum(gap * apply(inverse, gap))
-    return jnp.where(usable, statistic, jnp.nan), jnp.sum(rows.kept).astype(gap.dtype)
+    return jnp.where(usable, statistic, jnp.nan), rows.kept

@@ -76,7 +76,8 @@ def log_two_sided(statistic: Values, df: Values | None) -> Values:
         tail = math.log(2) + log_ndtr(-size)
     else:
         tail = _log_t_tail(size, jnp.where(good, df, 1))
-    return jnp.where(good, jnp.minimum(tail, 0), jnp.where(jnp.isinf(statistic), -jnp.inf, jnp.nan))
+    endless = jnp.isinf(statistic) & (True if df is None else df > 0)
+    return jnp.where(good, jnp.minimum(tail, 0), jnp.where(endless, -jnp.inf, jnp.nan))
 
 
 @jax.jit

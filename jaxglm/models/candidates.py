@@ -254,6 +254,7 @@ def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool
         tested = known & (stderr > 0)
         chi_square = (jnp.where(tested, coef, 1) / jnp.where(tested, stderr, 1)) ** 2
     df = df if isinstance(null.problem.dispersion, str) or shape == "cox_reid" else None
+    df = df if full.satterthwaite is None else full.satterthwaite.df[-1]
     coef, stderr = (jnp.where(known, a, jnp.nan) for a in (coef, stderr))
     status = jnp.where(real, full.status, status)
     return Association.of(jnp.where(tested, chi_square, jnp.nan), coef, stderr, status, df)

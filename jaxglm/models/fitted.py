@@ -13,10 +13,12 @@ from jaxglm.models.glm import model_of
 from jaxglm.models.measures import residual_sums
 from jaxglm.models.model import Model, row_terms
 from jaxglm.models.problem import Estimates, Problem
+from jaxglm.models.shape import with_alpha
 from jaxglm.models.status import Status
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
+from jaxglm.solvers.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,34 @@ class Fitted:
         link, forms = self.model.problem.link, self.model.forms
         return jax.vmap(lambda eta: forms.row_mean(eta, link))(self.eta)
 
+    def information(self) -> tuple[Objective, Rows, Float[Array, "p p"], Bool[Array, ""]]:
+        """The objective, the working weights, the inverse information and whether it is sound."""
+        model, held = self.model, self.estimates
+        design, w = model.problem.design, model.terms_at(self.eta, True).curvature
+        # The rows that a separated fit has left behind must not count towards its rank.
+        faded = jnp.any(held.diverging) & (w < epsilon(w) ** 0.8 * jnp.max(w))
+        basis = jax.lax.stop_gradient(design._replace(weights=model.used & ~faded).basis(False))
+        Qt, w = dot(basis.T.T, design.cleaned().T), jnp.where(faded, 0, w)
+        objective = model.objective(basis._replace(Qt=Qt))
+        if objective.sparsity is not None:
+            objective = objective.on_active_set(objective.penalised_part(held.coef), w)
+        return objective, w, *objective.inverse(w, True)
+
     def matches(self) -> Bool[Array, ""]:
         """Whether the rows are the ones that gave the estimates, as far as those can tell."""
         model, held = self.model, self.estimates
+        eps = epsilon(self.eta)
         pairs = [(jnp.sum(model.frequency), held.nobs, jnp.zeros(()))]
         if isinstance(model, Model):
-            deviance, _ = residual_sums(model, self.eta, *model.terms_at(self.eta, True)[1:])
-            mass = jnp.sum(model.terms_at(self.eta, True).curvature) * model.geometry.unit**2
-            pairs.append((deviance, jnp.where(self.regular, held.deviance, jnp.nan), mass))
-        eps = epsilon(self.eta)
-        differs = [jnp.abs(a - b) > eps**0.3 * jnp.abs(b) + eps**0.7 * c for a, b, c in pairs]
+            model = model if held.alpha is None else with_alpha(model, held.alpha)
+            _, score, w = model.terms_at(self.eta, True)
+            deviance, _ = residual_sums(model, self.eta, score, w)
+            # A separated row is only near its limit, and its own information has faded.
+            typical = jnp.full_like(self.eta, model.geometry.typical_predictor)
+            slack = (held.status == Status.SEPARATED) * model.terms_at(typical, True).curvature
+            floor = jnp.sum(eps**0.7 * w + eps**0.45 * slack) * model.geometry.unit**2
+            pairs.append((deviance, jnp.where(self.regular, held.deviance, jnp.nan), floor))
+        differs = [jnp.abs(a - b) > eps**0.3 * jnp.abs(b) + floor for a, b, floor in pairs]
         return (held.status == Status.INVALID) | (model.valid & ~jnp.any(jnp.stack(differs)))
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.inference.sandwich import by_cluster
 from jaxglm.models.correlation import CORRELATIONS, Correlation
+from jaxglm.models.covariance import by_cluster
 from jaxglm.models.measures import Measures, residual_sums
 from jaxglm.models.model import Model
 from jaxglm.numerics.inverse import symmetric_inverse
@@ -77,19 +77,20 @@ def solve(model: Model, objective: Objective, first: Solution) -> Solution:
 
 
 def measure(model: Model, objective: Objective, x: Coefficients, found: Measures) -> Measures:
-    """`found`, with the residual sums at x, the plain sandwich and the working correlation."""
+    """`found`, with the residual sums at x, the sandwich and the working correlation."""
     system, eta = equations(model, objective), model.predictors(objective.linear(x))
     _, score, curvature = system.terms(x)
     bread = symmetric_inverse(system.hessian(curvature))[0]
-    group = system.correlation.group
-    covariance, count = by_cluster(bread, system.row_gradients(score), group, model.used)
+    roots, parameters = curvature
+
+    def weigh(linear: Rows) -> Rows:
+        return roots * system.correlation.solve(parameters, (roots * linear)[:, None])[:, 0]
+
+    sandwich = by_cluster(model, system, score, curvature, weigh, found._replace(inverse=bread))
     deviance, pearson = residual_sums(model, eta, *model.terms_at(eta, True)[1:])
-    return found._replace(
+    return sandwich._replace(
         deviance=deviance,
         pearson=pearson,
-        covariance=covariance,
-        scaling="none",
-        unknown=count < 2,
         likelihood=(jnp.full_like(deviance, jnp.nan), 0),
-        correlation=system.correlation.reported(curvature[1]),
+        correlation=system.correlation.reported(parameters),
     )

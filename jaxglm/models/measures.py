@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.quasi import Quasi
+from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.models.model import Model
 from jaxglm.models.penalties import Firth
 from jaxglm.numerics.products import apply, fused_sum
@@ -38,6 +39,9 @@ class Measures(NamedTuple):
     """Whether it does not hold."""
     unseen: Float[Array, "2 p"] | None = None
     """The directions, in the objective's basis, of a variance that it leaves out."""
+    satterthwaite: Satterthwaite | None = None
+    exact: Bool[Array, ""] | bool = False
+    """Whether the residuals are only rounding error, which says nothing of a variance."""
     likelihood: tuple[Scalar, int] | None = None
     """The log-likelihood and its further parameters, unless they follow from the deviance."""
     correlation: Array | None = None
@@ -106,4 +110,17 @@ def measure(
     # Firth's optimum is finite whatever the data.
     interior |= isinstance(model.problem.penalty, Firth)
     free = objective.sparsity and objective.sparsity.free
-    return Measures(deviance, pearson, inverse, step, accurate, interior, free)
+    exact = _is_exact(objective, x, jnp.sum(w), pearson, jnp.sum(gradient * step))
+    return Measures(deviance, pearson, inverse, step, accurate, interior, free, exact=exact)
+
+
+def _is_exact(
+    objective: Objective, x: Coefficients, mass: Scalar, pearson: Scalar, decrement: Scalar
+) -> Bool[Array, ""]:
+    """Whether Pearson's statistic, less what one more step would take off it, is η's rounding."""
+    basis, eps = objective.basis, epsilon(x)
+    size = objective.reach(x)
+    if basis.null is not None and basis.scale is not None:
+        size = jnp.maximum(size, jnp.sum(jnp.abs(apply(basis.T, x)) / basis.scale))
+    rounding = 2 * eps * (size + objective.shift + objective.unit)
+    return pearson - decrement <= mass * rounding**2 + eps**0.5 * pearson

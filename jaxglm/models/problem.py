@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxglm.families.base import Family
 from jaxglm.families.forms import Forms
 from jaxglm.families.vector_forms import VectorForms
+from jaxglm.inference.clusters import Grouping, Satterthwaite
 from jaxglm.inference.estimability import Undetermined
 from jaxglm.links import AbstractLink
 from jaxglm.models.correlation import Sequence, Working
@@ -46,6 +47,8 @@ class Problem(NamedTuple):
     """None for a family with one statistic."""
     shape: str | None
     """The method by which a negative binomial's α is to be estimated, if it is."""
+    grouping: Grouping | None = None
+    """Given with `cluster`."""
 
     @property
     def p(self) -> int:
@@ -119,6 +122,7 @@ class Estimates(NamedTuple):
     alpha: Scalar | None
     cov_slope: Float[Array, "p p"] | None
     undetermined: Undetermined
+    satterthwaite: Satterthwaite | None
 
 
 BY_COEFFICIENT = ("coef", "stderr", "aliased", "diverging")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.models.fitted import Fitted
 from jaxglm.models.glm import attempt, differentiable_fit
@@ -14,6 +14,7 @@ from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.restricted import penalised_drop
 from jaxglm.models.status import Status
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon, root
 
@@ -36,6 +37,15 @@ def _held(problem: Problem, column: Int[Array, ""], value: Scalar) -> Problem:
     return problem._replace(X=jnp.where(chosen, 0, problem.X), offset=offset, start=None, cov=None)
 
 
+def robust_inflation(fitted: Fitted) -> Float[Array, " p"]:
+    """Each robust standard error over the model's own, which is the root of its design effect."""
+    held, (objective, _, inverse, accurate) = fitted.estimates, fitted.information()
+    T = objective.basis.T
+    own = root(jnp.sum(dot(T, inverse) * T, axis=1) * held.dispersion)
+    known = accurate & (own > 0) & ~jnp.isnan(held.stderr)
+    return jnp.where(known, jnp.where(known, held.stderr, 1) / jnp.where(known, own, 1), jnp.nan)
+
+
 def profile_end(
     fitted: Fitted, critical: Scalar, column: Int[Array, ""], side: Scalar, traced: bool
 ) -> Scalar:
@@ -44,10 +54,13 @@ def profile_end(
     problem = model.problem._replace(X=jnp.where(held.aliased, 0, model.problem.X))
     estimate, diverging, eps = held.coef[column], held.diverging[column], epsilon(held.coef)
 
+    # A moderated fit holds the deviance at its own α, and the refits are at the moderated one.
+    least = held.deviance if held.alpha is None else model.fit_at(fitted.eta)[0]
+
     def miss(found: Estimates) -> Scalar:
         # What is left of a separated model may be separated still; its deviance is then a limit.
         usable = (found.status == Status.CONVERGED) | (held.status == Status.SEPARATED)
-        rise = root((found.deviance - held.deviance) / held.dispersion) - critical
+        rise = root((found.deviance - least) / held.dispersion) - critical
         return jnp.where(usable & jnp.isfinite(found.deviance), rise, jnp.nan)
 
     def miss_at(value: Scalar, fit: Callable[[Problem], Estimates]) -> Scalar:

@@ -63,6 +63,8 @@ def estimates(
     deviance = jnp.where(found.deviance < 0, 0, found.deviance)
     dispersion, estimable = _dispersion(model, found._replace(deviance=deviance), df_dispersion)
     estimable &= counted | (not isinstance(problem.dispersion, str))
+    if isinstance(problem.dispersion, str):
+        df_dispersion = jnp.where(found.exact, 0, df_dispersion)
     if found.likelihood is not None:
         likelihood, extra = found.likelihood
     else:
@@ -84,7 +86,7 @@ def estimates(
     if problem.cov is not None and found.inverse is not None:
         factor, known = dispersion, estimable
         if found.scaling != "dispersion":
-            known = df_dispersion > 0
+            known = (df_dispersion > 0) & ~jnp.asarray(found.exact)
             ratio = model.observations / responses / jnp.where(known, df_resid, 1)
             factor = ratio if found.scaling == "df" else jnp.ones_like(ratio)
         known &= outcome.regular
@@ -124,6 +126,7 @@ def estimates(
         alpha=None if alpha is None else where(True, alpha),
         cov_slope=slope,
         undetermined=undetermined,
+        satterthwaite=found.satterthwaite,
     )
 
 

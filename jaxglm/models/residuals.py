@@ -15,7 +15,6 @@ from jaxglm.models.fitted import Fitted
 from jaxglm.models.model import Model
 from jaxglm.numerics.convex import derivatives
 from jaxglm.numerics.elimination import diagonal
-from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows
 from jaxglm.numerics.special import epsilon, root
 
@@ -89,16 +88,8 @@ class Influence(NamedTuple):
 def influence(fitted: Fitted) -> Influence:
     """A row whose leverage is 1 has no residual, and so no distance."""
     model, held = fitted.model, fitted.estimates
-    design, w = model.problem.design, model.terms_at(fitted.eta, True).curvature
-    # The rows that a separated fit has left behind must not count towards its rank.
-    faded = jnp.any(held.diverging) & (w < epsilon(w) ** 0.8 * jnp.max(w))
-    basis = jax.lax.stop_gradient(design._replace(weights=model.used & ~faded).basis(False))
-    Qt, w = dot(basis.T.T, design.cleaned().T), jnp.where(faded, 0, w)
-    objective = model.objective(basis._replace(Qt=Qt))
-    if objective.sparsity is not None:
-        objective = objective.on_active_set(objective.penalised_part(held.coef), w)
-    inverse, accurate = objective.inverse(w, True)
-    h = leverages(Qt, inverse, w / jnp.where(model.used, model.frequency, 1))
+    objective, w, inverse, accurate = fitted.information()
+    h = leverages(objective.basis.Qt, inverse, w / jnp.where(model.used, model.frequency, 1))
     free = 1 - h > epsilon(h) ** 0.6
     room = jnp.where(free, 1 - h, 1)
     distance = (

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.inference.estimability import generic
 from jaxglm.links import is_identity_on_theta
 from jaxglm.models.measures import Measures
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.models.vector.objective import Scores
 from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import dot
-from jaxglm.numerics.special import HALF_LOG_2PI
+from jaxglm.numerics.special import HALF_LOG_2PI, epsilon
 from jaxglm.solvers.objective import Objective, RowTerms
 
 
@@ -82,7 +84,14 @@ class MultivariateModel(VectorModel):
             unit = self.landmarks.unit
             spread = scatter / jnp.where(count > 0, count, 1) * (unit[:, None] / unit)
             covariance = dot(covariance.reshape(-1, k), spread).reshape(covariance.shape)
+        unseen = None
+        if not self.profiled:
+            # A response that is fitted exactly, to rounding, has no errors.
+            sizes = jnp.sum(self.weigh(self.y**2 + self.offset**2), axis=1)
+            exact = diagonal(scatter) <= (64 * epsilon(eta)) ** 2 * sizes
+            unseen = generic(len(covariance), eta.dtype) * jnp.tile(exact, len(covariance) // k)
         return found._replace(
+            unseen=unseen,
             likelihood=(likelihood, k * (k + 1) // 2),
             covariance=covariance,
             scaling="none" if given == "ml" else "df",

@@ -129,6 +129,9 @@ class SymmetricObjective(VectorObjective):
     def project(self, score: Scores) -> Coefficients:
         return self._pulled_back(super().project(score))
 
+    def row_gradients(self, score: Scores) -> Float[Array, "P n"]:
+        return self._pulled_back(super().row_gradients(score).T).T
+
     def gram(self, Qt: Array, w: Curvatures) -> Float[Array, "P P"]:
         return self._pulled_back(self._pulled_back(super().gram(Qt, w)).T)
 
