@@ -187,6 +187,17 @@ def test_the_powers_of_a_year_are_not_dropped_from_a_sparse_design(degree):
     assert_allclose(fit.predict(design), right.fittedvalues, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
+def test_a_ridge_on_a_large_repeated_column_has_the_errors_of_one_in_memory():
+    square = (2015.0 + np.arange(500) % 7) ** 2
+    design = np.c_[TALL[:, :3], square, square]
+    fit, want = (
+        jg.fit(a, COUNTS, jg.Poisson(), penalty=jg.Ridge(0.1))
+        for a in (scipy.sparse.csr_array(design), design)
+    )
+    assert_allclose([fit.df_model, *fit.stderr], [want.df_model, *want.stderr], rtol=1e-6)
+
+
 def test_a_year_within_each_level_stays_sparse():
     rng = np.random.default_rng(0)
     levels, year = np.eye(30)[rng.integers(30, size=3000)], rng.integers(2016, 2024, 3000)
@@ -215,6 +226,7 @@ def awkward(seed, family):
     [
         (jg.Poisson(), {}),
         exhaustive(jg.Bernoulli(), {}),
+        exhaustive(jg.NegativeBinomial(), {"cov": "HC1"}),
         exhaustive(jg.Poisson(), {"penalty": jg.Ridge(0.1, np.arange(7) > 3)}),
     ],
 )

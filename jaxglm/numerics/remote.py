@@ -93,7 +93,8 @@ class Remote:
             for a in arguments
         )
         like = jax.ShapeDtypeStruct((*shape, width), jnp.uint32)
-        found = jax.pure_callback(partial(_answer, method, dtype, extra), like, self.handle, *words)
+        answer = partial(_answer, method, dtype, extra)
+        found = jax.pure_callback(answer, like, self.handle, *words, vmap_method="sequential")
         return jax.lax.bitcast_convert_type(found if width > 1 else found[..., 0], dtype)
 
     def linear(self, x: Float[Array, " p"]) -> Float[Array, " n"]:

@@ -29,8 +29,10 @@ class Factored(NamedTuple):
     """A design on some of its rows, as a small matrix with the same inner products."""
 
     rows: RowBlocks
-    """Z = X M."""
+    """Z = X M, but for the columns that vanish."""
     M: np.ndarray
+    vanishing: np.ndarray
+    """The columns of Z that are only rounding error. They count as zeros, and are never formed."""
     R: np.ndarray
     """Rᵀ R = Xᵀ X, plus any ridge's matrix."""
     sizes: np.ndarray
@@ -59,6 +61,7 @@ class Factored(NamedTuple):
         """A basis in this dtype, with a Qt through which a program reaches the rows."""
 
         T = solve_triangular(self.M, basis.T, unit_diagonal=True, check_finite=False)
+        T[self.vanishing] = 0
         with np.errstate(over="ignore"):
             basis = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), basis)
         with remote.opened(self.rows) as handle:
@@ -94,10 +97,14 @@ def factorise(rows: RowBlocks, ridge: np.ndarray | None, G: np.ndarray | None = 
         R, weak = _resolved(G, aliased)
     if changed.any():
         R = solve_triangular(M, R.T, trans="T", unit_diagonal=True).T
-        for j in np.flatnonzero(changed):
-            M[:j, j] *= ~aliased[j] & _needed(np.abs(M[:j, j]) * sizes[:j], np.sqrt(G[j, j]))
-        rows, sizes = rows.view(M=M), np.linalg.norm(R @ M, axis=0)
-    return Factored(rows, M, R if ridge is None else np.r_[R, ridge], sizes, not weak.any())
+        for j in np.flatnonzero(changed & ~aliased):
+            M[:j, j] *= _needed(np.abs(M[:j, j]) * sizes[:j], np.sqrt(G[j, j]))
+        rows, sizes = (
+            rows.view(M=np.where(aliased, np.eye(rows.p), M)),
+            np.linalg.norm(R @ M, axis=0),
+        )
+    R = R if ridge is None else np.concatenate([R, ridge])
+    return Factored(rows, M, aliased, R, sizes, not weak.any())
 
 
 def _resolved(G: np.ndarray, aliased: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
