@@ -236,3 +236,51 @@ def test_each_refit_estimates_its_own_alpha(method, test):
     assert_allclose(found.pvalues, want, rtol=1e-4)
     assert_allclose(found.stderr, [fit.stderr[2] for fit in fits], rtol=1e-5)
     assert found.status.tolist() == [0, 0, 0, jg.Status.SEPARATED]
+
+
+def clustered_null(count, responses):
+    """Counts with a level for each cluster; and candidates within clusters, between them, rare,
+    and carried by one cluster alone."""
+    rng, group = np.random.default_rng(0), np.arange(200) * count // 200
+    Y = rng.poisson(np.exp(1 + rng.normal(0, 0.3, (responses, count))[:, group]))
+    return np.array([COMMON[0], group % 2, np.arange(200) % 45 == 0, group == 0]), Y, group
+
+
+@pytest.mark.exhaustive
+def test_a_scan_of_eight_clusters_holds_its_level():
+    G, Y, group = clustered_null(8, 1000)
+    found = jg.scan(SMALL[:, :1], G, Y, jg.Poisson(), "wald", cluster=group)
+    level = np.mean(found.pvalues[:, :3] < 0.05, axis=0)
+    assert np.all((level > 0.025) & (level < 0.075)), level
+    assert np.isnan(found.pvalues[:, 3]).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "count"),
+    [(jg.Poisson(), 8), exhaustive(jg.Normal(), 100), exhaustive(jg.NegativeBinomial(), 8)],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_clustered_scan_is_each_candidates_own_fit(family, count):
+    G, (y,), group = clustered_null(count, 1)
+    found = jg.scan(SMALL, G, y, family, "wald", cluster=group)
+    fits = [jg.fit(np.c_[SMALL, g], y, family, cluster=group) for g in G]
+    assert_allclose(found.stderr, [fit.stderr[2] for fit in fits], rtol=1e-5)
+    assert_allclose(found.pvalues, [fit.pvalues[2] for fit in fits], rtol=1e-4)
+
+
+@pytest.mark.parametrize("test", ["score", "lr"])
+def test_a_test_that_would_ignore_clusters_is_refused(test):
+    G, (y,), group = clustered_null(8, 1)
+    with pytest.raises(ValueError, match=r"cluster=\. Pass test='wald'"):
+        jg.scan(SMALL, G, y, jg.Poisson(), test, cluster=group)
+
+
+@pytest.mark.exhaustive
+def test_a_scan_that_estimates_alpha_is_jitted_over_responses(x64):
+    Y = np.random.default_rng(0).negative_binomial(2, 2 / (2 + np.exp(COMMON[:2]))) * 1.0
+
+    def logs(Y):
+        return jg.scan(SMALL, G, Y, jg.NegativeBinomial(), "wald").log_pvalues
+
+    G = jnp.asarray(COMMON)
+    assert_allclose(jax.jit(logs)(Y), logs(Y), rtol=1e-4)

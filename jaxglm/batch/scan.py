@@ -162,9 +162,12 @@ def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
         raise ValueError(
             f"scan is for families of one statistic, not {type(problem.family).__name__}."
         )
-    if problem.cov is None or (problem.cov != "expected" and test != "wald"):
+    if problem.cov is None:
+        raise ValueError("A scan needs standard errors, so cov cannot be None.")
+    if problem.cov != "expected" and test != "wald":
+        asked = f"cov={problem.cov!r}" if problem.cluster is None else "cluster="
         raise ValueError(
-            f"test={test!r} cannot use cov={problem.cov!r}. Only 'wald' takes a robust one."
+            f"test={test!r} is model-based, so it cannot use {asked}. Pass test='wald'."
         )
     if (firth := arguments["firth"]) is not None:
         if isinstance(firth, bool) or not 0 < firth <= 1:

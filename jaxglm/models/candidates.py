@@ -69,9 +69,9 @@ class Null(NamedTuple):
 
     @property
     def has_dispersion(self) -> Bool[Array, ""]:
-        """Whether φ is known. It cannot be estimated from residuals that are only rounding."""
+        """Whether φ is known. An exact fit leaves no degree of freedom to estimate it."""
         given = not isinstance(self.problem.dispersion, str)
-        return (self.held.dispersion > 0) & (given | (self.pearson(self.score) > self.rounding))
+        return (self.held.dispersion > 0) & (given | (self.held.df_dispersion > 0))
 
     @property
     def dispersion(self) -> Scalar:

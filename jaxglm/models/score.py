@@ -146,7 +146,7 @@ class ScoreTest(NamedTuple):
             return found
         # The saddlepoint is at the null's φ, which grows with the carriers' residuals. That offsets
         # the error of φ, which for a skewed response is several times what t allows for.
-        frequency = jnp.where(null.w > 0, null.problem.frequency, 0)
+        frequency = jnp.where(null.w > 0, Model.of(null.problem).frequency, 0)
         w = jnp.where(null.w > 0, null.w / jnp.where(null.w > 0, frequency, 1), 1)
         a = jnp.where(real & (null.w > 0), left * jnp.sqrt(w / variance), 0)
         z, logs = -score / jnp.sqrt(variance * null.dispersion), []
