@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy import stats
@@ -134,6 +135,13 @@ def test_a_missing_code_is_matched_as_it_is_stored(dtype, code):
     masked = np.ma.masked_array(coded, GAPS & (np.arange(N) < 50))
     for source in (coded, Stored(coded), masked, Stored(masked)):
         got = statistics(source, missing=code)
+        np.testing.assert_allclose(got, by_hand(np.where(GAPS, np.nan, G)), atol=1e-6)
+
+
+def test_a_code_is_matched_after_its_values_were_widened():
+    coded = np.where(GAPS, -999.9, G).astype("float32")
+    for widened in (coded.astype(float), pd.DataFrame(coded).astype("Float32")):
+        got = statistics(widened, missing=-999.9)
         np.testing.assert_allclose(got, by_hand(np.where(GAPS, np.nan, G)), atol=1e-6)
 
 

@@ -9,6 +9,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from jaxglm.api.sources import plain
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -16,7 +18,6 @@ class Candidates:
 
     values: Any
     missing: float | None
-    """The code for a missing value, as `stored_code` gives it."""
     dtype: np.dtype
     """That of the fit."""
 
@@ -30,9 +31,8 @@ class Candidates:
     def read(self, index: Any, check: bool = False) -> tuple[Any, np.ndarray | None]:
         """Some candidates, and their code in the same dtype; None if they can have no gap."""
         part = self.values[index]
-        if isinstance(part, np.ndarray):
-            part = part.astype(part.dtype.newbyteorder("="), copy=False)
-        code = _held_as(self.missing, part.dtype)
+        part = plain(part) if isinstance(part, np.ndarray) else part
+        code = _code_in(part, self.missing)
         if check and code is None and not isinstance(part, jax.core.Tracer):
             with jax.ensure_compile_time_eval():
                 _refuse_undeclared(part, self.missing)
@@ -46,27 +46,23 @@ class Candidates:
         return part, code
 
 
-def stored_code(missing: Any, G: Any) -> float | None:
-    """`missing` rounded as G stores it, for a mask or a reader may widen G's values."""
-    if missing is None:
-        return None
-    if np.ndim(missing) != 0 or np.asarray(missing).dtype.kind not in "iuf":
-        raise ValueError(f"missing must be one number, such as -9; got {missing!r}.")
-    dtype = getattr(G, "dtype", None)
-    if isinstance(dtype, np.dtype) and dtype.kind == "f":
-        missing = _held_as(missing, dtype)
-    return np.asarray(missing).item()
-
-
-def _held_as(code: float | None, dtype: np.dtype) -> np.ndarray | None:
-    """The code in a dtype, or None if that cannot hold it."""
+def _code_in(part: Any, code: float | None) -> np.ndarray | None:
+    """The code as these candidates hold it, or None if their dtype cannot."""
+    dtype = part.dtype
     if code is None:
         return None
-    if jnp.issubdtype(dtype, jnp.floating):
-        with np.errstate(over="ignore"):
-            return np.asarray(code).astype(dtype)
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return np.asarray(int(code), dtype) if low <= code <= high and code == int(code) else None
+    if not jnp.issubdtype(dtype, jnp.floating):
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return np.asarray(int(code), dtype) if low <= code <= high and code == int(code) else None
+    with np.errstate(over="ignore"):
+        held = np.asarray(code).astype(dtype)
+        # A mask or a data frame may have widened the values, and with them a rounded code.
+        for stored in (np.float32, np.float16) if isinstance(part, np.ndarray) else ():
+            rounded = np.asarray(code).astype(stored).astype(dtype)
+            present = np.isfinite(rounded) and rounded != held and np.any(part == rounded)
+            if present and np.array_equal(part.astype(stored), part, equal_nan=True):
+                return rounded
+    return held
 
 
 def _refuse_undeclared(part: Any, missing: float | None) -> None:

@@ -21,7 +21,7 @@ from jaxglm.api.sources import Source, is_sliceable
 from jaxglm.batch.axes import find_axes
 from jaxglm.batch.engine import progress_bar
 from jaxglm.batch.many import fit_batch
-from jaxglm.batch.missing import Candidates, stored_code
+from jaxglm.batch.missing import Candidates
 from jaxglm.batch.screening import Prepared, Screen, find_null
 from jaxglm.families.base import Family
 from jaxglm.links import AbstractLink
@@ -96,7 +96,7 @@ def scan(
     arguments = dict(locals())
     many, axes = len(np.shape(y)) == 2, {"y": 0}
     problem = resolve(arguments, axes if many else None)
-    missing, G = stored_code(missing, G), _candidates(G, problem.X.shape)
+    G = _candidates(G, problem.X.shape)
     _check(problem, arguments)
     tests = np.shape(G)[0] * (len(problem.y) if many else 1)
     # Five results for each, which are copied once as the responses are stacked.
@@ -177,6 +177,9 @@ def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
                 f"firth's tests trust the model's variance, but cov is {problem.cov!r}."
             )
         check_penalty(problem._replace(penalty=Firth()))
+    missing = arguments["missing"]
+    if missing is not None and (np.ndim(missing) or np.asarray(missing).dtype.kind not in "iuf"):
+        raise ValueError(f"missing must be one number, such as -9; got {missing!r}.")
     if size is not None and not (isinstance(size, int | np.integer) and size > 0):
         raise ValueError(f"chunk_size must be a positive integer; got {size!r}.")
 
