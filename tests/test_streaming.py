@@ -147,6 +147,32 @@ def test_a_streamed_fit_equals_one_in_memory(stored, small_blocks, kind, family,
     np.testing.assert_allclose(fit.predict(scipy.sparse.csr_array(TALL)), fit.predict(TALL))
 
 
+@pytest.mark.parametrize(
+    ("kind", "clusters", "options"),
+    [
+        ("csr_array", 12, {}),
+        exhaustive("csr_array", 700, {}),
+        exhaustive("memmap", 700, {"dtype": "float32"}),
+        exhaustive("memmap", 12, {"cov": "cluster"}),
+    ],
+)
+def test_a_streamed_fit_has_the_clustered_errors_of_one_in_memory(stored, kind, clusters, options):
+    """One column is the dummy of a cluster, and the last is aliased."""
+    ids, w, y = np.arange(2000) % clusters, np.tile(W, 4), np.tile(COUNTS, 4)
+    design = np.c_[ids == 1, np.tile(TALL, (4, 1))]
+    source = stored(kind, design)
+    fit = jg.fit(source, y, jg.Poisson(), weights=w, cluster=ids, **options)
+    want = jg.fit(design, y, jg.Poisson(), weights=w, cluster=ids, **options)
+    rtol = 1e-2 if "dtype" in options else 1e-6
+    assert np.isfinite(want.stderr[2:7]).all()
+    assert_allclose(fit.stderr, want.stderr, rtol)
+    assert_allclose(fit.conf_int(), want.conf_int(), rtol, rtol / 10)
+    assert_allclose(*(a.wald(np.eye(10)[2:5]).pvalues for a in (fit, want)), rtol * 100)
+    missing = np.where(np.arange(2000) == 3, np.nan, ids)
+    with pytest.raises(ValueError, match="cluster must not be missing, but row 3"):
+        jg.fit(source, y, jg.Poisson(), weights=w, cluster=missing, **options)
+
+
 def test_a_streamed_fit_with_years_and_with_faults(stored, small_blocks):
     design = np.c_[TALL[:, :7], 2000 + TALL[:, 1] ** 2, (2000 + TALL[:, 2] ** 2) ** 2]
     assert_same(
@@ -305,8 +331,9 @@ def test_an_interrupt_stops_a_streamed_fit_inside_the_solver(small_blocks):
 @pytest.mark.exhaustive
 def test_a_tall_fit_starts_from_a_sample(stored):
     design, y = draw("counts", n=100_000, p=4)
-    fit = jg.fit(stored("memmap", design), y, jg.Poisson())
-    assert_same(fit, jg.fit(design, y, jg.Poisson()), 1e-8)
+    options = {"cluster": np.arange(100_000) % 40, "cov": "cluster"}
+    fit = jg.fit(stored("memmap", design), y, jg.Poisson(), **options)
+    assert_same(fit, jg.fit(design, y, jg.Poisson(), **options), 1e-8)
     np.testing.assert_allclose(design.T @ (y - fit.predict(design)), 0, atol=1e-6)
 
 

@@ -103,13 +103,13 @@ class RowBlocks:
     def _sum(self, fn: Callable[[slice, Any], Any], cells: int = _READ, dense: int = 0) -> Any:
         return sum(self._in_parts(lambda blocks: sum(starmap(fn, blocks)), cells, dense))
 
-    def by_row(self, fn: Callable[[Any], np.ndarray], dense: int = 0) -> np.ndarray:
+    def by_row(self, fn: Callable[[slice, Any], np.ndarray], dense: int = 0) -> np.ndarray:
         """`fn` of each block, which gives a number for each of its rows."""
         found = np.empty(self.n)
 
         def fill(blocks: Blocks) -> None:
             for rows, block in blocks:
-                found[rows] = fn(block)
+                found[rows] = fn(rows, block)
 
         self._in_parts(fill, dense=dense)
         return found
@@ -130,10 +130,33 @@ class RowBlocks:
         return np.full(shape, np.nan)
 
     def linear(self, coef: np.ndarray) -> np.ndarray:
-        return self._guarded((self.n,), lambda: self.by_row(lambda block: block @ coef))
+        return self._guarded((self.n,), lambda: self.by_row(lambda _, block: block @ coef))
 
     def project(self, s: np.ndarray) -> np.ndarray:
         return self._guarded((self.p,), lambda: self._sum(lambda rows, block: block.T.dot(s[rows])))
+
+    def linear_by(self, coefs: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        def product(rows: slice, block: Any) -> np.ndarray:
+            if not self.sparse:
+                return np.einsum("ij,ij->i", block, coefs[ids[rows]])
+            row = np.repeat(np.arange(block.shape[0]), np.diff(block.indptr))
+            terms = block.data * coefs[ids[rows][row], block.indices]
+            return np.bincount(row, terms, block.shape[0])
+
+        return self._guarded((self.n,), lambda: self.by_row(product))
+
+    def project_by(self, s: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
+        # SciPy does not check indices, and the −1 of a missing id is reported only after the fit.
+        ids = np.maximum(ids, 0)
+
+        def term(rows: slice, block: Any) -> np.ndarray:
+            size = block.shape[0]
+            members = scipy.sparse.csc_array(
+                (s[rows], ids[rows], np.arange(size + 1)), (count, size)
+            )
+            return (members @ block).toarray() if self.sparse else members @ block
+
+        return self._guarded((count, self.p), lambda: self._sum(term))
 
     def gram(self, T: np.ndarray, w: np.ndarray, rough: bool, refined: bool) -> np.ndarray:
         def product() -> np.ndarray:

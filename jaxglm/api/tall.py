@@ -8,7 +8,6 @@ import jax
 
 from jaxglm.api.arrays import Origin, Placement
 from jaxglm.api.sources import Source
-from jaxglm.models.covariance import CLUSTERED
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.problem import Problem
 from jaxglm.solvers.first_order import Optax
@@ -25,7 +24,7 @@ def obstacle(problem: Problem, placement: Placement) -> str | None:
         "a JAX array among the arguments": placement.origin != Origin.HOST,
         "a vector family": problem.layout is not None,
         "a GEE": problem.working is not None,
-        f"cov={problem.cov!r}": problem.cov in ("HC2", "HC3", *CLUSTERED),
+        f"cov={problem.cov!r}": problem.cov in ("HC2", "HC3"),
         "this penalty": not plain,
         "this solver": isinstance(solver, Optax) or by_score,
     }

@@ -79,7 +79,7 @@ def by_cluster(
     ids, (count, small) = jnp.where(model.used, problem.cluster, 0), problem.grouping
 
     def sums(score: Array) -> Float[Array, "clusters p"]:
-        return jax.ops.segment_sum(objective.row_gradients(score).T, ids, count)
+        return objective.project_by(score, ids, count)
 
     present = jnp.sum(jax.ops.segment_sum(model.used.astype(jnp.int32), ids, count) > 0)
     found = found._replace(scaling="none", unknown=present < 2)
@@ -89,8 +89,7 @@ def by_cluster(
         return found._replace(covariance=plain * jnp.asarray(factor, plain.dtype))
 
     def times(V: Float[Array, "clusters p"]) -> Float[Array, "clusters p"]:
-        (linear,) = jax.linear_transpose(objective.row_gradients, score)(V[ids].T)
-        return sums(weigh(linear))
+        return sums(weigh(objective.linear_by(V, ids, score)))
 
     def refined(information: Float[Array, "p p"]) -> Float[Array, "p p"]:
         # A leverage of 1 must come out as 1, but the bread may be from before a solver's last step.

@@ -1,7 +1,8 @@
 """A transposed design that stays outside JAX, and is only asked for products.
 
-The solver needs Q γ, Qᵀ s and Qᵀ W Q, and nothing else. Here each is a call back to the host, which
-goes through X a block of rows at a time, so X may be sparse or larger than memory.
+The solver needs Q γ, Qᵀ s and Qᵀ W Q, and a cluster sandwich the first two by group. Here each is a
+call back to the host, which goes through X a block of rows at a time, so X may be sparse or larger
+than memory.
 """
 
 import contextlib
@@ -24,6 +25,8 @@ class Rows(Protocol):
     def linear(self, coef: np.ndarray) -> np.ndarray: ...
     def project(self, s: np.ndarray) -> np.ndarray: ...
     def gram(self, T: np.ndarray, w: np.ndarray, rough: bool, refined: bool) -> np.ndarray: ...
+    def linear_by(self, coefs: np.ndarray, ids: np.ndarray) -> np.ndarray: ...
+    def project_by(self, s: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray: ...
 
 
 _OPEN: dict[int, Rows] = {}
@@ -40,9 +43,10 @@ def opened(rows: Rows) -> Iterator[Any]:
 
 
 def _answer(method: str, dtype: np.dtype, extra: tuple, handle: Any, *words: Any) -> np.ndarray:
-    arguments = (
-        np.ascontiguousarray(a).view(dtype)[..., 0].astype(float, copy=False) for a in words
-    )
+    def decoded(a: np.ndarray) -> np.ndarray:
+        return a.view(dtype)[..., 0].astype(float, copy=False) if a.dtype == np.uint32 else a
+
+    arguments = (decoded(np.ascontiguousarray(a)) for a in words)
     found = getattr(_OPEN[int(handle)], method)(*arguments, *extra)
     return np.ascontiguousarray(found, dtype)[..., None].view(np.uint32)
 
@@ -90,6 +94,8 @@ class Remote:
         dtype, width = self.T.dtype, self.T.dtype.itemsize // 4
         words = (
             jax.lax.bitcast_convert_type(a.astype(dtype), jnp.uint32).reshape(*a.shape, width)
+            if a.dtype != jnp.int32
+            else a
             for a in arguments
         )
         like = jax.ShapeDtypeStruct((*shape, width), jnp.uint32)
@@ -104,6 +110,19 @@ class Remote:
         return jnp.sum(self.T * self._ask("project", self.sizes.shape, s)[:, None], 0).astype(
             s.dtype
         )
+
+    def linear_by(self, V: Float[Array, "groups p"], ids: Int[Array, " n"]) -> Float[Array, " n"]:
+        """Each row of Q times its own group's row of V."""
+        coefs = jnp.matmul(V, self.T.T, precision="highest")
+        return self._ask("linear_by", (self.n,), coefs, ids.astype(jnp.int32)).astype(V.dtype)
+
+    def project_by(
+        self, s: Float[Array, " n"], ids: Int[Array, " n"], count: int
+    ) -> Float[Array, "groups p"]:
+        """Qᵀ s over the rows of each group."""
+        shape = (count, len(self.T))
+        sums = self._ask("project_by", shape, s, ids.astype(jnp.int32), extra=(count,))
+        return jnp.matmul(sums, self.T, precision="highest").astype(s.dtype)
 
     def gram(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
         how = self.dtype != self.T.dtype, self.refined

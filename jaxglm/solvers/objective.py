@@ -107,6 +107,18 @@ class Objective:
         """Each row's part of Qᵀ s."""
         return self.basis.Qt * score
 
+    def project_by(self, score: Array, ids: Int[Array, " n"], count: int) -> Float[Array, "g p"]:
+        """Qᵀ s over the rows of each group."""
+        if isinstance(Qt := self.basis.Qt, Remote):
+            return Qt.project_by(score, ids, count)
+        return jax.ops.segment_sum(self.row_gradients(score).T, ids, count)
+
+    def linear_by(self, V: Float[Array, "g p"], ids: Int[Array, " n"], like: Array) -> Array:
+        """Each row's Q v, for its own group's row v of V. It has the shape of the score `like`."""
+        if isinstance(Qt := self.basis.Qt, Remote):
+            return Qt.linear_by(V, ids)
+        return jax.linear_transpose(self.row_gradients, like)(V[ids].T)[0]
+
     def spread(self, sizes: Coefficients) -> Float[Array, " n"]:
         """|Q| times the sizes of a step: a bound on how far it moves each row."""
         Qt = self.basis.Qt

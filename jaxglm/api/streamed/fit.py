@@ -11,6 +11,7 @@ from jaxglm.api.arguments import cast
 from jaxglm.api.arrays import Placement
 from jaxglm.api.blocks import RowBlocks
 from jaxglm.api.failures import RowError, find_faults, raise_first
+from jaxglm.api.memory import refuse_bytes
 from jaxglm.api.streamed.basis import Factored, cholesky, factorise
 from jaxglm.api.streamed.separation import find_separation
 from jaxglm.api.threads import blas_limit, core_count
@@ -45,6 +46,13 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     (n, p), used = given.shape, np.ones(len(given), bool)
     for factor in (problem.weights, problem.frequency):
         used &= True if factor is None else factor != 0
+    if problem.grouping is not None:
+        count = problem.grouping.count
+        # Each thread holds two tables of sums, and CR2's series about a dozen more.
+        size = 8 * count * p * (2 * threads + 12 * (problem.cov == "CR2"))
+        refuse_bytes(
+            size, f"The sums of {p:,} columns in {count:,} clusters", "Use fewer of either."
+        )
     rows = RowBlocks(given, used, threads)
     stride = sample_stride(n, p) if problem.start is None else 1
     stride = stride if n // stride * p <= _SAMPLE else 1
@@ -64,7 +72,8 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     if sample is not None:
         names = ("y", "offset", "weights", "frequency")
         few = {name: a[::stride] for name in names if (a := getattr(problem, name)) is not None}
-        coef, status = _rough(cast(problem._replace(X=sample, cov=None, **few), placement))
+        unclustered = dict.fromkeys(("cov", "cluster", "grouping"))
+        coef, status = _rough(cast(problem._replace(X=sample, **few | unclustered), placement))
         coef = None if status else coef
     first = np.full(p, np.nan) if coef is None else _coordinates(basis, np.asarray(coef))
 

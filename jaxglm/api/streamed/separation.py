@@ -58,7 +58,7 @@ def _lengths(rows: RowBlocks, basis: Basis) -> np.ndarray:
     T, draws = np.asarray(basis.T), generator(0).normal(size=(rows.p, _PROBES))
     probes, bound = T @ draws, np.finfo(float).eps ** 0.7 * np.linalg.norm(T, axis=1)
 
-    def lengths(block: np.ndarray) -> np.ndarray:
+    def lengths(_: slice, block: np.ndarray) -> np.ndarray:
         found = np.sqrt(np.mean((block @ probes) ** 2, axis=1))
         return np.where(found > abs(block) @ bound, found, 0)
 
