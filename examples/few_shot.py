@@ -44,7 +44,7 @@ def loss(model, tasks):
     def one(x, y):
         X = jax.vmap(features)(x)
         eta, status = layer(X[:SHOTS], y[:SHOTS], X[SHOTS:])
-        return layer.family.deviance(y[SHOTS:], eta).mean(), status == jg.Status.CONVERGED
+        return layer.deviance(y[SHOTS:], eta).mean(), status == jg.Status.CONVERGED
 
     deviance, converged = jax.vmap(one)(*tasks)
     return deviance.mean(), converged.mean()

@@ -55,7 +55,7 @@ def main():
         "the median strength": jg.fit_many(X, spikes, jg.Poisson(), penalty=jg.ElasticNet(middle)),
         "no penalty": jg.fit_many(X, spikes, jg.Poisson()),
     }.items():
-        deviance = jg.Poisson().deviance(spikes_test, fits.linear_predictor(X_test)).mean()
+        deviance = fits.unit_deviance(X_test, spikes_test).mean()
         error = np.sqrt(np.mean((fits.coef - truth)[:, 1:] ** 2))
         print(f"{name:>20}: test deviance {deviance:.4f}, error in the coefficients {error:.4f}")
 

@@ -23,7 +23,7 @@ training, validation, test = draw(80), draw(300), draw(5000)
 def deviance(log_penalties, X, y):
     factors = jnp.concatenate([jnp.zeros(1), jnp.exp(log_penalties)])
     fit = jg.fit(*training, jg.Poisson(), penalty=jg.Ridge(1.0, factors))
-    return fit.family.deviance(y, fit.linear_predictor(X)).mean()
+    return fit.unit_deviance(X, y).mean()
 
 
 def main():

@@ -12,16 +12,19 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxglm.api.arguments import resolve, resolve_link
 from jaxglm.api.arrays import as_numbers
+from jaxglm.api.heldout import HeldOut
 from jaxglm.api.single import fit_as_traced
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.vector_forms import VectorForms
+from jaxglm.inference.predictive import Predictive
 from jaxglm.links import AbstractLink, MeanLink
 from jaxglm.models.geometry import Geometry
 from jaxglm.models.layout import Layout, forms_of
 from jaxglm.models.penalties import Ridge
 from jaxglm.models.vector.landmarks import Landmarks
 from jaxglm.numerics.compiling import filter_jit
+from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import as_floats
 from jaxglm.numerics.products import dot
 from jaxglm.solvers.objective import AbstractSolver
@@ -103,6 +106,45 @@ class GLMLayer(eqx.Module):
         fallback = _plain_predictor(fit.family, self.link, fit._layout, y, offset, weights)
         known &= fit.converged & jnp.all(jnp.isfinite(eta.reshape(len(eta), -1)), axis=1)
         return jnp.where(known.reshape(-1, *[1] * fallback.ndim), eta, fallback), fit.status
+
+    def deviance(
+        self,
+        y: Float[Array, "m *response"],
+        eta: Float[Array, "m *k"],
+        *,
+        weights: Float[Array, " m"] | None = None,
+    ) -> Float[Array, " m"]:
+        """Each new row's deviance at the η that the layer gave it, times its weight."""
+        return self._held_out(y, eta, 1.0).score(Predictive.deviance, y, weights)
+
+    def log_prob(
+        self,
+        y: Float[Array, "m *response"],
+        eta: Float[Array, "m *k"],
+        dispersion: ArrayLike = 1.0,
+        *,
+        weights: Float[Array, " m"] | None = None,
+    ) -> Float[Array, " m"]:
+        """Each new row's log-density at the η that the layer gave it, as `Fit.log_prob`."""
+        return self._held_out(y, eta, dispersion).score(Predictive.log_prob, y, weights)
+
+    def _held_out(self, y: Array, eta: Array, dispersion: ArrayLike) -> HeldOut:
+        eta, family = as_numbers("eta", eta), self.family
+        if isinstance(family, Multinomial) and not family.num_classes and eta.ndim == 2:
+            family = Multinomial(eta.shape[1] + 1)
+        X = np.ones((*eta.shape[:1], 1))
+        like = resolve({"X": X, "y": y, "family": family, "link": self.link})
+        if like.shape is not None:
+            raise ValueError(
+                "η does not hold a task's estimate of alpha: give the layer its alpha."
+            )
+        if not eta.ndim or eta.shape[1:] != (like.layout.predictor if like.layout else ()):
+            raise ValueError(
+                "eta must be the layer's output for one task (for a batch of tasks use jax.vmap); "
+                f"got shape {eta.shape}."
+            )
+        parts = Packed.of((like.family, like.link))
+        return HeldOut(eta, as_numbers("dispersion", dispersion), parts, like.layout)
 
 
 @filter_jit

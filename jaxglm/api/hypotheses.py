@@ -8,9 +8,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxglm.api.arrays import as_numbers, concrete, exp
+from jaxglm.api.arrays import as_numbers, concrete, exp, tail_of
 from jaxglm.inference.multiple import METHODS, adjusted
-from jaxglm.inference.tails import log_upper_tail
+from jaxglm.inference.tails import critical_value, log_two_sided, log_upper_tail
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
 
@@ -48,6 +48,36 @@ def test_of(chi_square: Array, df: Array, df_denominator: Array | None, **more: 
     log = log_upper_tail(statistic, df, df_denominator)
     statistic, log = (jnp.where(known, a, jnp.nan) for a in (statistic, log))
     return Test(statistic, df, df_denominator, log, **more)
+
+
+def wald_table(estimate: Any, stderr: Any, df: Any, level: float, name: str) -> dict[str, Any]:
+    """The columns of a table of estimates, with their tests and intervals. `df` broadcasts."""
+    low, high = wald_intervals(estimate, stderr, df, tail_of(level))
+    with np.errstate(all="ignore"):
+        tests = {
+            "statistic": estimate / stderr,
+            "pvalue": exp(wald_log_pvalues(estimate, stderr, df)),
+        }
+    return {name: estimate, "stderr": stderr, **tests, "low": low, "high": high}
+
+
+@numpy_in_numpy_out
+@jit
+def wald_log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
+    good = stderr > 0
+    statistic = jnp.where(good, coef, 0) / jnp.where(good, stderr, 1)
+    return log_two_sided(jnp.where(good, statistic, jnp.nan), df)
+
+
+@numpy_in_numpy_out
+@jit
+def wald_intervals(
+    coef: Array, stderr: Array, df: Array | None, tail: Array
+) -> tuple[Array, Array]:
+    known = ~jnp.isnan(stderr)
+    critical = critical_value(jnp.asarray(tail, coef.dtype), df)
+    half = jnp.where(known, critical, 0) * jnp.where(known, stderr, 0)
+    return jnp.where(known, coef - half, jnp.nan), jnp.where(known, coef + half, jnp.nan)
 
 
 def adjust_pvalues(

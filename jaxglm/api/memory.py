@@ -36,7 +36,7 @@ def refuse_if_too_large(one: Problem, models: int, dtype: np.dtype) -> None:
     size = len(one.layout.columns(one.p)) if one.layout else one.p
     squares = 0 if one.cov is None else 1 + (one.shape == "cox_reid")
     if one.cov == "CR2" and one.grouping is not None and one.grouping.small:
-        squares += one.grouping.count + 2
+        squares += one.grouping.size + 2
     results = models * dtype.itemsize * (squares * size**2 + 10 * size + 12)
     work = 0 if one.matrix_free else 8 * size**2 * dtype.itemsize
     if results + work < 2**30:

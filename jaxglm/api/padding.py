@@ -76,7 +76,7 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
             changes[name] = np.zeros((rows, *each), np.int32 if name == "cluster" else float)
             changes[name][:n] = value
     if problem.grouping is not None:
-        changes["grouping"] = problem.grouping._replace(count=_bucket(problem.grouping.count, 16))
+        changes["grouping"] = problem.grouping._replace(size=_bucket(problem.grouping.size, 16))
     start = problem.start
     return problem._replace(
         X=pad(problem.X, rows, columns),
@@ -94,5 +94,5 @@ def trimmed(found: Estimates, problem: Problem) -> Estimates:
         kept[name] = None if (square := getattr(found, name)) is None else square[:size, :size]
     kept["undetermined"] = jax.tree.map(lambda a: a[..., :size], found.undetermined)
     if (clusters := found.satterthwaite) is not None and problem.grouping is not None:
-        kept["satterthwaite"] = clusters.first(problem.grouping.count, size)
+        kept["satterthwaite"] = clusters.first(problem.grouping.size, size)
     return found._replace(**kept)

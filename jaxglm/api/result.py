@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxglm.api.arrays import as_numbers, exp, tail_of
-from jaxglm.api.hypotheses import Test
+from jaxglm.api.heldout import HeldOut
+from jaxglm.api.hypotheses import Test, wald_intervals, wald_log_pvalues
 from jaxglm.api.layouts import holds_designs, joined
 from jaxglm.api.padding import padded_rows
 from jaxglm.api.predictions import Predictor, predict
@@ -24,7 +25,7 @@ from jaxglm.families.continuous import Normal
 from jaxglm.families.discrete import NegativeBinomial
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.estimability import Undetermined
-from jaxglm.inference.tails import critical_value, log_two_sided
+from jaxglm.inference.predictive import Predictive
 from jaxglm.links import AbstractLink
 from jaxglm.models.covariance import SANDWICHES
 from jaxglm.models.layout import Layout
@@ -163,7 +164,7 @@ class Fit(eqx.Module):
         if self._covariance is None:
             return None
         stderr = self._flat(self.stderr)
-        xp = jnp if isinstance(stderr, jax.Array) else np
+        xp: Any = jnp if isinstance(stderr, jax.Array) else np
         unknown = xp.isnan(stderr)
         return xp.where(unknown[..., None] | unknown[..., None, :], np.nan, self._covariance)
 
@@ -212,7 +213,7 @@ class Fit(eqx.Module):
     @property
     def log_pvalues(self) -> Float[Array, "*models p"]:
         """The natural logarithms of `pvalues`, which do not underflow."""
-        return self._shaped(_log_pvalues(*self._tested))
+        return self._shaped(wald_log_pvalues(*self._tested))
 
     @property
     def pvalues(self) -> Float[Array, "*models p"]:
@@ -251,7 +252,7 @@ class Fit(eqx.Module):
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*models p 2"]:
         """Wald intervals, from the same distribution as `pvalues`."""
-        ends = _intervals(*self._tested, tail_of(level))
+        ends = wald_intervals(*self._tested, tail_of(level))
         stack = jnp.stack if isinstance(ends[0], jax.Array) else np.stack
         return jax.tree.map(lambda *pair: stack(pair, axis=-1), *map(self._shaped, ends))
 
@@ -291,6 +292,52 @@ class Fit(eqx.Module):
         noise = 1 / as_numbers("weights", weights) if kind == "observation" else None
         self._require_cov()
         return self._predict(Predictor.interval, X, offset, tail_of(level), noise)
+
+    def log_prob(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+    ) -> Float[Array, "*models n"]:
+        """The log-density of each new response, at the fitted mean and `dispersion` / weight.
+
+        Where the family's dispersion is fixed a weight multiplies it, as in `log_likelihood`. A
+        quasi-likelihood has no density, and gives NaN.
+        """
+        return self._held_out(X, offset).score(Predictive.log_prob, y, weights)
+
+    def unit_deviance(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+    ) -> Float[Array, "*models n"]:
+        """Each new row's deviance, times its weight. The fit's own rows sum to `deviance`."""
+        return self._held_out(X, offset).score(Predictive.deviance, y, weights)
+
+    def sample(
+        self,
+        key: PRNGKeyArray | int,
+        X: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+        replicates: int | None = None,
+    ) -> Float[Array, "..."]:
+        """A response for each row of X, drawn at the fitted mean and `dispersion` / weight.
+
+        `key` is a JAX key or a seed. A Binomial's weights are its trials. `replicates` adds an axis
+        before that of the rows.
+        """
+        return self._held_out(X, offset).sample(key, weights, replicates)
+
+    def _held_out(self, X: ArrayLike, offset: ArrayLike | None) -> HeldOut:
+        parts = Packed.of((self.family, self.link))
+        return HeldOut(self.linear_predictor(X, offset), self.dispersion, parts, self._layout)
 
     def wald(self, contrast: ArrayLike, value: ArrayLike = 0.0) -> Test:
         """The Wald test that contrast · coef = value: by χ², or by F where `pvalues` use t.
@@ -405,31 +452,6 @@ class Fit(eqx.Module):
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[i] for i in range(len(self)))
-
-
-def wald_table(estimate: Any, stderr: Any, df: Any, level: float, name: str) -> dict[str, Any]:
-    """The columns of a table of estimates, with their tests and intervals. `df` broadcasts."""
-    low, high = _intervals(estimate, stderr, df, tail_of(level))
-    with np.errstate(all="ignore"):
-        tests = {"statistic": estimate / stderr, "pvalue": exp(_log_pvalues(estimate, stderr, df))}
-    return {name: estimate, "stderr": stderr, **tests, "low": low, "high": high}
-
-
-@numpy_in_numpy_out
-@jit
-def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
-    good = stderr > 0
-    statistic = jnp.where(good, coef, 0) / jnp.where(good, stderr, 1)
-    return log_two_sided(jnp.where(good, statistic, jnp.nan), df)
-
-
-@numpy_in_numpy_out
-@jit
-def _intervals(coef: Array, stderr: Array, df: Array | None, tail: Array) -> tuple[Array, Array]:
-    known = ~jnp.isnan(stderr)
-    critical = critical_value(jnp.asarray(tail, coef.dtype), df)
-    half = jnp.where(known, critical, 0) * jnp.where(known, stderr, 0)
-    return jnp.where(known, coef - half, jnp.nan), jnp.where(known, coef + half, jnp.nan)
 
 
 @numpy_in_numpy_out

@@ -241,7 +241,7 @@ def _profile(
     inflation = robust_inflation(fitted) if robust else jnp.ones_like(critical)
     sides = jnp.tile(jnp.array([-1, 1], held.coef.dtype), len(columns))
     ends = jax.lax.map(
-        lambda pair: profile_end(fitted, (critical * inflation)[pair[0]], *pair, traced),
+        lambda pair: profile_end(fitted, (critical * inflation)[pair[0]], pair[0], pair[1], traced),
         (jnp.repeat(columns, 2), sides),
     )
     return ends.reshape(-1, 2)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxglm.api.hypotheses import wald_table
 from jaxglm.api.predictions import Predictor, predict
-from jaxglm.api.result import Fit, wald_table
+from jaxglm.api.result import Fit
 from jaxglm.frames.probes import jumps
 from jaxglm.frames.study import Study
 from jaxglm.frames.tables import as_column, is_text, levels_of

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxglm.api.result import Fit, wald_table
+from jaxglm.api.hypotheses import wald_table
+from jaxglm.api.result import Fit
 from jaxglm.batch.paths import CrossValidation, Path, path
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.vectors import Beta, GammaShapeRate, NormalMeanVariance, VonMises

@@ -34,7 +34,7 @@ _MOST_CELLS = 2**16  # in the matrices H_g of all the clusters of one model
 class Grouping(NamedTuple):
     """What is known of the clusters before a program is compiled."""
 
-    count: int
+    size: int
     """A bound on their number."""
     small: bool
     """Whether a matrix for each of them is formed, and kept in the fit."""
@@ -193,7 +193,7 @@ def _series(
     one = jnp.ones((), V.dtype)
     start = (one, one, jnp.array(True), V, V, _sizes(V))
     end = eqxi.while_loop(lambda s: s[2], step, start, max_steps=limit, kind="bounded", base=4)
-    return end[3:]
+    return end[3], end[4], end[5]
 
 
 def _sizes(V: Float[Array, "*rows p"]) -> Float[Array, "*rows"]:

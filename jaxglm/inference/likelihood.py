@@ -12,7 +12,7 @@ from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import log_poisson_peaks
 
 
-def _dispersion_is_free(family: Family, y: Scalar) -> Bool[Array, ""] | bool:
+def dispersion_is_free(family: Family, y: Scalar) -> Bool[Array, ""] | bool:
     if family.has_dispersion or isinstance(family, ClosedFormFamily):
         return family.has_dispersion
     one = jnp.ones_like(y)
@@ -39,7 +39,7 @@ def log_likelihood(
     as_precisions = family.weights_are_precisions or method == "ml"
     power, precision = (frequency, prior) if as_precisions else (prior * frequency, 1.0)
     used = frequency > 0
-    free = _dispersion_is_free(family, y[jnp.argmax(used)])
+    free = dispersion_is_free(family, y[jnp.argmax(used)])
     estimated = method is not None
     given = dispersion if method in (None, "ml") else deviance / jnp.sum(power)
     exists, exact = free | ((given == 1) & (not estimated)), given == 0

@@ -125,7 +125,7 @@ def _by_fading(model: VectorModel) -> Estimates:
         parts = jnp.abs(dot(basis.T, null))
         sizes = jnp.sum(jnp.abs(basis.T), axis=1, keepdims=True) * jnp.max(jnp.abs(null), axis=0)
         diverging = separated & jnp.any(parts > eps**0.3 * sizes, axis=1)
-        if objective.sparsity is None:
+        if objective.sparsity is None and basis.null is not None:
             fading = jnp.where(separated & (parts > eps**0.3 * sizes), dot(basis.T, null), 0)
             objective = replace(objective, basis=basis._replace(null=basis.null + fading))
         found = found._replace(
