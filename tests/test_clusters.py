@@ -112,6 +112,16 @@ def test_fixed_effects_of_the_clusters_leave_the_slope(small):
     assert np.isnan(fit.wald(np.eye(10)[2] - np.eye(10)[3]).pvalues)
 
 
+def test_raw_years_beside_fixed_effects_keep_their_errors(small):
+    year = np.arange(N) % 7
+    fits = [
+        jg.fit(np.c_[X[:, 0], t, t**2, np.eye(9)[GROUP][:, 1:]], COUNTS, jg.Normal(), cluster=GROUP)
+        for t in (year + 2000, year)
+    ]
+    assert np.flatnonzero(np.isfinite(fits[0].stderr)).tolist() == [1, 2]
+    assert_allclose(fits[0].pvalues[2], fits[1].pvalues[2], rtol=1e-5)
+
+
 def test_a_frequency_is_a_repeated_row():
     f = np.arange(N) % 3
     fit = jg.fit(X, COUNTS, jg.Poisson(), cluster=GROUP, frequency=f)

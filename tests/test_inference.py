@@ -342,6 +342,15 @@ def test_a_fit_that_is_exact_to_rounding_has_no_test(family, options):
         assert np.isnan(jg.score_test(small, design[:, :3], y, design[:, 3]).pvalues)
 
 
+@pytest.mark.exhaustive
+def test_exact_fits_do_not_move_the_prior_of_a_moderated_batch():
+    Y = np.random.default_rng(0).normal(size=(60, 60))
+    Y[:10] = np.linspace(0.1, 1, 10)[:, None]
+    whole, rest = (jg.moderate(jg.fit_many(X, a, jg.Normal()), False) for a in (Y, Y[10:]))
+    np.testing.assert_allclose(whole.pvalues[10:], rest.pvalues)
+    assert not np.any(whole.pvalues[:10, 1:] < 0.99)
+
+
 def test_one_constant_response_among_several_has_no_errors():
     fit = jg.fit(X, np.c_[SIZES, np.full(60, 3.3), COUNTS], jg.MultivariateNormal())
     assert np.isnan(fit.pvalues[:, 1]).all()

@@ -36,14 +36,15 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
     _check(fits)
     held: Any = jax.tree.map(np.asarray, fits)
     df, mean = held.df_dispersion.astype(float), held.mean_response.astype(float)
-    # A model that fits exactly has no test of its own, but its residuals of 0 are evidence here.
-    df = np.where((df == 0) & (held._shape is None) & (held.dispersion >= 0), held.df_resid, df)
+    # A model that fits exactly is shrunk like any other, but the log of 0 would ruin the prior.
+    exact = (df == 0) & (held._shape is None) & (held.dispersion >= 0)
+    df = np.where(exact, held.df_resid, df)
     with np.errstate(all="ignore"):
         own = _own_variances(held, mean)
         usable = (held.status <= Status.SEPARATED) & (df > 0) & np.isfinite(own)
-        if usable.sum() < 3:
+        if np.sum(usable & ~exact) < 3:
             raise ValueError("Moderating needs at least 3 models with residual degrees of freedom.")
-        found: Any = variance_prior(own, df, _covariate(trend, mean, usable), usable)
+        found: Any = variance_prior(own, df, _covariate(trend, mean, usable), usable & ~exact)
         prior, df_prior = found
         shrunk = np.where(usable, (df_prior * prior + df * own) / (df_prior + df), np.nan)
         changes: dict[str, Any] = {"df_dispersion": np.where(usable, df + df_prior, df)}

@@ -67,6 +67,15 @@ class Undetermined(NamedTuple):
         aliasing, separation = (combined(jnp.where(k, null, 0), scale) for k in (aliased, ~aliased))
         return Undetermined(aliasing, separation, scale)
 
+    def with_variance(self, unseen: Float[Array, "2 k"], T: Float[Array, "p k"]) -> "Undetermined":
+        """With directions of unknown variance, given in the basis β = T γ."""
+        unseen, T = jax.lax.stop_gradient((unseen, T))
+        found = dot(unseen, T.T)
+        # T magnifies rounding errors in the coefficients of columns that are nearly dependent.
+        noise = tolerance(T) * jnp.outer(jnp.max(jnp.abs(unseen), 1), jnp.max(jnp.abs(T), 1))
+        minor = 0.03 * jnp.max(jnp.abs(found) / self.scale, axis=1, keepdims=True) * self.scale
+        return self._replace(variance=jnp.where(jnp.abs(found) > jnp.fmin(noise, minor), found, 0))
+
     def moves(self, J: Gradients, directions: Directions) -> Bool[Array, " q"]:
         """Which of the functions with gradients J change along the directions."""
         size = jnp.max(jnp.abs(J) * self.scale, axis=1, keepdims=True)

@@ -133,15 +133,15 @@ def estimates(
 def _undetermined(objective: Objective, found: Measures, outcome: Outcome) -> Undetermined:
     rest, T = objective.basis, objective.basis.T
     whole = rest if outcome.whole is None else outcome.whole
-    unseen = None if found.unseen is None else jax.lax.stop_gradient(dot(found.unseen, T.T))
-    if whole.null is None or rest.null is None or whole.scale is None:
-        none = jnp.zeros((2, len(T)), T.dtype)
-        return Undetermined(none, none, jnp.ones(len(T), T.dtype), unseen)
-    null = jnp.where(outcome.aliased, whole.null, rest.null)
-    # The directions depend on the design alone, so a batch that shares it finds them once.
-    directions = Undetermined.of(null, whole.scale, outcome.aliased)
-    unit = jnp.where(jnp.isfinite(objective.unit) & (objective.unit > 0), objective.unit, 1)
-    return jax.tree.map(lambda a: a * unit.astype(a.dtype), directions)._replace(variance=unseen)
+    none, scale = jnp.zeros((2, len(T)), T.dtype), jnp.ones(len(T), T.dtype)
+    directions = Undetermined(none, none, scale)
+    if whole.null is not None and rest.null is not None and whole.scale is not None:
+        # These depend on the design alone, so a batch that shares it finds them once.
+        null = jnp.where(outcome.aliased, whole.null, rest.null)
+        directions = Undetermined.of(null, whole.scale, outcome.aliased)
+        unit = jnp.where(jnp.isfinite(objective.unit) & (objective.unit > 0), objective.unit, 1)
+        directions = jax.tree.map(lambda a: a * unit.astype(a.dtype), directions)
+    return directions if found.unseen is None else directions.with_variance(found.unseen, T)
 
 
 def _dispersion(model: Model | VectorModel, found: Measures, df: Scalar) -> tuple[Array, Array]:
