@@ -5,7 +5,7 @@ that, a generic combination of those directions serves as well as all of them, s
 combinations, and its size does not depend on how many directions there are.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +23,14 @@ Gradients = Float[Array, "q p"]
 def generic(size: int, dtype: DTypeLike) -> Float[Array, "2 size"]:
     """Two fixed vectors of numbers near ±1, among which no simple relation holds."""
     # A multiplicative hash of the index, which compiles far faster than `jax.random` does.
-    bits = jnp.arange(1, 2 * size + 1, dtype=jnp.uint32).reshape(size, 2).T
+    # A short one is a constant of the program, which then has no kernel for it.
+    xp: Any = np if size <= 4096 else jnp
+    bits = xp.arange(1, 2 * size + 1, dtype=np.uint32).reshape(size, 2).T
     for _ in range(3):
         bits = bits * np.uint32(2654435761)
         bits ^= bits >> 15
     draws = bits.astype(dtype) / 2.0**32 - 0.5
-    return draws + jnp.copysign(0.5, draws)
-
-
-def combined(null: Float[Array, "p k"], scale: Float[Array, " p"]) -> Directions:
-    """Generic combinations of the columns of `null`, each of which moves η by about one unit."""
-    null = jax.lax.stop_gradient(null)
-    sizes = jnp.max(jnp.abs(null) / scale[:, None], axis=0)
-    return dot(generic(len(sizes), null.dtype), (null / jnp.where(sizes > 0, sizes, 1)).T)
+    return jnp.asarray(draws + xp.copysign(0.5, draws), dtype)
 
 
 def tolerance(like: Array) -> float:
@@ -63,8 +58,12 @@ class Undetermined(NamedTuple):
 
         That was for aliasing if k is `aliased`, and otherwise for separation.
         """
-        scale = jax.lax.stop_gradient(scale)
-        aliasing, separation = (combined(jnp.where(k, null, 0), scale) for k in (aliased, ~aliased))
+        null, scale = jax.lax.stop_gradient((null, scale))
+        # Each column is brought to the size at which it moves η by about one unit.
+        sizes = jnp.max(jnp.abs(null) / scale[:, None], axis=0)
+        weights = generic(len(sizes), null.dtype) / jnp.where(sizes > 0, sizes, 1)
+        weights = jnp.where(aliased == np.array([True, False])[:, None, None], weights, 0)
+        aliasing, separation = jnp.sum(weights[..., None, :] * null, axis=-1)
         return Undetermined(aliasing, separation, scale)
 
     def with_variance(self, unseen: Float[Array, "2 k"], T: Float[Array, "p k"]) -> "Undetermined":
