@@ -136,8 +136,11 @@ class Results:
     def store(self, models: np.ndarray, found: PyTree) -> None:
         if self.tree is None:
             self.tree = jax.tree.map(lambda a: np.empty((self.size, *a.shape[1:]), a.dtype), found)
+        # The models are sorted, and a slice is several times faster than an index.
+        run = models[-1] - models[0] == len(models) - 1
+        index = slice(models[0], models[-1] + 1) if run else models
         for whole, part in zip(jax.tree.leaves(self.tree), jax.tree.leaves(found), strict=True):
-            whole[models] = part
+            whole[index] = part
 
 
 def collect(
