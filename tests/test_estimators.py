@@ -51,3 +51,13 @@ def test_the_classifier_matches_logistic_regression(classes):
     np.testing.assert_allclose(ours.coef_, theirs.coef_, atol=1e-6)
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-6)
     assert ours.predict(X).tolist() == theirs.predict(X).tolist()
+
+
+@pytest.mark.exhaustive
+def test_an_estimator_predicts_from_its_coefficients_where_the_fit_gives_nan():
+    regressor = jg.GLMRegressor().fit(np.c_[X, np.zeros(120)], COUNTS)
+    new = np.c_[X, np.ones(120)]
+    np.testing.assert_allclose(regressor.predict(new), new @ regressor.coef_ + regressor.intercept_)
+    classifier = jg.GLMClassifier(strength=0).fit(np.c_[:6], [0, 0, 0, 1, 1, 1])
+    between = np.c_[2.05:3:0.1]
+    assert (classifier.predict(between) == (classifier.decision_function(between) > 0)).all()

@@ -359,10 +359,10 @@ class Fit(eqx.Module):
             )
         return _wald(self._predictor(), self._flat(self.aliased), L, target)
 
-    def _with_aliased_at_zero(self) -> "Fit":
-        """The fit of a design without its aliased columns, in which each other one is estimable."""
-        open_ = self._undetermined
-        return dataclasses.replace(self, _undetermined=open_._replace(aliasing=0 * open_.aliasing))
+    def _ignoring(self, *causes: Literal["aliasing", "separation"]) -> "Fit":
+        """The fit that takes `coef` as it stands along the directions that these leave open."""
+        closed = {cause: 0 * getattr(self._undetermined, cause) for cause in causes}
+        return dataclasses.replace(self, _undetermined=self._undetermined._replace(**closed))
 
     def _require_cov(self) -> None:
         if self._covariance is None:

@@ -105,4 +105,5 @@ def _wald(fit: Fit, term: Term, p: int) -> Test:
     columns = fit._layout.columns(p) if fit._layout else np.arange(p)
     aliased = np.atleast_2d(fit._flat(fit.aliased)).all(axis=0)
     tested = np.isin(columns, np.arange(p)[term.columns]) & ~aliased
-    return fit._with_aliased_at_zero().wald(np.diag(tested.astype(float)))
+    # The table is of the design without its aliased columns.
+    return fit._ignoring("aliasing").wald(np.diag(tested.astype(float)))

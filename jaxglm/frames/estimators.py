@@ -32,6 +32,11 @@ class _GLM(BaseEstimator):
         check_is_fitted(self)
         return self._design(validate_data(self, X, reset=False, dtype=np.float64))
 
+    def _means(self, X: Any) -> np.ndarray:
+        """What `coef_` implies, estimable or not: scikit-learn's scorers cannot take NaN."""
+        design = self._new_design(X)
+        return np.asarray(self.fit_._ignoring("aliasing", "separation").predict(design))
+
     def _fit(self, X: Any, y: Any, family: Family, weights: np.ndarray) -> None:
         factors = np.r_[np.zeros(int(self.fit_intercept)), np.ones(X.shape[1])]
         penalty = ElasticNet(self.strength, self.l1_ratio, factors)
@@ -79,8 +84,7 @@ class GLMRegressor(RegressorMixin, _GLM):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        design = self._new_design(X)
-        return np.asarray(self.fit_.predict(design))
+        return self._means(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """D², the share of the deviance that is explained. For a Normal it is R²."""
@@ -146,8 +150,7 @@ class GLMClassifier(ClassifierMixin, _GLM):
         return scores if len(self.classes_) > 2 else scores[:, 0]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        design = self._new_design(X)
-        p = np.asarray(self.fit_.predict(design))
+        p = self._means(X)
         return p if p.ndim == 2 else np.column_stack([1 - p, p])
 
     def predict(self, X: Any) -> np.ndarray:
