@@ -55,12 +55,13 @@ def fit_reduced(model: Model, reduction: Reduction) -> Estimates:
     Xt, whole, basis, (separated, direction) = reduction
     problem, geometry, aliased = model.problem, model.geometry, whole.aliased
     model = model if problem.shape is None else shape.with_alpha(model, shape.ROUGH_ALPHA)
-    rest, settled = model.without(separated), True
+    rest, settled, endless = model.without(separated), True, jnp.array(False)
     x = starting_point(rest, rest.objective(basis))
     if problem.shape is not None:
         estimate = shape.estimate(rest, basis, x, hasty=False, coarse=False, crowd=None)
         model, rest = (shape.with_alpha(a, estimate.alpha) for a in (model, rest))
         x, settled = estimate.x if geometry.unconstrained else x, estimate.converged
+        endless = estimate.alpha == shape.LARGEST_ALPHA
     objective = rest.objective(basis)
     path = (
         None
@@ -76,6 +77,9 @@ def fit_reduced(model: Model, reduction: Reduction) -> Estimates:
         iterations = jnp.where(
             on_boundary, path.iterations, iterations + converged * path.iterations
         )
+
+    # An α that grows without limit is on its own boundary.
+    on_boundary, regular = on_boundary | (endless & settled & converged), regular & ~endless
 
     if problem.working is not None:
         first = Solution(x, iterations, regular, on_boundary)
@@ -106,6 +110,7 @@ def fit_reduced(model: Model, reduction: Reduction) -> Estimates:
         Status.NOT_CONVERGED,
     )
     lost_df = jnp.sum(model.frequency - rest.frequency) - jnp.sum(basis.aliased & ~aliased)
+    lost_df = jnp.where(endless, model.observations - jnp.sum(~aliased), lost_df)
     return estimates(
         model,
         objective,

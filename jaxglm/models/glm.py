@@ -139,6 +139,7 @@ def _with_shape(
     quick = hasty and model.geometry.unconstrained
     alpha, *found = shape.estimate(model, basis, first, hasty=quick, coarse=coarse, crowd=crowd)
     model, solution = shape.with_alpha(model, alpha), Solution(*found)
+    solution = solution._replace(converged=solution.converged & (alpha < shape.LARGEST_ALPHA))
     objective = model.objective(basis, coarse)
     if coarse:
         return model, objective, solution

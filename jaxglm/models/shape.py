@@ -2,11 +2,12 @@
 
 The adjusted profile likelihood is ℓ(β̂(α), α) − ½ log det(Xᵀ W X). Its slope, over the information
 about α, is nearly a straight line in α, so a few secant steps find its root. The coefficients move
-along with α, one Newton step at a time.
+along with α, one Newton step at a time. `peaks.py` checks that no other root is higher.
 """
 
-import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.families.discrete import NegativeBinomial
 from jaxglm.models.model import Model
+from jaxglm.models.peaks import LARGEST_ALPHA, highest
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.inverse import general_inverse, symmetric_inverse
 from jaxglm.numerics.products import apply, dot, fused_sum, gram, project
@@ -24,7 +26,6 @@ from jaxglm.solvers.objective import Coefficients, Crowd, Objective
 
 ROUGH_ALPHA = 0.3
 """An α to find a first β with."""
-_MOST = 1e8
 _SHIFT = 6
 _DIGAMMA = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760]
 
@@ -81,7 +82,7 @@ def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: b
     # The rest only steers, or is a small correction, and so is taken in the steering precision.
     eta, a, means = (b.astype(Qt.dtype) for b in (eta, alpha, means))
     one = jnp.ones_like(a)
-    (_, _, w), (_, cross, _) = jax.jvp(
+    (_, _, w), (_, cross, dw) = jax.jvp(
         lambda a: with_alpha(model, a).terms_at(eta, False), (a,), (one,)
     )
 
@@ -91,7 +92,7 @@ def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: b
 
     inverse, cross = inverted(w).astype(x.dtype), project(Qt, cross).astype(x.dtype)
     step, drift = -apply(inverse, gradient), -apply(inverse, cross)
-    value -= jnp.sum(cross * step)
+    value -= jnp.sum(cross * step) + jnp.sum(dw * dot(step.astype(Qt.dtype), Qt) ** 2) / 2
     if model.problem.shape == "cox_reid":
         w, change = jax.jvp(
             lambda eta, a: with_alpha(model, a).terms_at(eta, True).curvature,
@@ -135,96 +136,109 @@ def _first_alpha(model: Model, objective: Objective, x: Coefficients) -> Scalar:
     return jnp.clip(jnp.nan_to_num(alpha), 0, 5).astype(x.dtype)
 
 
-def estimate(
-    model: Model, basis: Basis, x: Coefficients, *, hasty: bool, coarse: bool, crowd: Crowd | None
+def _climb(
+    model: Model,
+    basis: Basis,
+    start: Shape,
+    growth: Scalar,
+    solve: Callable[[Scalar, Coefficients], Coefficients] | None,
+    coarse: bool,
+    crowd: Crowd | None,
+    skip: Bool[Array, ""],
 ) -> Shape:
-    """α and the coefficients, from a rough β.
+    """The peak that the slope leads to, by steps that change the variance `growth`-fold at most.
 
-    A `hasty` search takes Newton steps in β with no line search, and gives up where that fails or
-    where α = 0 might be a higher peak. Otherwise β is solved for at each α, and the peaks compared.
+    Without `solve`, β takes Newton steps with no line search, and the climb ends if they fail.
     """
-    eps, solver = epsilon(x), model.problem.solver
-    first = with_alpha(model, ROUGH_ALPHA).objective(basis, coarse)
-    # With no residual degree of freedom the data say nothing about α.
-    silent = model.observations <= jnp.sum(~basis.aliased) if first.quadratic is None else False
-    tolerance = 2e-6 if eps < 1e-10 else 1e-3
-
-    def solved(alpha: Scalar, x: Coefficients) -> Coefficients:
-        return solver.minimise(with_alpha(model, alpha).objective(basis), x).x
+    hasty, first = solve is None, with_alpha(model, ROUGH_ALPHA).objective(basis, coarse)
+    silent = _has_no_residual_df(model, basis)
+    tolerance = 2e-6 if epsilon(start.x) < 1e-10 else 1e-3
 
     def trip(state: _Search) -> _Search:
         alpha, x, trips, *_ = state.found
-        x = x if hasty else solved(alpha, x)
+        x = x if solve is None else solve(alpha, x)
         slope = _slope(model, basis, x, alpha, coarse)
         left = first.reach(slope.step) / first.unit
-        scoring, scale = jnp.where(silent, -1, slope.value / slope.information), alpha + slope.floor
+        scoring, scale = slope.value / slope.information, alpha + slope.floor
         # A slope seen from too far off is a guide, but its sign is not to be relied on.
-        sure = (left**2 < 0.01 * jnp.abs(scoring) / scale) | (not hasty)
+        doubt = left * (left**2 + scale / 4) if hasty else 0
+        sure = doubt < jnp.abs(scoring) / 2
         low = jnp.where(sure & (scoring > 0), alpha, state.low)
         high = jnp.where(sure & (scoring < 0), alpha, state.high)
         secant = (state.last[0] - alpha) / (scoring - state.last[1])
-        aim = alpha + scoring * jnp.where(
-            secant > 0, jnp.minimum(secant, 1e3), jnp.where(trips > 2, 8, 1)
-        )
-        aim = jnp.clip(aim, jnp.maximum(scale / 8 - slope.floor, 0), 4 * scale)
-        aim = jnp.where(silent, 0, aim)
-        inside = ((aim > low) & (aim < high) & ((trips < 8) | (trips % 3 > 0))) | (aim == alpha)
+        # Where the profile is convex its peak is far off.
+        convex = jnp.where((secant < 0) & (trips > 2), 1e6, 1)
+        aim = alpha + scoring * jnp.where(secant > 0, jnp.minimum(secant, 1e6), convex)
+        aim = jnp.clip(aim, scale / growth - slope.floor, scale * growth - slope.floor)
+        aim = jnp.where(left > 3, alpha, aim)
+        aim = jnp.where(silent, 0, jnp.clip(aim, 0, LARGEST_ALPHA))
+        inside = ((aim > low) & (aim < high) & ((trips < 10) | (trips % 3 > 0))) | (aim == alpha)
         aim = jnp.where(inside | jnp.isinf(high), aim, (jnp.maximum(low, 0) + high) / 2)
-        converged = (jnp.abs(aim - alpha) <= tolerance * scale) & (
-            (left < 10 * tolerance) | (not hasty)
-        )
-        converged |= silent & (alpha == 0) & (not hasty)
+        still = (jnp.abs(aim - alpha) <= tolerance * scale) | (silent & (alpha == 0))
+        level = jnp.abs(scoring) <= 30 * tolerance * scale
+        level |= silent | jnp.where(scoring < 0, aim == 0, aim == LARGEST_ALPHA)
+        converged = still & level & ((left < 10 * tolerance) | (not hasty))
+        # A bracket that has closed on a point with a slope was wrong.
+        low, high = jnp.where(still & ~level, -1, low), jnp.where(still & ~level, jnp.inf, high)
         move = slope.step + slope.drift * (aim - alpha)
         reach = first.reach(move) / first.unit
-        moved = x + move * jnp.minimum(1, 3 / reach) if hasty else x
+        moved = x + move * jnp.where(reach > 2, jnp.log1p(3 * reach) / reach, 1) if hasty else x
         broken = ~jnp.isfinite(aim + reach) if hasty else jnp.isnan(aim) | jnp.isnan(jnp.sum(x))
-        done = converged | broken | (aim > _MOST) | (trips >= (20 if hasty else 100))
+        done = converged | broken | (trips >= (30 if hasty else 100))
         leave = jnp.array(False) if crowd is None else crowd.leaves(state.done | done, trips + 1)
         found = Shape(jnp.where(broken, alpha, aim), moved, trips + 1, converged & ~broken, leave)
-        last = (alpha, jnp.where((left < 0.3) | (not hasty), scoring, jnp.nan))
+        last = (alpha, jnp.where(sure | (left < 0.1), scoring, jnp.nan))
         return _Search(found, low, high, last, done | leave)
 
-    x = x if hasty else solved(jnp.asarray(ROUGH_ALPHA, x.dtype), x)
-    alpha, no = _first_alpha(model, first, x), jnp.array(False)
-    start = Shape(alpha, x, jnp.int32(0), no, no)
-    state = _Search(start, 0 * alpha - 1, alpha + jnp.inf, (alpha, alpha * jnp.nan), no)
+    alpha, fresh = start.alpha, start._replace(iterations=jnp.int32(0))
+    state = _Search(fresh, 0 * alpha - 1, alpha + jnp.inf, (alpha, alpha * jnp.nan), skip)
     found = jax.lax.while_loop(lambda state: ~state.done, trip, state).found
+    return found._replace(iterations=start.iterations + found.iterations)
 
-    if hasty:
-        higher = _height(model, basis, found.x, 0 * alpha, coarse) - _height(
-            model, basis, found.x, found.alpha, coarse
+
+def _has_no_residual_df(model: Model, basis: Basis) -> Bool[Array, ""]:
+    """Whether the data say nothing about α."""
+    return (model.observations <= jnp.sum(~basis.aliased)) & (model.ridge is None)
+
+
+def estimate(
+    model: Model, basis: Basis, x: Coefficients, *, hasty: bool, coarse: bool, crowd: Crowd | None
+) -> Shape:
+    """α at the highest peak of its profile, and the coefficients, from a rough β.
+
+    It climbs to a peak, checks for a higher point, and climbs again from any that there is. Unless
+    `hasty`, the model's solver finds β at each α.
+    """
+    at, silent = partial(with_alpha, model), _has_no_residual_df(model, basis)
+
+    def solved(alpha: Scalar, x: Coefficients) -> Coefficients:
+        return model.problem.solver.minimise(at(alpha).objective(basis), x).x
+
+    def climb_and_check(state: tuple[Shape, Array, Array]) -> tuple[Shape, Array, Array]:
+        start, rounds, done = state
+        # Long steps could lead back over the valley that the check has crossed.
+        growth, solve = jnp.where(rounds == 0, 6, 1.5), None if hasty else solved
+        peak = _climb(model, basis, start, growth, solve, coarse, crowd, done)
+        skip = done | silent | ~peak.converged
+        best = highest(
+            at, basis, peak.alpha, peak.x, solve=solve, coarse=coarse, crowd=crowd, skip=skip
         )
-        return found._replace(converged=found.converged & ((found.alpha == 0) | (higher < 1e-3)))
-    x, poisson = jax.vmap(solved, (0, None))(jnp.stack([found.alpha, 0 * alpha]), found.x)
-    higher = _height(model, basis, poisson, 0 * alpha, False) - _height(
-        model, basis, x, found.alpha, False
-    )
-    zero = found.converged & (higher > math.sqrt(eps) * model.observations)
-    return found._replace(alpha=jnp.where(zero, 0, found.alpha), x=jnp.where(zero, poisson, x))
-
-
-def _height(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: bool) -> Scalar:
-    """The profile at α, with what one more Newton step from x would add."""
-    objective = with_alpha(model, alpha).objective(basis, coarse)
-    eta = model.predictors(objective.linear(x)).astype(objective.steering.dtype)
-    at = with_alpha(model, alpha.astype(eta.dtype))
-    family, y = at.problem.family, model.y.astype(eta.dtype)
-    assert isinstance(family, NegativeBinomial)
-    rows = jax.vmap(
-        lambda y, eta: (
-            family.row_deviance(y, eta, at.problem.link) / 2 - family.peak_beyond_poisson(y)
+        again = best.complete & ~best.is_estimate
+        postponed = again & (crowd is not None and crowd.hurry)
+        found = Shape(
+            alpha=best.alpha,
+            x=jnp.where(again, best.x, peak.x),
+            iterations=peak.iterations,
+            converged=peak.converged & (silent | (best.complete & best.is_estimate)),
+            interrupted=peak.interrupted | best.interrupted | postponed,
         )
-    )
-    _, score, w = at.terms_at(eta, True)
-    factors, gradient = (
-        objective.factorise(objective.hessian(w)),
-        objective.gradient(x, score.astype(x.dtype)),
-    )
-    loss = objective.value(x, at.terms_at(eta, True)._replace(loss=model.weigh(rows(y, eta))))
-    height = jnp.sum(gradient * factors.solve(gradient)) / 2 - loss
-    if model.problem.shape == "ml":
-        return height
-    return height - jnp.sum(jnp.log(jnp.where(basis.aliased, 1, factors.pivots))) / 2
+        return found, rounds + 1, ~again | postponed | (rounds >= 3)
+
+    x = x if hasty else solved(jnp.asarray(ROUGH_ALPHA, x.dtype), x)
+    alpha = _first_alpha(model, with_alpha(model, ROUGH_ALPHA).objective(basis, coarse), x)
+    zero, no = jnp.int32(0), jnp.array(False)
+    state = (Shape(alpha, x, zero, no, no), zero, no)
+    return jax.lax.while_loop(lambda state: ~state[2], climb_and_check, state)[0]
 
 
 def covariance_slope(model: Model, objective: Objective, x: Coefficients, inverse: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Real
 
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
@@ -292,7 +292,7 @@ class Crowd(NamedTuple):
     axis: str
     hurry: Bool[Array, ""]
 
-    def leaves(self, done: Bool[Array, ""], trips: Int[Array, ""]) -> Bool[Array, ""]:
+    def leaves(self, done: Bool[Array, ""], trips: Real[Array, ""]) -> Bool[Array, ""]:
         """Whether to interrupt. The longer a batch has run, the more of it it may leave behind."""
         running = jax.lax.pmean((~done).astype(jnp.float32), self.axis)
         return self.hurry & ~done & (running * 12 <= trips - 2)
