@@ -141,8 +141,11 @@ def highest(
         slack = tolerance + rounding
         higher = first | (fall < -slack)
         length = jnp.abs(jnp.log((aim + floor) / (last.alpha + floor)))
-        change = new.saturated + new.adjustment - last.saturated - last.adjustment
-        slope = jnp.maximum(jnp.abs(change), jnp.abs(new.adjustment - last.adjustment) / 4) / length
+        rise = new.adjustment - last.adjustment
+        change = new.saturated - last.saturated + rise
+        # With few counts above 0, S and C can cancel.
+        least = jnp.minimum(jnp.abs(rise) / 4, jnp.abs(new.height - last.height - change))
+        slope = jnp.maximum(jnp.abs(change), least + 1e-9) / length
         behind, ahead = (
             jnp.sqrt(jnp.maximum(a + slack, 0) / slope)
             for a in (state.best.height - last.height, fall)

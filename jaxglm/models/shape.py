@@ -92,11 +92,12 @@ def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: b
 
     inverse, cross = inverted(w).astype(x.dtype), project(Qt, cross).astype(x.dtype)
     step, drift = -apply(inverse, gradient), -apply(inverse, cross)
-    value -= jnp.sum(cross * step) + jnp.sum(dw * dot(step.astype(Qt.dtype), Qt) ** 2) / 2
+    shift = dot(step.astype(Qt.dtype), Qt)
+    value -= jnp.sum(cross * step) + jnp.sum(dw * shift**2) / 2
     if model.problem.shape == "cox_reid":
         w, change = jax.jvp(
             lambda eta, a: with_alpha(model, a).terms_at(eta, True).curvature,
-            (eta, a),
+            (eta + jnp.clip(shift, -objective.unit, objective.unit).astype(eta.dtype), a),
             (dot(drift.astype(Qt.dtype), Qt), one),
         )
         value -= jnp.sum(inverted(w) * gram(Qt, change)) / 2
@@ -152,7 +153,7 @@ def _climb(
     """
     hasty, first = solve is None, with_alpha(model, ROUGH_ALPHA).objective(basis, coarse)
     silent = _has_no_residual_df(model, basis)
-    tolerance = 2e-6 if epsilon(start.x) < 1e-10 else 1e-3
+    tolerance, near = (4e-7, 1e-5) if epsilon(start.x) < 1e-10 else (3e-4, 1e-2)
 
     def trip(state: _Search) -> _Search:
         alpha, x, trips, *_ = state.found
@@ -161,7 +162,7 @@ def _climb(
         left = first.reach(slope.step) / first.unit
         scoring, scale = slope.value / slope.information, alpha + slope.floor
         # A slope seen from too far off is a guide, but its sign is not to be relied on.
-        doubt = left * (left**2 + scale / 4) if hasty else 0
+        doubt = left * (left**2 + scale / 10) if hasty else 0
         sure = doubt < jnp.abs(scoring) / 2
         low = jnp.where(sure & (scoring > 0), alpha, state.low)
         high = jnp.where(sure & (scoring < 0), alpha, state.high)
@@ -174,10 +175,12 @@ def _climb(
         aim = jnp.where(silent, 0, jnp.clip(aim, 0, LARGEST_ALPHA))
         inside = ((aim > low) & (aim < high) & ((trips < 10) | (trips % 3 > 0))) | (aim == alpha)
         aim = jnp.where(inside | jnp.isinf(high), aim, (jnp.maximum(low, 0) + high) / 2)
-        still = (jnp.abs(aim - alpha) <= tolerance * scale) | (silent & (alpha == 0))
-        level = jnp.abs(scoring) <= 30 * tolerance * scale
+        # The error after a secant step is about the product of its length and the last one's.
+        gain = jnp.where(secant > 0, jnp.clip(jnp.abs(alpha - state.last[0]) / scale, 0.02, 1), 1)
+        still = (jnp.abs(aim - alpha) * gain <= tolerance * scale) | (silent & (alpha == 0))
+        level = jnp.abs(scoring) <= 3 * near * scale
         level |= silent | jnp.where(scoring < 0, aim == 0, aim == LARGEST_ALPHA)
-        converged = still & level & ((left < 10 * tolerance) | (not hasty))
+        converged = still & level & ((left < near) | (not hasty))
         # A bracket that has closed on a point with a slope was wrong.
         low, high = jnp.where(still & ~level, -1, low), jnp.where(still & ~level, jnp.inf, high)
         move = slope.step + slope.drift * (aim - alpha)
