@@ -19,6 +19,7 @@ from jaxglm.numerics.special import epsilon
 _ALIASED = 1e-11  # the relative residual under which a column depends on those before it
 _INFLATION = 20.0  # the largest variance inflation factor that a finished basis may have
 _ROUNDS = 12
+_CANCELLATION = 32.0  # the most by which X T may magnify rounding before it is formed with care
 
 
 class Basis(NamedTuple):
@@ -64,6 +65,35 @@ def reciprocal_scale(size: Array) -> Array:
     return jax.lax.bitcast_convert_type(flipped << info.nmant, size.dtype)
 
 
+def _leading_bits(like: Float[Array, "p p"]) -> int:
+    """How many bits two factors may have, for a sum of p products to be exact."""
+    return (jnp.finfo(like.dtype).nmant - 1 - (len(like) - 1).bit_length()) // 2
+
+
+def _combine(T: Float[Array, "p p"], Xt: Float[Array, "p n"]) -> tuple[Array, Array, Array]:
+    """(X T)ᵀ for an X below 2; its rows' largest values; and its rounding, over a plain product's.
+
+    Where the terms cancel, as for a year and its square, each factor is split into leading bits,
+    whose product is exact, and a remainder.
+    """
+    grid = 2.0 ** _leading_bits(T)
+
+    def carefully(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=0)) * grid
+        # Xt goes through the loop's state, or XLA would lift the body out of the loop.
+        rows = jnp.where(state[0], Xt, 0)
+        top, lead = jnp.round(T * scale) / scale, jnp.round(rows * grid) / grid
+        Qt = dot(top.T, lead) + (dot(top.T, rows - lead) + dot((T - top).T, rows))
+        return ~state[0], Qt, jnp.max(jnp.abs(Qt), axis=1)
+
+    Qt = dot(T.T, Xt)
+    reach = jnp.max(jnp.abs(Qt), axis=1)
+    cancels = jnp.any(jnp.sum(jnp.abs(T), axis=0) > _CANCELLATION * jnp.where(reach > 0, reach, 2))
+    # A loop, because under `vmap` a loop that no model enters is skipped and a branch is not.
+    _, Qt, reach = jax.lax.while_loop(lambda state: state[0], carefully, (cancels, Qt, reach))
+    return Qt, reach, jnp.where(cancels, 1 / grid, 1).astype(T.dtype)
+
+
 @jax.jit
 def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     """Find a basis for X. Of a dependent set of columns, the last is the aliased one."""
@@ -77,11 +107,17 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     first = inner_products(scaled.astype(jnp.float32)).astype(X.dtype)
     sizes = jnp.sqrt(diagonal(first))
 
-    def examine(state: _Round, G: Array, precision: float) -> _Round:
-        squares, known = diagonal(G), state.aliased
-        rounding = 4 * eps * jnp.sum(jnp.abs(state.T) * sizes[:, None], axis=0)
-        aliased = known | (jnp.sqrt(squares) <= jnp.maximum(_ALIASED * sizes, rounding))
-        done = eliminate(G, jnp.where(aliased, 2, 1000 * precision).astype(X.dtype))
+    def examine(state: _Round, G: Array, precision: float, errors: Array) -> _Round:
+        squares, known, size = diagonal(G), state.aliased, jnp.sqrt(diagonal(G))
+        coarse, fine = (
+            jnp.maximum(_ALIASED * sizes, 4 * eps * jnp.sum(jnp.abs(state.T.T) * a, axis=1))
+            for a in (sizes, errors)
+        )
+        # T's own rounding leaves some of the earlier columns in a small one: its pivot decides.
+        small, nothing = size <= coarse, known | (size <= fine)
+        floor = jnp.where(small, jnp.maximum((fine / size) ** 2, 0.01), 1000 * precision)
+        done = eliminate(G, jnp.where(nothing, 2, floor).astype(X.dtype))
+        aliased = nothing | (small & ~done.kept)
         reciprocals = jnp.where(aliased, 0, done.reciprocals)
         inflation = squares * jnp.sum(done.lower**2 * reciprocals[:, None], axis=0)
         # One more round after a new alias takes it out of the later columns, and sharpens `null`.
@@ -93,11 +129,11 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
 
     def another(state: _Round) -> _Round:
         T = jnp.where(state.aliased[:, None], identity, dot(state.T, state.upper))
-        Qt = dot(T.T, scaled)
-        reach = jnp.max(jnp.abs(Qt), axis=1)
-        state = examine(
-            state._replace(number=state.number + 1, T=T, reach=reach), inner_products(Qt), eps
-        )
+        Qt, reach, gain = _combine(T, scaled)
+        # Whole numbers were stored exactly, and others were rounded.
+        whole = jnp.all((Xt == jnp.round(Xt)) & (jnp.abs(Xt) < 1 / eps), axis=1)
+        state = state._replace(number=state.number + 1, T=T, reach=reach)
+        state = examine(state, inner_products(Qt), eps, sizes * jnp.where(whole, gain, 1))
         return state._replace(Qt=Qt * rescaling(state)[:, None])
 
     start = _Round(
@@ -106,7 +142,7 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     end = jax.lax.while_loop(
         lambda state: ~state.sound & (state.number < _ROUNDS),
         another,
-        examine(start, first, 2.0**-23),
+        examine(start, first, 2.0**-23, sizes),
     )
     rescale = rescaling(end)
     parts = jnp.abs(end.T) * sizes[:, None]
