@@ -25,7 +25,7 @@ from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.compiling import host_jit, jit
 from jaxglm.numerics.packing import Joined, Packed
-from jaxglm.numerics.precision import evaluating
+from jaxglm.numerics.precision import evaluating, host_dtype
 from jaxglm.solvers.objective import AbstractSolver
 
 _traced = jit(differentiable_fit)
@@ -136,8 +136,11 @@ def _fit_whole(packed: Packed[Problem], problem: Problem, placement: Placement) 
         raise_first(problem, placement.dtype, find_faults(packed))
     if status == Status.CONVERGED or problem.matrix_free:
         return found
-    found = _diagnose(packed)
-    return as_numpy(found) if on_host else found
+    with jax.enable_x64(host_dtype() == np.float64):
+        found = _diagnose(packed)
+        if on_host:
+            return as_numpy(found)
+        return found._replace(coef=found.coef.astype(placement.dtype))
 
 
 def fit_as_traced(X: Any, y: Any, family: Family, **options: Any) -> Fit:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxglm.api.arguments import cast
-from jaxglm.api.arrays import Placement
+from jaxglm.api.arrays import Origin, Placement
 from jaxglm.api.devices import copied, on_each
 from jaxglm.api.failures import find_faults, raise_first
 from jaxglm.batch.axes import Batch
@@ -38,6 +38,7 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import host_dtype
 from jaxglm.solvers.objective import Crowd
 
 find_basis = host_jit(Design.basis, static_argnums=1)
@@ -93,7 +94,8 @@ def fit_in_passes(
         return lambda index: _attempt(take(index), varies, mesh, basis, np.bool_(hurry))
 
     def diagnoses(index: Any) -> PyTree:
-        return _diagnose(take(index), varies, mesh)
+        with jax.enable_x64(host_dtype() == np.float64):
+            return _diagnose(take(index), varies, mesh)
 
     def run(kernel: Callable[[Any], PyTree], which: np.ndarray, size: int, last: bool) -> None:
         def finished(found: PyTree, _: np.ndarray) -> None:
@@ -111,7 +113,12 @@ def fit_in_passes(
         if not only:
             run(attempts(False), promising, size, False)
             size = min(size, max(default_chunk_size(problem, False) // 2, 1) * count)
-            run(diagnoses, estimates.status == Status.NOT_CONVERGED, size, True)
+            left = estimates.status == Status.NOT_CONVERGED
+            if left.any() and placement.origin == Origin.HOST:
+                # The careful fit's coefficients can need more digits than float32 has.
+                estimates = estimates._replace(coef=estimates.coef.astype(host_dtype(), copy=False))
+                results.tree = estimates, promising
+            run(diagnoses, left, size, True)
     return estimates
 
 

@@ -178,7 +178,7 @@ def refit(null: Null, g: Rows, lr: bool, crowd: Crowd) -> tuple[Association, Boo
         squares=jnp.append(shared.squares, jnp.mean(column**2)),
     )
     solver = null.problem.solver
-    coarse = model.may_be_coarse and g.dtype == jnp.float64 and solver.takes_coarse_steps
+    coarse = model.may_be_coarse and g.dtype == jnp.float64 and solver.has_default_tolerance
     objective = Bordered(**vars(model.objective(basis, coarse)), column=column)
     start = (
         jnp.zeros_like(basis.reach)

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxglm.families.vectors import MultivariateNormal
@@ -26,6 +28,7 @@ from jaxglm.models.vector.landmarks import Landmarks
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.models.vector.multivariate import MultivariateModel
 from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import apply, dot
 from jaxglm.solvers.implicit import Solved, implicit
@@ -163,7 +166,7 @@ def attempt(
     model: Any = model_of(problem)
     how, hasty = _steps(problem), hasty and not problem.matrix_free
     basis = problem.design.basis(problem.matrix_free) if basis is None else basis
-    coarse = hasty and problem.y.dtype == jnp.float64 and problem.solver.takes_coarse_steps
+    coarse = hasty and problem.y.dtype == jnp.float64 and problem.solver.has_default_tolerance
     coarse = coarse and model.may_be_coarse
     if problem.shape is None:
         objective = model.objective(basis, coarse)
@@ -190,10 +193,30 @@ def attempt(
 
 
 def diagnose(problem: Problem) -> Estimates:
-    """The careful fit, which tells `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`."""
+    """The careful fit, which tells `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`.
+
+    It is in float64 where JAX has that. Of a float32 problem's results, `coef` then stays so.
+    """
+    dtype = problem.y.dtype
+    if dtype != jax.dtypes.canonicalize_dtype(float):
+        found = diagnose(_in_double_precision(problem))
+        return _floats_as(dtype, found)._replace(coef=found.coef)
     if isinstance(problem.penalty, Firth):
         return attempt(problem, hasty=False).estimates
     return _steps(problem).diagnose(model_of(problem))
+
+
+def _floats_as(dtype: DTypeLike, tree: Any) -> Any:
+    return jax.tree.map(lambda a: a.astype(dtype) if eqx.is_inexact_array(a) else a, tree)
+
+
+def _in_double_precision(problem: Problem) -> Problem:
+    """The same problem. A column that was aliased but for rounding is now exactly so."""
+    null, wide = problem.design.basis(False).null, _floats_as(float, problem)
+    assert null is not None
+    own = diagonal(null)
+    residuals = dot(wide.design.cleaned(), null.astype(float)) / jnp.where(own != 0, own, 1)
+    return wide._replace(X=wide.X - residuals)
 
 
 def _solve(packed: Packed[Problem]) -> Solved:

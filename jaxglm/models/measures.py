@@ -8,13 +8,14 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.quasi import Quasi
 from jaxglm.inference.clusters import Satterthwaite
+from jaxglm.models.accuracy import is_accurate
 from jaxglm.models.model import Model
 from jaxglm.models.penalties import Firth
 from jaxglm.numerics.products import apply, fused_sum
 from jaxglm.numerics.remote import Remote
 from jaxglm.numerics.shapes import Rows, Scalar
-from jaxglm.numerics.special import epsilon, largest
-from jaxglm.solvers.objective import Coefficients, Objective
+from jaxglm.numerics.special import largest
+from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
 
 
 class Measures(NamedTuple):
@@ -73,7 +74,6 @@ def measure(
     No size of η enters, so a far point raises no alarm. With `doubt`, δ is widened by its rounding
     error, which is all that is left of it once separated rows have faded.
     """
-    eps = epsilon(x)
     eta = model.predictors(objective.linear(x))
     loss, score, w = model.terms_at(eta, True)
     low, high = model.geometry.at_edges(model.y)
@@ -89,7 +89,7 @@ def measure(
     else:
         inverse, accurate = objective.inverse(w, refine)
         step = apply(inverse, gradient)
-        rounding = eps * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
+        rounding = objective.basis.rounding() * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
         noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
         # A hasty caller is content with one bound for all the rows.
         bounded = not (refine or isinstance(objective.basis.Qt, Remote))
@@ -103,6 +103,14 @@ def measure(
     deviance, pearson = residual_sums(model, eta, score, w)
     change = jnp.sum(gradient * step) / jnp.sum(w)
     accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
+    dispersion = model.problem.dispersion
+    if isinstance(dispersion, str):
+        dispersion = pearson / jnp.maximum(model.observations - len(x), 1)
+    squares, terms = eta**2 + model.offset**2, RowTerms(loss, score, w)
+    decrement = jnp.sum(gradient * step) / dispersion
+    accurate &= is_accurate(
+        model.problem, objective, x, squares, terms, decrement, dispersion, refine
+    )
     if not model.geometry.unconstrained:
         accurate &= jnp.isfinite(jnp.sum(loss))
     if not isinstance(model.problem.family, Quasi):

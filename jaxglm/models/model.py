@@ -40,22 +40,25 @@ def row_terms(
     eta: Scalar,
     expected: Bool[Array, ""] | bool,
 ) -> RowTerms:
-    """One row's loss and its derivatives. The expected curvature is the observed one at y = μ.
+    """One row's loss and its derivatives. The expected curvature is θ′(η) μ′(η).
 
     `expected` is as in `Objective.rows`.
     """
     observed = expected is False or is_canonical(family, link)
-    other = y if observed else forms.row_mean(eta, link).astype(y.dtype)
 
-    def losses(eta: Scalar) -> tuple[Scalar, Scalar]:
+    def values(eta: Scalar) -> tuple[Scalar, ...]:
         loss = forms.row_loss(eta, link)
-        value = loss(y).astype(y.dtype)
-        return value, value if observed else loss(other).astype(y.dtype)
+        if observed:
+            return (loss(y).astype(y.dtype),)
+        found = (*jax.jvp(loss, (y,), (jnp.ones_like(y),)), forms.row_mean(eta, link))
+        return tuple(a.astype(y.dtype) for a in found)
 
     one = (jnp.ones_like(eta),)
-    ((loss, _), (score, _)), (_, (curvature, information)) = jax.jvp(
-        lambda eta: jax.jvp(losses, (eta,), one), (eta,), one
+    ((loss, *_), (score, *slopes)), (_, (curvature, *_)) = jax.jvp(
+        lambda eta: jax.jvp(values, (eta,), one), (eta,), one
     )
+    # The loss's slope in y is −θ.
+    information = curvature if observed else -slopes[0] * slopes[1]
     if expected is True:
         curvature = information
     elif not observed:

@@ -44,6 +44,14 @@ class Basis(NamedTuple):
     def first_rows(self, n: int) -> "Basis":
         return self._replace(Qt=self.Qt[:, :n])
 
+    def rounding(self) -> Float[Array, ""] | float:
+        """About the greatest rounding error in Q, whose elements are of size 1."""
+        if self.scale is None:
+            return epsilon(self.T)
+        terms = jnp.max(jnp.sum(jnp.abs(self.T) / self.scale[:, None], axis=0))
+        careful = terms / 2.0 ** _leading_bits(self.T)
+        return epsilon(self.T) * jnp.maximum(jnp.clip(terms, 1, _CANCELLATION), careful)
+
 
 class _Round(NamedTuple):
     number: Array

@@ -226,7 +226,7 @@ class Newton(_SecondOrder):
     always_expected = False
 
     @property
-    def takes_coarse_steps(self) -> bool:
+    def has_default_tolerance(self) -> bool:
         return self.tol is None and self.stop == "decrement"
 
     def accepts(self, objective: Objective, step: Coefficients, change: Scalar) -> Flag | bool:

@@ -319,8 +319,9 @@ class AbstractSolver(eqx.Module):
         return True
 
     @property
-    def takes_coarse_steps(self) -> bool:
-        """Whether it can steer by single-precision Hessians, which `accepts` then answers for."""
+    def has_default_tolerance(self) -> bool:
+        """Whether how near it comes is left to the fit, which may then steer by single-precision
+        Hessians and judge the result for itself."""
         return False
 
 

@@ -194,6 +194,11 @@ class VectorModel:
             coarse=basis.Qt.astype(jnp.float32) if coarse else None,
         )
 
+    def dispersions(self, found: Measures) -> Array:
+        """About the φ that divides each predictor's terms, to broadcast against the rows."""
+        given = self.problem.dispersion
+        return found.pearson / self.observations if isinstance(given, str) else given
+
     def fit_at(self, eta: Scores) -> tuple[Scalar, Scalar]:
         """The deviance, and the log-likelihood at φ = 1."""
         unit = replace(self, problem=self.problem._replace(dispersion=jnp.ones((), eta.dtype)))

@@ -67,6 +67,12 @@ class MultivariateModel(VectorModel):
         objective = super().objective_in(basis, coarse)
         return replace(objective, canonical=True, coupled=True) if self.profiled else objective
 
+    def dispersions(self, found: Measures) -> Array:
+        if self.profiled:
+            return jnp.ones((), found.pearson.dtype)
+        variances = jnp.diag(found.pearson)[:, None] / jnp.sum(self.frequency)
+        return variances if isinstance(self.problem.dispersion, str) else self.problem.dispersion
+
     def summed(self, eta: Scores, found: Measures) -> Measures:
         _, scatter = self._scatter(eta)
         k, count, given = len(scatter), jnp.sum(self.frequency), self.problem.dispersion

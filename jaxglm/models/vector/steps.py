@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxglm.models.accuracy import is_accurate
 from jaxglm.models.measures import Measures
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.numerics.products import apply, dot
-from jaxglm.numerics.special import epsilon, largest
-from jaxglm.solvers.objective import Coefficients, Objective
+from jaxglm.numerics.special import largest
+from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
 
 
 def starting_point(model: VectorModel, objective: Objective, hasty: bool = False) -> Coefficients:
@@ -67,7 +68,8 @@ def measure(
     # A score from A alone is a difference, whose error does not fall as the score does.
     sizes = jnp.sum(jnp.abs(score) + (0 if model.is_softmax else model.weight), axis=1)
     shared = objective.basis.Qt.ndim == 2 and objective.sparsity is None
-    rounding = epsilon(x) * (jnp.tile(sizes, len(x) // len(sizes)) if shared else jnp.max(sizes))
+    rounding = jnp.tile(sizes, len(x) // len(sizes)) if shared else jnp.max(sizes)
+    rounding *= objective.basis.rounding()
     noise = jnp.sum(jnp.abs(inverse) * (rounding + 16 * len(loss) / largest(x)), axis=1)
     moves = objective.reach(jnp.abs(step) + (noise if doubt and not model.pooled else 0))
     interior = moves <= (0.25 if model.is_softmax else 0.02)
@@ -76,4 +78,12 @@ def measure(
     accurate &= model.problem.solver.accepts(objective, step, change) & objective.basis.sound
     accurate &= jnp.isfinite(jnp.sum(loss))
     nothing, free = jnp.zeros((), x.dtype), objective.sparsity and objective.sparsity.free
-    return model.summed(eta, Measures(nothing, nothing, inverse, step, accurate, interior, free))
+    found = model.summed(eta, Measures(nothing, nothing, inverse, step, accurate, interior, free))
+
+    # The predictors are judged one by one, each by its own curvature.
+    own, dispersion = jnp.diagonal(w).T, model.dispersions(found)
+    squares = (eta**2 + model.offset**2) / model.landmarks.unit[:, None] ** 2
+    decrement = jnp.sum(objective.linear(step) * score / dispersion)
+    terms = RowTerms(loss, score, own)
+    close = is_accurate(model.problem, objective, x, squares, terms, decrement, dispersion, refine)
+    return found._replace(accurate=accurate & close)

@@ -1,0 +1,59 @@
+"""Whether a fit is at its optimum on the scale of its own standard errors.
+
+A solver stops on the scale of the link. That is far finer, unless the data are so precise, or the
+dtype so short, that a standard error nears the rounding of η or of the coefficients.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxglm.models.problem import Problem
+from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.special import epsilon
+from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
+
+Rows = Float[Array, "*predictors n"]
+
+
+def _squared_terms(problem: Problem, objective: Objective, x: Coefficients) -> Rows | float:
+    """Σⱼ (Xᵢⱼ βⱼ)², in the objective's units: rounding the coefficients moves η by its root."""
+    basis, layout = objective.basis, problem.layout
+    if basis.scale is None:
+        return 0.0
+    X, squares = problem.design.cleaned(), (apply(basis.T, x) / basis.scale) ** 2
+    size = jnp.max(jnp.abs(X), axis=0)
+    # Each column is scaled apart, so that no square overflows.
+    Xt = (X / jnp.where(size > 0, size, 1)).T ** 2
+    return 2 * (dot(squares, Xt) if layout is None else layout.linear(squares, Xt))
+
+
+def is_accurate(
+    problem: Problem,
+    objective: Objective,
+    x: Coefficients,
+    squares: Rows,
+    terms: RowTerms,
+    decrement: Scalar,
+    dispersion: Array,
+    final: bool,
+) -> Bool[Array, ""] | bool:
+    """Whether the step that is left, with the rounding, is within 0.02 standard errors in float32
+    and 0.001 in float64. A penalised fit is held only to its solver's rule.
+
+    `squares` is the squared size of η and the offset, and `decrement` the squared length of the
+    step in standard errors. A fit of every row to within rounding has no errors to go by, and
+    passes; in float32 only if it is `final`, with no more careful fit to follow.
+    """
+    eps, single = epsilon(x), epsilon(x) > 1e-10
+    exempt = objective.matrix_free or problem.penalty is not None
+    exempt |= not (single or isinstance(problem.dispersion, str))
+    if exempt or not problem.solver.has_default_tolerance:
+        return True
+    squares += objective.unit**2 + (_squared_terms(problem, objective, x) if single else 0)
+    rounding = eps * jnp.sqrt(jnp.sum(terms.curvature / dispersion * squares))
+    close = jnp.sqrt(jnp.abs(decrement)) + rounding <= (0.02 if single else 5e-4)
+    if single and not final:
+        return close
+    residual = (32 * eps if single else eps**0.5) * jnp.sqrt(jnp.max(squares))
+    return close | jnp.all(jnp.abs(terms.score) <= terms.curvature * residual)
