@@ -64,6 +64,8 @@ def check_family(
     resolve_link(family, "log")
     with evaluating(dtype := host_dtype()), np.errstate(all="ignore"):
         sample = jnp.asarray(0.5 if y is None else y, dtype)
+        if sample.ndim > 1:
+            raise ValueError(f"y must be one response, such as y[0]; got shape {sample.shape}.")
         vector = takes_vectors(family, 2) is True or sample.ndim > 0
         if vector and not sample.ndim and not has_scalar_response(family):
             raise ValueError(f"A response of {type(family).__name__} is a vector: give one as y.")

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.api.arguments import cast, place, resolve

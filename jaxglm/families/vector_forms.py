@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.families.forms import Definition
 from jaxglm.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.numerics.convex import argmin, derivatives, descend
-from jaxglm.numerics.elimination import eliminate
+from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
+from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Scalar, Vector
 from jaxglm.numerics.special import epsilon
 
@@ -57,6 +58,11 @@ class VectorForms(abc.ABC):
     @abc.abstractmethod
     def anchor(self, like: Vector) -> Vector:
         """Some θ inside the domain."""
+
+    def redundancy(self) -> Float[Array, "k k"] | None:
+        """Where statistic j is an affine function of those before it, column j is a v for which
+        ⟨v, T(y)⟩ is constant. The other columns are zeros. None stands for all zeros."""
+        return None
 
     def partition(self, theta: Vector) -> Scalar:
         """A(θ); NaN outside the domain."""
@@ -141,19 +147,47 @@ class DerivedVector(VectorForms):
 
     @staticmethod
     def of(family: Definition, like: Vector, y: Array | None) -> "DerivedVector":
-        """Search for a θ at which A is finite and strictly convex. `y` is for `initial`."""
+        """Search for a θ at which A is finite, and strictly convex in as many directions as it
+        ever is. `y` is for `initial`."""
         points = jnp.asarray(candidates(len(like)), like.dtype)
         if y is not None and (hint := family.initial(y)) is not None:
             points = jnp.concatenate([jnp.asarray(hint, like.dtype)[None], points])
-        partition = DerivedVector(family, like).partition
 
-        def unsuitable(k: Array) -> Bool[Array, ""]:
-            value, _, H = jax.lax.stop_gradient(derivatives(partition, points[k]))
-            good = jnp.isfinite(value) & jnp.all(eliminate(H, epsilon(H) ** 0.5).kept)
-            return ~good & (k < len(points) - 1)
+        def try_next(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            k, best, most = state
+            value, _, factors = DerivedVector(family, points[k])._at_anchor()
+            rank = jnp.where(jnp.isfinite(value), jnp.sum(factors.kept, dtype=k.dtype), -1)
+            return k + 1, jnp.where(rank > most, k, best), jnp.maximum(rank, most)
 
-        first = jax.lax.while_loop(unsuitable, lambda k: k + 1, jnp.int32(0))
-        return DerivedVector(family, jax.lax.stop_gradient(points[first]))
+        zero = jnp.int32(0)
+        _, best, _ = jax.lax.while_loop(
+            lambda s: (s[0] < len(points)) & (s[2] < len(like)), try_next, (zero, zero, zero - 1)
+        )
+        return DerivedVector(family, jax.lax.stop_gradient(points[best]))
+
+    def _at_anchor(self) -> tuple[Scalar, Vector, Elimination]:
+        """A, the mean and the factors of the covariance."""
+        value, mean, H = jax.lax.stop_gradient(derivatives(self.partition, self.known))
+        return value, mean, eliminate(H, epsilon(H) ** 0.5)
+
+    def redundancy(self) -> Float[Array, "k k"]:
+        value, _, factors = self._at_anchor()
+        return jnp.where(factors.kept | ~jnp.isfinite(value), 0, factors.lower.T)
+
+    def row_valid(self, y: Array) -> Bool[Array, ""]:
+        # Where a redundant statistic is not what the others make it, the loss has no floor.
+        t, mean, v = self.row_statistic(y), self._at_anchor()[1], self.redundancy()
+        slack = epsilon(t) ** 0.3 * dot(jnp.abs(t) + jnp.abs(mean), jnp.abs(v))
+        return super().row_valid(y) & ~jnp.any(jnp.abs(dot(t - mean, v)) > slack)
+
+    def row_natural(self, mean: Vector) -> Vector:
+        # The θ of a redundant statistic is held at the anchor's.
+        held, anchor = diagonal(self.redundancy()).astype(mean.dtype), self.anchor(mean)
+
+        def loss(theta: Vector) -> Scalar:
+            return self.partition(theta) + jnp.sum(held * (theta - anchor) ** 2 - mean * theta)
+
+        return argmin(loss, anchor)
 
     @property
     def definition(self) -> Definition:

@@ -4,6 +4,7 @@ It sets the separated rows aside, fits the rest in a basis of their own, and all
 on a boundary.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Rows
+from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import Solution
 
 
@@ -62,7 +64,7 @@ def fit_reduced(model: Model, reduction: Reduction) -> Estimates:
         model, rest = (shape.with_alpha(a, estimate.alpha) for a in (model, rest))
         x, settled = estimate.x if geometry.unconstrained else x, estimate.converged
         endless = estimate.alpha == shape.LARGEST_ALPHA
-    objective = rest.objective(basis)
+    objective = replace(rest.objective(basis), uniform=False)
     path = (
         None
         if geometry.unconstrained
@@ -80,6 +82,11 @@ def fit_reduced(model: Model, reduction: Reduction) -> Estimates:
 
     # An α that grows without limit is on its own boundary.
     on_boundary, regular = on_boundary | (endless & settled & converged), regular & ~endless
+
+    # An optimum too flat to pin down still has its deviance and its predictions, but no errors.
+    scores = jnp.abs(objective.terms(x).score)
+    slope = jnp.max(jnp.abs(objective.residual(x)))
+    flat = settled & (slope <= epsilon(x) ** 0.5 * jnp.sum(scores)) & (problem.working is None)
 
     if problem.working is not None:
         first = Solution(x, iterations, regular, on_boundary)
@@ -105,7 +112,7 @@ def fit_reduced(model: Model, reduction: Reduction) -> Estimates:
     found = found._replace(deviance=deviance, pearson=pearson)
 
     status = jnp.select(
-        [jnp.any(separated) & (regular | on_boundary), on_boundary, regular],
+        [jnp.any(separated) & (regular | on_boundary | flat), on_boundary, regular],
         [Status.SEPARATED, Status.BOUNDARY, Status.CONVERGED],
         Status.NOT_CONVERGED,
     )

@@ -116,20 +116,23 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     sizes = jnp.sqrt(diagonal(first))
 
     def examine(state: _Round, G: Array, precision: float, errors: Array) -> _Round:
-        squares, known, size = diagonal(G), state.aliased, jnp.sqrt(diagonal(G))
+        # A known alias is judged again, since what was taken out of it may have been another.
+        squares, known = diagonal(G), state.aliased
+        size = jnp.sqrt(squares) / jnp.where(known, 4, 1)
         coarse, fine = (
             jnp.maximum(_ALIASED * sizes, 4 * eps * jnp.sum(jnp.abs(state.T.T) * a, axis=1))
             for a in (sizes, errors)
         )
         # T's own rounding leaves some of the earlier columns in a small one: its pivot decides.
-        small, nothing = size <= coarse, known | (size <= fine)
-        floor = jnp.where(small, jnp.maximum((fine / size) ** 2, 0.01), 1000 * precision)
+        small, nothing = size <= coarse, size <= fine
+        floor = jnp.maximum((fine / size) ** 2, jnp.where(known, 0.04, 0.01))
+        floor = jnp.where(small, floor, 1000 * precision)
         done = eliminate(G, jnp.where(nothing, 2, floor).astype(X.dtype))
         aliased = nothing | (small & ~done.kept)
         reciprocals = jnp.where(aliased, 0, done.reciprocals)
         inflation = squares * jnp.sum(done.lower**2 * reciprocals[:, None], axis=0)
         # One more round after a new alias takes it out of the later columns, and sharpens `null`.
-        sound = jnp.all(jnp.where(aliased, known, inflation < _INFLATION))
+        sound = jnp.all(jnp.where(aliased, known, ~known & (inflation < _INFLATION)))
         return state._replace(squares=squares, aliased=aliased, upper=done.lower.T, sound=sound)
 
     def rescaling(state: _Round) -> Array:

@@ -119,7 +119,8 @@ class _SecondOrder(AbstractSolver):
         has_fallback = not (objective.canonical or self.always_expected)
         redo = accepted & ~trial.definite & ~state.expected & has_fallback
         flat, settled = self._settled(objective, state, trial, exact, size)
-        converged = accepted & settled & trial.definite
+        # Only the observed information tells a minimum from a saddle.
+        converged = accepted & settled & trial.definite & ~state.expected
         if objective.enough is not None:
             converged = accepted & (flat | (trial.loss < objective.enough))
         singular = accepted & ~redo & ~trial.definite & flat

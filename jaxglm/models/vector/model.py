@@ -22,6 +22,7 @@ from jaxglm.models.vector.objective import (
     Scores,
     SymmetricObjective,
     VectorObjective,
+    identified,
     lifted,
     symmetric,
 )
@@ -99,7 +100,9 @@ class VectorModel:
 
     @property
     def observations(self) -> Scalar:
-        return self.layout.statistics * jnp.sum(self.frequency)
+        null = self.forms.redundancy()
+        count = self.layout.statistics - (0 if null is None else jnp.sum(diagonal(null)))
+        return count * jnp.sum(self.frequency)
 
     @property
     def mean_response(self) -> Scalar:
@@ -150,7 +153,11 @@ class VectorModel:
         """The loss as a function of coefficients on `basis`, which is one of the design."""
         layout, sparsity = self.layout, self.problem.design.sparsity()
         if sparsity is None:
-            return self.objective_in(lifted(basis, layout, self.landmarks.unit), coarse)
+            objective = self.objective_in(lifted(basis, layout, self.landmarks.unit), coarse)
+            null = self.forms.redundancy()
+            if null is None or not is_identity_on_theta(self.problem.link):
+                return objective
+            return identified(objective, null / self.landmarks.unit[:, None], self.weight)
         plain, total = replace(self, ridge=None), jnp.sum(self.weight)
         ridge, scales, p = self.problem.design.penalty_matrix(), diagonal(basis.T), self.problem.p
         if self.is_softmax and not layout.widths:

@@ -1,6 +1,6 @@
 """The objective of a model with m predictors in each row, so that a row's curvature is a matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.models.layout import Layout
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.elimination import diagonal
+from jaxglm.numerics.elimination import back_substitute, diagonal, eliminate
 from jaxglm.numerics.inverse import checked_inverse
 from jaxglm.numerics.products import dot, gram
-from jaxglm.numerics.shapes import Scalar, Vector
+from jaxglm.numerics.shapes import Rows, Scalar, Vector
+from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import Coefficients, Objective
 
 Scores = Float[Array, "m n"]
@@ -99,6 +100,66 @@ class VectorObjective(Objective):
         H = self.gram(self.basis.Qt, w)
         H = H if self.quadratic is None else H + self.quadratic
         return checked_inverse(H, self.basis.aliased, not refine)
+
+
+@dataclass(frozen=True)
+class IdentifiedObjective(VectorObjective):
+    """An objective in which coefficients are aliased though their columns of Q are not zeros."""
+
+    def linear(self, x: Coefficients) -> Scores:
+        return super().linear(jnp.where(self.basis.aliased, 0, x))
+
+    def project(self, score: Scores) -> Coefficients:
+        return jnp.where(self.basis.aliased, 0, super().project(score))
+
+    def row_gradients(self, score: Scores) -> Float[Array, "P n"]:
+        return jnp.where(self.basis.aliased[:, None], 0, super().row_gradients(score))
+
+    def gram(self, Qt: Array, w: Curvatures) -> Float[Array, "P P"]:
+        return self.masked(super().gram(Qt, w))
+
+    def masked(self, H: Float[Array, "P P"]) -> Float[Array, "P P"]:
+        return jnp.where(self.basis.aliased | self.basis.aliased[:, None], 0, H)
+
+
+def identified(objective: Objective, null: Float[Array, "m m"], weight: Rows) -> Objective:
+    """The objective without the coefficients that move η only along the columns of `null`, which
+    change no row's loss, and that no penalty determines."""
+    basis, P, weight = jax.lax.stop_gradient((objective.basis, objective.quadratic, weight))
+    scale = basis.scale
+    assert basis.null is not None
+    assert scale is not None
+
+    def find(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        v, eps = jnp.where(state[0], null, 0), epsilon(null)
+        inverse = eliminate(dot(v.T, v), eps).inverse()
+        rest = jnp.eye(len(v), dtype=v.dtype) - dot(v, dot(inverse, v.T))
+        rest = jnp.where(jnp.abs(rest) > eps**0.6, rest, 0)
+        H = objective.gram(basis.Qt, rest[..., None] * (weight > 0))
+        if P is not None:
+            # However weak a penalty is, it determines what it sees.
+            H += P * jnp.max(diagonal(H)) / jnp.maximum(jnp.max(diagonal(P)), 1e-30)
+        factors = eliminate(H, eps**0.6)
+        lost = ~factors.kept & ~basis.aliased
+        directions = dot(basis.T, jnp.where(lost, factors.lower.T, 0))
+        # Each direction is made to move one lost coefficient, and then used to hold that at 0.
+        solve = jax.vmap(back_substitute, (None, 1), 1)
+        units = jnp.diag(lost).astype(v.dtype)
+        directions = dot(directions, solve(directions * lost[:, None], units))
+        T = jnp.where(lost | lost[:, None], 0, basis.T - dot(directions, basis.T))
+        parts = jnp.abs(directions) / scale[:, None]
+        return ~state[0], lost, T, jnp.where(parts > eps**0.6 * parts.max(axis=0), directions, 0)
+
+    # A loop, so that a family with no redundancy skips it under `vmap` too.
+    state = (jnp.any(null != 0), jnp.zeros_like(basis.aliased), basis.T, jnp.zeros_like(basis.T))
+    _, lost, T, directions = jax.lax.while_loop(lambda state: state[0], find, state)
+    basis = objective.basis._replace(
+        T=T, aliased=basis.aliased | lost, null=basis.null + directions
+    )
+    found = IdentifiedObjective(**vars(objective) | {"basis": basis})
+    if objective.quadratic is None:
+        return found
+    return replace(found, quadratic=found.masked(objective.quadratic))
 
 
 @dataclass(frozen=True)
