@@ -165,7 +165,10 @@ def draw(kind, n=60, p=3, seed=0, models=None):
 
 
 def assert_same(got, want, rtol=1e-9, names=NUMBERS):
+    """Two fits agree, and not merely in having failed."""
     np.testing.assert_array_equal(got.status, want.status)
+    assert np.all(np.asarray(want.status) < jg.Status.NOT_CONVERGED), want.status
+    assert any(np.isfinite(getattr(want, name)).any() for name in names)
     for name in names:
         a, b = np.asarray(getattr(got, name)), np.asarray(getattr(want, name))
         floor = rtol * np.max(np.abs(b), initial=1e-3, where=np.isfinite(b))

@@ -57,3 +57,15 @@ def is_accurate(
         return close
     residual = (32 * eps if single else eps**0.5) * jnp.sqrt(jnp.max(squares))
     return close | jnp.all(jnp.abs(terms.score) <= terms.curvature * residual)
+
+
+def is_exact(
+    objective: Objective, x: Coefficients, mass: Scalar, pearson: Scalar, decrement: Scalar
+) -> Bool[Array, ""]:
+    """Whether Pearson's statistic, less what one more step would take off it, is η's rounding."""
+    basis, eps = objective.basis, epsilon(x)
+    size = objective.reach(x)
+    if basis.null is not None and basis.scale is not None:
+        size = jnp.maximum(size, jnp.sum(jnp.abs(apply(basis.T, x)) / basis.scale))
+    rounding = 2 * eps * (size + objective.shift + objective.unit)
+    return pearson - decrement <= mass * rounding**2 + eps**0.5 * pearson

@@ -82,7 +82,7 @@ def by_cluster(
         return objective.project_by(score, ids, count)
 
     present = jnp.sum(jax.ops.segment_sum(model.used.astype(jnp.int32), ids, count) > 0)
-    found = found._replace(scaling="none", unknown=present < 2)
+    found = found._replace(scaling="none", unknown=(present < 2) | found.unknown)
     if problem.cov != "CR2":
         factor = present / jnp.maximum(present - 1, 1) if problem.cov == "cluster" else 1
         plain = inner_products(dot(bread, sums(score).T))

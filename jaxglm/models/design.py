@@ -92,7 +92,14 @@ class Design(NamedTuple):
         if (sparsity := self.sparsity()) is not None:
             # Of an elastic net, all that matters here is which columns it holds in check.
             return jnp.where(sparsity.penalised, 1 + jnp.sum(self.cleaned() ** 2, axis=0), 0)
-        return jnp.where(self.penalty.valid_parameters(), jnp.sum(self.used_rows()) * matrix, 0)
+        matrix = jnp.where(self.penalty.valid_parameters(), jnp.sum(self.used_rows()) * matrix, 0)
+        if len(self.X) >= self.X.shape[1] or epsilon(self.X) < 1e-10:
+            return matrix
+        # Where a wide model separates its rows, their weights fall to the size of a weak penalty.
+        # A basis halfway to that keeps either case within the reach of float32.
+        own = matrix if matrix.ndim == 1 else diagonal(matrix)
+        ratio = jnp.sum(jnp.where(own > 0, self.cleaned(), 0) ** 2) / jnp.sum(own)
+        return matrix * jnp.sqrt(jnp.where(jnp.isfinite(ratio), jnp.maximum(ratio / 30, 1), 1))
 
     def augmented(self) -> Float[Array, "rows p"]:
         """X over the penalty's pseudo-rows, so that a direction the penalty sees is not aliased."""

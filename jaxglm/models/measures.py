@@ -8,9 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.quasi import Quasi
 from jaxglm.inference.clusters import Satterthwaite
-from jaxglm.models.accuracy import is_accurate
+from jaxglm.models.accuracy import is_accurate, is_exact
 from jaxglm.models.model import Model
 from jaxglm.models.penalties import Firth
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import apply, fused_sum
 from jaxglm.numerics.remote import Remote
 from jaxglm.numerics.shapes import Rows, Scalar
@@ -63,6 +64,17 @@ def residual_sums(model: Model, eta: Rows, score: Rows, w: Rows) -> tuple[Scalar
     return jnp.where(jnp.any(missing & model.used), jnp.nan, total), jnp.sum(squares)
 
 
+def inverse_information(
+    objective: Objective, w: Array, refine: bool
+) -> tuple[Float[Array, "p p"], Bool[Array, ""], Bool[Array, ""] | bool]:
+    """The inverse information; whether it can vouch for the optimum; and whether, even so, it is
+    too rough for errors. A ridge's optimum is often found where its errors cannot be."""
+    inverse, accurate = objective.inverse(w, refine)
+    if objective.ridge is None or not refine:
+        return inverse, accurate, False
+    return inverse, jnp.all(objective.basis.aliased | (diagonal(inverse) > 0)), ~accurate
+
+
 def measure(
     model: Model, objective: Objective, x: Coefficients, *, refine: bool, doubt: bool = True
 ) -> Measures:
@@ -82,12 +94,12 @@ def measure(
     w = jnp.where(edge & (score == 0), 0, w)
     gradient, objective = objective.gradient(x, score), objective.on_active_set(x, w)
     if objective.matrix_free:
-        inverse, step = None, objective.exact_solver(w)(gradient)
+        inverse, rough, step = None, False, objective.exact_solver(w)(gradient)
         left = objective.gradient(step, w * objective.linear(step)) - gradient
         accurate = jnp.max(jnp.abs(left)) <= 0.01 * jnp.max(jnp.abs(gradient))
         moves = jnp.abs(objective.linear(step))
     else:
-        inverse, accurate = objective.inverse(w, refine)
+        inverse, accurate, rough = inverse_information(objective, w, refine)
         step = apply(inverse, gradient)
         rounding = objective.basis.rounding() * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
         noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
@@ -118,17 +130,6 @@ def measure(
     # Firth's optimum is finite whatever the data.
     interior |= isinstance(model.problem.penalty, Firth)
     free = objective.sparsity and objective.sparsity.free
-    exact = _is_exact(objective, x, jnp.sum(w), pearson, jnp.sum(gradient * step))
-    return Measures(deviance, pearson, inverse, step, accurate, interior, free, exact=exact)
-
-
-def _is_exact(
-    objective: Objective, x: Coefficients, mass: Scalar, pearson: Scalar, decrement: Scalar
-) -> Bool[Array, ""]:
-    """Whether Pearson's statistic, less what one more step would take off it, is η's rounding."""
-    basis, eps = objective.basis, epsilon(x)
-    size = objective.reach(x)
-    if basis.null is not None and basis.scale is not None:
-        size = jnp.maximum(size, jnp.sum(jnp.abs(apply(basis.T, x)) / basis.scale))
-    rounding = 2 * eps * (size + objective.shift + objective.unit)
-    return pearson - decrement <= mass * rounding**2 + eps**0.5 * pearson
+    exact = is_exact(objective, x, jnp.sum(w), pearson, jnp.sum(gradient * step))
+    found = Measures(deviance, pearson, inverse, step, accurate, interior, free)
+    return found._replace(unknown=rough, exact=exact)

@@ -220,6 +220,7 @@ class Model:
             uniform=self.geometry.unconstrained,
             user_score=user_score,
             coarse=basis.Qt.astype(jnp.float32) if coarse else None,
+            ridge=P,
         )
         if sparsity is not None and self.ridge is not None:
             sparsity = sparsity._replace(weights=self.penalty_weight * sparsity.weights)

@@ -72,6 +72,8 @@ class Objective:
     """The relative error that a proximal step may have."""
     frozen: Float[Array, "p p"] | None = None
     """A Qᵀ W Q from some point nearby, to take every step with."""
+    ridge: Float[Array, "p p"] | Float[Array, " p"] | None = None
+    """The S, or its diagonal, for which P = Tᵀ S T. Taken through it, P γ does not cancel."""
 
     @property
     def aliased(self) -> Bool[Array, " p"]:
@@ -168,16 +170,21 @@ class Objective:
         total = fused_sum(terms.loss).astype(x.dtype)
         if self.sparsity is not None:
             total += jnp.sum(self.sparsity.weights * jnp.abs(x))
-        return (
-            total if self.quadratic is None else total + jnp.sum(x * apply(self.quadratic, x)) / 2
-        )
+        return total if self.quadratic is None else total + jnp.sum(x * self._pull(x)) / 2
+
+    def _pull(self, x: Coefficients) -> Coefficients:
+        """P γ."""
+        assert self.quadratic is not None
+        if self.ridge is None:
+            return apply(self.quadratic, x)
+        return apply(self.basis.T.T, apply(self.ridge, apply(self.basis.T, x)))
 
     def gradient(self, x: Coefficients, score: Float[Array, " n"]) -> Coefficients:
         """An L1 term adds its slope, and nothing where γ is 0."""
         total = self.project(score).astype(x.dtype)
         if self.sparsity is not None:
             total += self.sparsity.weights * jnp.sign(x)
-        return total if self.quadratic is None else total + apply(self.quadratic, x)
+        return total if self.quadratic is None else total + self._pull(x)
 
     def slope(self, x: Coefficients, gradient: Coefficients, step: Coefficients) -> Scalar:
         """The slope of the loss along a step, as that arrives at x."""

@@ -199,6 +199,7 @@ class VectorModel:
             uniform=self.is_softmax,
             user_score=user_score,
             coarse=basis.Qt.astype(jnp.float32) if coarse else None,
+            ridge=self.ridge,
         )
 
     def dispersions(self, found: Measures) -> Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxglm.models.accuracy import is_accurate
-from jaxglm.models.measures import Measures
+from jaxglm.models.measures import Measures, inverse_information
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.special import largest
@@ -62,7 +62,7 @@ def measure(
     loss, score, w = model.terms_at(eta, True)
     gradient = objective.gradient(x, score)
     objective = objective.on_active_set(x, w)
-    inverse, accurate = objective.inverse(w, refine)
+    inverse, accurate, rough = inverse_information(objective, w, refine)
     step = apply(inverse, gradient)
 
     # A score from A alone is a difference, whose error does not fall as the score does.
@@ -86,4 +86,4 @@ def measure(
     decrement = jnp.sum(objective.linear(step) * score / dispersion)
     terms = RowTerms(loss, score, own)
     close = is_accurate(model.problem, objective, x, squares, terms, decrement, dispersion, refine)
-    return found._replace(accurate=accurate & close)
+    return found._replace(accurate=accurate & close, unknown=rough)
