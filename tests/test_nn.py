@@ -81,3 +81,18 @@ def test_bad_input_is_named():
         jg.nn.GLMHead(jg.Poisson(), 2, key=jax.random.key(0)).loss(
             jnp.ones((4, 2)), jnp.ones((4, 1))
         )
+
+
+@pytest.mark.parametrize(("scale", "strength"), [(16, 0.1), (1, 1e-4), (16, 1e-5)])
+def test_a_float32_layer_converges_on_every_few_shot_task(scale, strength):
+    digits, rng = pytest.importorskip("sklearn.datasets").load_digits(), np.random.default_rng(0)
+    of_class = [np.flatnonzero(digits.target == c) for c in range(10)]
+    tasks = [rng.choice(10, 5, replace=False) for _ in range(8)]
+    rows = np.array([[rng.choice(of_class[c], 15, replace=False) for c in t] for t in tasks])
+    pixels = jnp.asarray(scale * digits.data[rows], "float32")
+    seen, new = pixels[:, :, :5].reshape(8, 25, 64), pixels[:, :, 5:].reshape(8, 50, 64)
+    layer = jg.nn.GLMLayer(jg.Multinomial(5), strength)
+    eta, status = jax.jit(jax.vmap(layer, (0, None, 0)))(seen, np.arange(25) // 5, new)
+    assert status.tolist() == [jg.Status.CONVERGED] * 8  # a ridge has one finite optimum
+    guess = np.pad(eta, ((0, 0), (0, 0), (1, 0))).argmax(-1)
+    assert np.mean(guess == np.arange(50) // 10) > 0.8  # scikit-learn's is about 0.9

@@ -101,7 +101,9 @@ def measure(
     else:
         inverse, accurate, rough = inverse_information(objective, w, refine)
         step = apply(inverse, gradient)
-        rounding = objective.basis.rounding() * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(x)
+        rounding = objective.basis.rounding() * jnp.sum(jnp.abs(score)) + 16 * len(score) / largest(
+            x
+        )
         noise = rounding * jnp.sum(jnp.abs(inverse), axis=1) if doubt else 0
         # A hasty caller is content with one bound for all the rows.
         bounded = not (refine or isinstance(objective.basis.Qt, Remote))

@@ -150,7 +150,8 @@ def highest(
             jnp.sqrt(jnp.maximum(a + slack, 0) / slope)
             for a in (state.best.height - last.height, fall)
         )
-        covered = accurate & (higher | state.on_peak | (length <= jnp.maximum(behind + ahead, 0.05)))
+        short = length <= jnp.maximum(behind + ahead, 0.051)
+        covered = accurate & (higher | state.on_peak | short)
 
         # Beyond a point where S falls faster than C can rise, S + C is a bound. Below one, S is.
         ends_above = (aim == LARGEST_ALPHA) | (
