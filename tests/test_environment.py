@@ -235,7 +235,8 @@ def doubled(monkeypatch):
     return compiling.jit(lambda x: 2 * x)
 
 
-def test_a_loop_over_many_shapes_compiles_each_at_most_twice(doubled):
+def test_a_loop_over_many_shapes_compiles_each_at_most_twice(doubled, monkeypatch):
+    monkeypatch.setattr(compiling, "_mappings_are_scarce", lambda: False)
     for _ in range(2):
         for n in range(1, 21):
             doubled(np.ones(n))

@@ -53,14 +53,14 @@ def lr_test(full: Fit | Any, reduced: Fit | Any) -> Test:
 
 def compare(full: Fit, reduced: Fit, largest: Fit) -> tuple[Test, dict[str, Array]]:
     """The test, at the dispersion of `largest`; and the signs that the fits do not suit one."""
-    estimates = full._estimates()
+    estimates = full._as_fitted()
     if not isinstance(full.family, MultivariateNormal):
         estimates = estimates._replace(
             dispersion=largest.dispersion, df_dispersion=largest.df_dispersion
         )
     ratio = 1.0 if largest.moderation is None else largest.moderation.ratio
     extra = 0.0 if largest.moderation is None else largest.moderation.df_prior
-    return _compare(estimates, reduced._estimates(), ratio, extra, Packed.of(_basis_of(full)))
+    return _compare(estimates, reduced._as_fitted(), ratio, extra, Packed.of(_basis_of(full)))
 
 
 def _check(full: Fit, reduced: Fit) -> None:
@@ -124,7 +124,13 @@ def _compare(
         drop = gap(reduced.deviance, full.deviance)
         gain = ratio_as_f(gain, drop, full.nobs, full.df_resid + df) / ratio
         gain, denominator = jnp.where(gain < 0, 0, gain), full.df_resid + df_prior
+        # The adjustment can buy a larger α with this much of the full model's likelihood.
+        assert full.alpha is not None
+        assert reduced.alpha is not None
+        least = 1 / jnp.maximum(full.nobs * full.mean_response, 1)
+        spent = full.df_model * jnp.log((full.alpha + least) / (reduced.alpha + least))
         signs = 2 * gap(full.log_likelihood, reduced.log_likelihood) + 2 * df + 2
+        signs += jnp.maximum(spent, 0)
     elif basis == "deviance":
         has_deviance = ~jnp.isnan(full.deviance)
         known = (full.dispersion > 0) & (denominator is None or denominator > 0)

@@ -34,29 +34,32 @@ def is_accurate(
     x: Coefficients,
     squares: Rows,
     terms: RowTerms,
-    decrement: Scalar,
+    decrement: Float[Array, "*predictors"],
     dispersion: Array,
     final: bool,
-) -> Bool[Array, ""] | bool:
+) -> tuple[Bool[Array, ""] | bool, Bool[Array, ""] | bool]:
     """Whether the step that is left, with the rounding, is within 0.02 standard errors in float32
-    and 0.001 in float64. A penalised fit is held only to its solver's rule.
+    and 0.001 in float64; and whether the fit passes only for having no errors.
+
+    That is a fit of every row to within rounding. In float32 it passes if it is `final`, with no
+    more careful fit to follow. A penalised fit is held only to its solver's rule.
 
     `squares` is the squared size of η and the offset, and `decrement` the squared length of the
-    step in standard errors. A fit of every row to within rounding has no errors to go by, and
-    passes; in float32 only if it is `final`, with no more careful fit to follow.
+    step in standard errors.
     """
     eps, single = epsilon(x), epsilon(x) > 1e-10
     exempt = objective.matrix_free or problem.penalty is not None
     exempt |= not (single or isinstance(problem.dispersion, str))
     if exempt or not problem.solver.has_default_tolerance:
-        return True
+        return True, False
     squares += objective.unit**2 + (_squared_terms(problem, objective, x) if single else 0)
-    rounding = eps * jnp.sqrt(jnp.sum(terms.curvature / dispersion * squares))
+    rounding = eps * jnp.sqrt(jnp.sum(terms.curvature / dispersion * squares, axis=-1))
     close = jnp.sqrt(jnp.abs(decrement)) + rounding <= (0.02 if single else 5e-4)
     if single and not final:
-        return close
-    residual = (32 * eps if single else eps**0.5) * jnp.sqrt(jnp.max(squares))
-    return close | jnp.all(jnp.abs(terms.score) <= terms.curvature * residual)
+        return jnp.all(close), False
+    residual = (32 * eps if single else eps**0.5) * jnp.max(squares, axis=-1, keepdims=True) ** 0.5
+    exact = jnp.all(jnp.abs(terms.score) <= terms.curvature * residual, axis=-1)
+    return jnp.all(close | exact), single and jnp.all(exact & ~close)
 
 
 def is_exact(

@@ -50,7 +50,7 @@ class Null(NamedTuple):
         sizes = dot(problem.design.cleaned() ** 2, held.coef**2) + model.offset**2
         problem = problem._replace(offset=fitted.eta, frequency=frequency, start=None)
         basis = jax.lax.stop_gradient(problem.design.basis(False))
-        basis = basis._replace(Qt=dot(basis.T.T, problem.design.cleaned().T), null=None)
+        basis = basis._replace(Qt=dot(basis.T.T, problem.design.cleaned().T), null=None, scale=None)
         model = Model.of(problem)
         _, score, w = model.terms_at(model.predictors(0 * w), True)
         solved = dot(model.objective(basis).inverse(w, True)[0], basis.Qt * w)

@@ -122,9 +122,10 @@ def measure(
         dispersion = pearson / jnp.maximum(model.observations - len(x), 1)
     squares, terms = eta**2 + model.offset**2, RowTerms(loss, score, w)
     decrement = jnp.sum(gradient * step) / dispersion
-    accurate &= is_accurate(
+    close, exact = is_accurate(
         model.problem, objective, x, squares, terms, decrement, dispersion, refine
     )
+    accurate &= close
     if not model.geometry.unconstrained:
         accurate &= jnp.isfinite(jnp.sum(loss))
     if not isinstance(model.problem.family, Quasi):
@@ -132,6 +133,6 @@ def measure(
     # Firth's optimum is finite whatever the data.
     interior |= isinstance(model.problem.penalty, Firth)
     free = objective.sparsity and objective.sparsity.free
-    exact = is_exact(objective, x, jnp.sum(w), pearson, jnp.sum(gradient * step))
+    exact |= is_exact(objective, x, jnp.sum(w), pearson, jnp.sum(gradient * step))
     found = Measures(deviance, pearson, inverse, step, accurate, interior, free)
     return found._replace(unknown=rough, exact=exact)

@@ -126,9 +126,7 @@ def identified(objective: Objective, null: Float[Array, "m m"], weight: Rows) ->
     """The objective without the coefficients that move η only along the columns of `null`, which
     change no row's loss, and that no penalty determines."""
     basis, P, weight = jax.lax.stop_gradient((objective.basis, objective.quadratic, weight))
-    scale = basis.scale
-    assert basis.null is not None
-    assert scale is not None
+    scale = jnp.ones_like(basis.reach) if basis.scale is None else basis.scale
 
     def find(state: tuple[Array, ...]) -> tuple[Array, ...]:
         v, eps = jnp.where(state[0], null, 0), epsilon(null)
@@ -153,9 +151,8 @@ def identified(objective: Objective, null: Float[Array, "m m"], weight: Rows) ->
     # A loop, so that a family with no redundancy skips it under `vmap` too.
     state = (jnp.any(null != 0), jnp.zeros_like(basis.aliased), basis.T, jnp.zeros_like(basis.T))
     _, lost, T, directions = jax.lax.while_loop(lambda state: state[0], find, state)
-    basis = objective.basis._replace(
-        T=T, aliased=basis.aliased | lost, null=basis.null + directions
-    )
+    directions = None if basis.null is None else basis.null + directions
+    basis = objective.basis._replace(T=T, aliased=basis.aliased | lost, null=directions)
     found = IdentifiedObjective(**vars(objective) | {"basis": basis})
     if objective.quadratic is None:
         return found

@@ -83,7 +83,9 @@ def measure(
     # The predictors are judged one by one, each by its own curvature.
     own, dispersion = jnp.diagonal(w).T, model.dispersions(found)
     squares = (eta**2 + model.offset**2) / model.landmarks.unit[:, None] ** 2
-    decrement = jnp.sum(objective.linear(step) * score / dispersion)
+    decrement = jnp.sum(objective.linear(step) * score / dispersion, axis=1)
     terms = RowTerms(loss, score, own)
-    close = is_accurate(model.problem, objective, x, squares, terms, decrement, dispersion, refine)
-    return found._replace(accurate=accurate & close, unknown=rough)
+    close, exact = is_accurate(
+        model.problem, objective, x, squares, terms, decrement, dispersion, refine
+    )
+    return found._replace(accurate=accurate & close, unknown=rough, exact=exact)
