@@ -29,7 +29,7 @@ _MESSAGES = {
     Status.BOUNDARY: (
         "At the optimum a mean is on the edge of its range, where standard errors do not hold. "
         "Use a link that cannot reach the edge (log for counts, logit for proportions), "
-        "or bootstrap."
+        "or bootstrap. If an estimated alpha is 1e8, there are too few counts to estimate it."
     ),
     Status.NOT_CONVERGED: (
         "The solver stopped short of an optimum. Raise max_iter, give a start, use float64, or try "
