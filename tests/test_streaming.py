@@ -224,6 +224,17 @@ def test_a_ridge_on_a_large_repeated_column_has_the_errors_of_one_in_memory():
     assert_allclose([fit.df_model, *fit.stderr], [want.df_model, *want.stderr], rtol=1e-6)
 
 
+@pytest.mark.exhaustive
+def test_a_float32_sparse_fit_is_refined_where_its_coefficients_would_round_away():
+    rng = np.random.default_rng(0)
+    year = rng.integers(2018, 2022, 4000).astype(float)
+    y, design = rng.poisson(np.exp(1 - 0.3 * (year - 2019.5) ** 2)), np.vander(year, 3, True)
+    right = sm.GLM(y, np.vander(year - 2019.5, 3, True), sm.families.Poisson()).fit()
+    fit = jg.fit(scipy.sparse.csr_array(design), y, jg.Poisson(), dtype="float32")
+    assert fit.converged
+    assert_allclose(np.exp(design @ fit.coef), right.fittedvalues, rtol=1e-4)
+
+
 def test_a_year_within_each_level_stays_sparse():
     rng = np.random.default_rng(0)
     levels, year = np.eye(30)[rng.integers(30, size=3000)], rng.integers(2016, 2024, 3000)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.models.problem import Problem
 from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.remote import Remote
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
@@ -16,12 +17,16 @@ from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
 Rows = Float[Array, "*predictors n"]
 
 
-def _squared_terms(problem: Problem, objective: Objective, x: Coefficients) -> Rows | float:
+def _squared_terms(problem: Problem, objective: Objective, x: Coefficients) -> Array | float:
     """Σⱼ (Xᵢⱼ βⱼ)², in the objective's units: rounding the coefficients moves η by its root."""
     basis, layout = objective.basis, problem.layout
     if basis.scale is None:
         return 0.0
-    X, squares = problem.design.cleaned(), (apply(basis.T, x) / basis.scale) ** 2
+    squares = (apply(basis.T, x) / basis.scale) ** 2
+    if isinstance(basis.Qt, Remote):
+        # Its scales are of the columns' mean squares, so this is the mean over the rows.
+        return 2 * jnp.sum(squares)
+    X = problem.design.cleaned()
     size = jnp.max(jnp.abs(X), axis=0)
     # Each column is scaled apart, so that no square overflows.
     Xt = (X / jnp.where(size > 0, size, 1)).T ** 2

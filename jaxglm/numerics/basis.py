@@ -16,7 +16,7 @@ from jaxglm.numerics.elimination import diagonal, eliminate
 from jaxglm.numerics.products import dot, inner_products
 from jaxglm.numerics.special import epsilon
 
-_ALIASED = 1e-11  # the relative residual under which a column depends on those before it
+ALIASED = 1e-11  # the relative residual under which a column depends on those before it
 _INFLATION = 20.0  # the largest variance inflation factor that a finished basis may have
 _ROUNDS = 12
 _CANCELLATION = 32.0  # the most by which X T may magnify rounding before it is formed with care
@@ -120,7 +120,7 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
         squares, known = diagonal(G), state.aliased
         size = jnp.sqrt(squares) / jnp.where(known, 4, 1)
         coarse, fine = (
-            jnp.maximum(_ALIASED * sizes, 4 * eps * jnp.sum(jnp.abs(state.T.T) * a, axis=1))
+            jnp.maximum(ALIASED * sizes, 4 * eps * jnp.sum(jnp.abs(state.T.T) * a, axis=1))
             for a in (sizes, errors)
         )
         # T's own rounding leaves some of the earlier columns in a small one: its pivot decides.
@@ -181,7 +181,7 @@ def partly_orthogonalise(X: Float[Array, "n p"], kept: Bool[Array, " p"]) -> Bas
     C = dot(inverse, dot(free.Qt, Xt.T))
     left = Xt - dot(C.T, free.Qt)
     reach, size = (jnp.max(jnp.abs(a), axis=1) for a in (left, Xt))
-    real = reach > max(_ALIASED, 100 * epsilon(X)) * size
+    real = reach > max(ALIASED, 100 * epsilon(X)) * size
     scale = jnp.where(real, reciprocal_scale(reach), 0)
     left *= scale[:, None]
     return Basis(

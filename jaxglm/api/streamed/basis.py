@@ -17,7 +17,7 @@ from scipy.linalg import solve_triangular
 from jaxglm.api.arrays import as_numpy
 from jaxglm.api.blocks import RowBlocks
 from jaxglm.numerics import remote
-from jaxglm.numerics.basis import _ALIASED, Basis, orthogonalise
+from jaxglm.numerics.basis import ALIASED, Basis, orthogonalise
 from jaxglm.numerics.compiling import host_jit
 
 _WEAK = 1e-5  # the share of a column's square under which its residual is formed row by row
@@ -93,7 +93,7 @@ def factorise(rows: RowBlocks, ridge: np.ndarray | None, G: np.ndarray | None = 
         across[changed] = own
         G[:, changed], G[changed] = across, across.T
         rounding = 4 * np.finfo(float).eps * (sizes @ np.abs(M))
-        aliased |= np.sqrt(np.diag(G)) <= np.maximum(_ALIASED * sizes, rounding)
+        aliased |= np.sqrt(np.diag(G)) <= np.maximum(ALIASED * sizes, rounding)
         R, weak = _resolved(G, aliased)
     if changed.any():
         R = solve_triangular(M, R.T, trans="T", unit_diagonal=True).T

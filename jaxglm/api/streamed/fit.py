@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.api.arguments import cast
@@ -77,11 +76,12 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
         coef = None if status else coef
     first = np.full(p, np.nan) if coef is None else _coordinates(basis, np.asarray(coef))
 
-    bare = problem._replace(X=np.zeros((0, p)), start=None)
+    # The programs reach X through the basis, and take only the number of rows from this one.
+    bare = problem._replace(X=np.zeros((n, 1)), start=None)
     with whole.opened(basis, placement.dtype) as opened:
         found = rows.run(_attempt, cast(bare, placement), opened, placement.cast(first))
     if found.status == Status.INVALID:
-        faults = find_faults(cast(bare._replace(X=np.zeros((n, 1))), placement))
+        faults = find_faults(cast(bare, placement))
         raise_first(problem, placement.dtype, faults)
     if found.status == Status.CONVERGED:
         return found
@@ -105,15 +105,9 @@ def _diagnose(
         return rows.run(_fit_reduced, packed, Reduction(Xt, basis, opened, separation))
 
 
-def _unpack(packed: Packed[Problem]) -> Problem:
-    """Nothing reads this problem's X but for its shape. The real one is behind the basis."""
-    problem = packed.unpack()
-    return problem._replace(X=jnp.zeros((len(problem.y), problem.p), problem.X.dtype))
-
-
 @host_jit
 def _attempt(packed: Packed[Problem], basis: Basis, first: jax.Array) -> Estimates:
-    return attempt(_unpack(packed), basis, first=first, hasty=True).estimates
+    return attempt(packed.unpack(), basis, first=first, hasty=True).estimates
 
 
 @host_jit
@@ -124,12 +118,12 @@ def _rough(packed: Packed[Problem]) -> tuple[jax.Array, jax.Array]:
 
 @host_jit
 def _sides(packed: Packed[Problem]) -> jax.Array:
-    return row_sides(Model.of(_unpack(packed)))
+    return row_sides(Model.of(packed.unpack()))
 
 
 @host_jit
 def _fit_reduced(packed: Packed[Problem], reduction: Reduction) -> Estimates:
-    return fit_reduced(Model.of(_unpack(packed)), reduction)
+    return fit_reduced(Model.of(packed.unpack()), reduction)
 
 
 def _check_finite(rows: RowBlocks, squares: np.ndarray) -> None:
