@@ -46,7 +46,7 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     for factor in (problem.weights, problem.frequency):
         used &= True if factor is None else factor != 0
     if problem.grouping is not None:
-        count = problem.grouping.count
+        count = problem.grouping.size
         # Each thread holds two tables of sums, and CR2's series about a dozen more.
         size = 8 * count * p * (2 * threads + 12 * (problem.cov == "CR2"))
         refuse_bytes(
