@@ -354,7 +354,10 @@ from support import assert_same, draw
 X, Y = draw("counts", n=61, models=103)
 Y[5], Y[9, 3] = 0, np.nan
 alpha = jg.NegativeBinomial(np.linspace(0, 1, 103))
-assert_same(jg.fit_many(X, Y, alpha, devices=4, chunk_size=8), jg.fit_many(X, Y, alpha))
+fits, want = jg.fit_many(X, Y, alpha, devices=4, chunk_size=8), jg.fit_many(X, Y, alpha)
+valid = np.arange(103) != 9
+assert fits.status[9] == want.status[9] == jg.Status.INVALID and np.isnan(fits.coef[9]).all()
+assert_same(fits[valid], want[valid])
 options = {"cluster": np.arange(61) % 7, "offset": X[:, 1] ** 2}
 split = jg.fit(X, Y[0], jg.Poisson(), devices=jax.devices(), **options)
 assert_same(split, jg.fit(X, Y[0], jg.Poisson(), **options))
