@@ -153,7 +153,7 @@ def identified(objective: Objective, null: Float[Array, "m m"], weight: Rows) ->
     _, lost, T, directions = jax.lax.while_loop(lambda state: state[0], find, state)
     directions = None if basis.null is None else basis.null + directions
     basis = objective.basis._replace(T=T, aliased=basis.aliased | lost, null=directions)
-    found = IdentifiedObjective(**vars(objective) | {"basis": basis})
+    found = IdentifiedObjective(**vars(replace(objective, basis=basis)))
     if objective.quadratic is None:
         return found
     return replace(found, quadratic=found.masked(objective.quadratic))
