@@ -17,12 +17,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxglm.families.discrete import NegativeBinomial
 from jaxglm.models.model import Model
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import fused_sum
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import Coefficients, Crowd
 
@@ -30,6 +29,7 @@ LARGEST_ALPHA = 1e8
 """The α that stands for infinity, where a profile rises for ever."""
 # The first step in t from a peak, and from α = 0. The profile is too smooth to hide another in it.
 _FROM_PEAK, _FROM_ZERO = 1.2, 0.4
+_STIELTJES = (1 / 12, 1 / 30, 53 / 210, 195 / 371, 22999 / 22737, 29944523 / 19733142)
 
 
 class _Point(NamedTuple):
@@ -70,6 +70,30 @@ class _State(NamedTuple):
     done: Bool[Array, ""]
 
 
+def _log(ratio: Rows, less_one: Rows) -> Rows:
+    """log(ratio), to full precision near 1 too, for less work than `log1p`."""
+    return jnp.log(ratio) + jnp.where(jnp.abs(less_one) < 0.5, less_one - (ratio - 1), 0)
+
+
+def _stirling_error(x: Array) -> Array:
+    """log Γ(x) less Stirling's formula, to 1e-5 near 0 and 1e-7 from 1, by Stieltjes's fraction."""
+    r = 1 / (x + 1)
+    top, bottom = jnp.zeros_like(x), jnp.ones_like(x)
+    for a in reversed(_STIELTJES):
+        top, bottom = a * r * bottom, bottom + r * top
+    return top / bottom + (x + 0.5) * _log(1 + 1 / x, 1 / x) - 1
+
+
+def _row_terms(y: Rows, mean: Rows, alpha: Scalar) -> tuple[Rows, Rows]:
+    """Each row's S and D / 2. These are shorter than the family's forms, and have no derivative."""
+    alpha = jnp.maximum(alpha, 1e-18)
+    grown, shrunk = 1 + alpha * y, 1 / (1 + alpha * mean)
+    saturated = _stirling_error(y + 1 / alpha) - _stirling_error(1 / alpha) - jnp.log(grown) / 2
+    over = 1 / (mean * grown)
+    counts = jnp.where(y > 0, y * _log(y * over * (1 + alpha * mean), (y - mean) * over), 0)
+    return saturated, counts - _log(grown * shrunk, alpha * (y - mean) * shrunk) * (1 / alpha)
+
+
 def _evaluate(
     at: Callable[[Scalar], Model], basis: Basis, alpha: Scalar, x: Coefficients, coarse: bool
 ) -> tuple[_Point, Scalar, Scalar]:
@@ -77,13 +101,11 @@ def _evaluate(
     objective = at(alpha).objective(basis, coarse).rough()
     dtype = objective.steering.dtype
     model = at(alpha.astype(dtype))
-    family, link = model.problem.family, model.problem.link
-    assert isinstance(family, NegativeBinomial)
     eta, y = model.predictors(objective.linear(x)).astype(dtype), model.y.astype(dtype)
-    terms = model.terms_at(eta, False)
-    halves = model.weigh(jax.vmap(lambda y, eta: family.row_deviance(y, eta, link))(y, eta)) / 2
+    means = jax.vmap(lambda eta: model.forms.row_mean(eta, model.problem.link))(eta)
+    peaks, halves = map(model.weigh, _row_terms(y, means, alpha.astype(dtype)))
+    terms, saturated = model.terms_at(eta, False), fused_sum(peaks).astype(x.dtype)
     misfit = objective.value(x, terms._replace(loss=halves))
-    saturated = fused_sum(model.weigh(family.peak_beyond_poisson(y))).astype(x.dtype)
 
     H = objective.hessian(terms.curvature)
     step, decrement, _ = objective.descent(x, objective.gradient(x, terms.score), H)
