@@ -193,7 +193,7 @@ def highest(
         leave = jnp.array(False)
         if crowd is not None:
             # An evaluation costs a small part of the refit that an interruption brings.
-            leave = crowd.leaves(state.done | done, 2 + state.evaluations / 30)
+            leave = crowd.leaves(state.done | done, 2 + state.evaluations / 15)
         return _State(
             estimate=estimate,
             best=either(covered & higher, new, state.best),

@@ -93,7 +93,7 @@ def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: b
     inverse, cross = inverted(w).astype(x.dtype), project(Qt, cross).astype(x.dtype)
     step, drift = -apply(inverse, gradient), -apply(inverse, cross)
     shift = dot(step.astype(Qt.dtype), Qt)
-    value -= jnp.sum(cross * step) + jnp.sum(dw * shift**2) / 2
+    value -= jnp.sum(cross * step) + fused_sum(dw * shift**2) / 2
     if model.problem.shape == "cox_reid":
         w, change = jax.jvp(
             lambda eta, a: with_alpha(model, a).terms_at(eta, True).curvature,
@@ -102,8 +102,8 @@ def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: b
         )
         value -= jnp.sum(inverted(w) * gram(Qt, change)) / 2
     damped = means / (1 + a * means)
-    information = jnp.sum(model.weigh(damped**2)) / 2
-    floor = jnp.sum(model.weigh(damped**2 / (means + 1e-30))) / (2 * information)
+    information = fused_sum(model.weigh(damped**2)) / 2
+    floor = fused_sum(model.weigh(damped**2 / (means + 1e-30))) / (2 * information)
     return _Slope(value, information.astype(x.dtype), floor.astype(x.dtype), step, drift)
 
 
@@ -167,9 +167,10 @@ def _climb(
         low = jnp.where(sure & (scoring > 0), alpha, state.low)
         high = jnp.where(sure & (scoring < 0), alpha, state.high)
         secant = (state.last[0] - alpha) / (scoring - state.last[1])
-        # Where the profile is convex its peak is far off.
-        convex = jnp.where((secant < 0) & (trips > 2), 1e6, 1)
-        aim = alpha + scoring * jnp.where(secant > 0, jnp.minimum(secant, 1e6), convex)
+        # Where the profile is flat or convex its peak is far off, and the steps grow eightfold.
+        longest = jnp.maximum(4, 8 * jnp.abs((alpha - state.last[0]) / scoring))
+        convex = jnp.where((secant < 0) & (trips > 2), longest, 1)
+        aim = alpha + scoring * jnp.where(secant > 0, jnp.fmin(secant, longest), convex)
         aim = jnp.clip(aim, scale / growth - slope.floor, scale * growth - slope.floor)
         aim = jnp.where(left > 3, alpha, aim)
         aim = jnp.where(silent, 0, jnp.clip(aim, 0, LARGEST_ALPHA))
