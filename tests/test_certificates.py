@@ -142,3 +142,16 @@ def test_a_saddle_is_not_converged():
     fit = jg.fit(np.ones((2, 1)), y, jg.Bernoulli(), link="cauchit", offset=offset)
     least = optimize.minimize_scalar(loss, (1, 7, 30)).fun
     assert not fit.converged or loss(fit.coef[0]) == pytest.approx(least)
+
+
+@pytest.mark.parametrize(("degree", "dtype"), [(3, "float64"), (2, "float32")])
+def test_intervals_and_joint_tests_hold_on_the_raw_powers_of_a_year(degree, dtype):
+    rng = np.random.default_rng(0)
+    year = rng.integers(2010, 2021, 500).astype(float)
+    y = 5 + 0.02 * (year - 2015) ** 2 + rng.normal(size=500)
+    X, centred = (np.vander(a, degree + 1, True) for a in (year, year - 2015))
+    fit, right = jg.fit(X, y, jg.Normal(), dtype=dtype), sm.OLS(y, centred).fit()
+    want = right.get_prediction(centred).conf_int()
+    assert_allclose(np.diff(fit.predict_interval(X)), np.diff(want), rtol=1e-4)
+    assert_allclose(fit.wald(np.eye(degree + 1)[1:]).statistic, right.fvalue, rtol=1e-4)
+    assert_allclose(fit.conf_int()[-1], right.conf_int()[-1], rtol=1e-4)

@@ -317,3 +317,23 @@ def test_the_kin_of_a_path_are_refused_too():
     ):
         with pytest.raises(MemoryError, match="GB of memory"):
             call()
+
+
+def test_a_family_follows_the_table_or_number_that_it_reads():
+    settings = {"table": np.zeros(2), "scale": 1.0}
+
+    class Tilted(jg.Family):
+        def log_partition(self, theta):
+            return jax.nn.logsumexp(settings["scale"] * theta * np.arange(2.0) + settings["table"])
+
+    def intercept():
+        return jg.fit(np.ones((4, 1)), [0.0, 1, 1, 1], Tilted()).coef[0]
+
+    assert intercept() == pytest.approx(np.log(3))
+    with compilations() as seen:
+        intercept()
+    assert not seen
+    settings["table"][1] = 1
+    assert intercept() == pytest.approx(np.log(3) - 1)
+    settings["scale"] = 3.0
+    assert intercept() == pytest.approx((np.log(1 / 3) - 1) / 3)

@@ -96,3 +96,18 @@ def test_a_float32_layer_converges_on_every_few_shot_task(scale, strength):
     assert status.tolist() == [jg.Status.CONVERGED] * 8  # a ridge has one finite optimum
     guess = np.pad(eta, ((0, 0), (0, 0), (1, 0))).argmax(-1)
     assert np.mean(guess == np.arange(50) // 10) > 0.8  # scikit-learn's is about 0.9
+
+
+@pytest.mark.parametrize("family", [jg.Normal(), exhaustive(jg.Poisson())])
+def test_a_wide_layer_under_a_weak_ridge_has_its_gradient_in_float32(family):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(20, 64)).astype("float32"), 1.0 + rng.poisson(3, 10)
+
+    def gradient(X):
+        layer = jg.nn.GLMLayer(family, 1e-6)
+        return np.asarray(jax.grad(lambda seen: layer(seen, y, X[10:])[0].var())(X[:10]))
+
+    got = gradient(jnp.asarray(X))
+    with jax.enable_x64(True):
+        want = gradient(jnp.asarray(X, float))
+    assert np.linalg.norm(got - want) < 0.01 * np.linalg.norm(want)

@@ -24,6 +24,7 @@ from jaxglm.models.covariance import CLUSTERED, KINDS
 from jaxglm.models.model import is_canonical
 from jaxglm.models.penalties import ElasticNet, Firth, Penalty, Shrinkage
 from jaxglm.models.problem import Problem
+from jaxglm.numerics.compiling import recompile_if_changed
 from jaxglm.numerics.packing import Packed, is_numeric
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.newton import Newton
@@ -266,7 +267,9 @@ def closed_over(one: Problem) -> list[Any]:
                 )
         return mean_at(family, x, link), fn(x), family.statistic(x), family.log_base_measure(x, x)
 
-    traced = jax.make_jaxpr(probe)(Packed.of((one.family, one.link)), 1.0)
+    parts = Packed.of((one.family, one.link))
+    traced = jax.make_jaxpr(probe)(parts, 1.0)
+    recompile_if_changed((parts.static, one.layout, tuple(traced.in_avals)), traced)
     return [const for const in traced.consts if isinstance(const, jax.core.Tracer)]
 
 

@@ -34,7 +34,7 @@ def refuse_bytes(size: float, what: str, remedy: str) -> None:
 def refuse_if_too_large(one: Problem, models: int, dtype: np.dtype) -> None:
     """Raise at once if the results of these models, or the work on one, cannot be held."""
     size = len(one.layout.columns(one.p)) if one.layout else one.p
-    squares = 0 if one.cov is None else 1 + (one.shape == "cox_reid")
+    squares = 0 if one.cov is None else 2 + (one.shape == "cox_reid")
     if one.cov == "CR2" and one.grouping is not None and one.grouping.small:
         squares += one.grouping.size + 2
     results = models * dtype.itemsize * (squares * size**2 + 10 * size + 12)

@@ -59,14 +59,14 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
             cov = held._covariance + (new - alpha)[:, None, None] * held.cov_slope
             prior = (prior - 1 / mean).clip(0)
             changes["_parts"] = Packed.of((held.family.with_alpha(new), held.link, held.penalty))
-        stderr = held._shaped(cov.diagonal(0, 1, 2) ** 0.5 + 0 * held._flat(held.stderr))
+        variances = np.sum((held._basis @ np.nan_to_num(cov)) * held._basis, axis=2)
+        variances[~np.isfinite(ratio)] = np.nan
+        stderr = held._shaped(variances**0.5 + 0 * held._flat(held.stderr))
     changes |= {"_covariance": cov, "stderr": stderr}
     changes["moderation"] = Moderation(prior, df_prior, ratio)
     dtype, on_device = held.deviance.dtype, isinstance(fits.status, jax.Array)
-    result = jax.tree.map(
-        lambda a: a.astype(dtype) if a.dtype.kind == "f" else a,
-        dataclasses.replace(held, **changes),
-    )
+    changes = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, changes)
+    result = dataclasses.replace(held, **changes)
     return jax.device_put(result) if on_device else result
 
 

@@ -90,8 +90,11 @@ def trimmed(found: Estimates, problem: Problem) -> Estimates:
     """The estimates without those of the added columns."""
     size = len(problem.layout.columns(problem.p)) if problem.layout else problem.p
     kept = {name: getattr(found, name)[:size] for name in BY_COEFFICIENT}
-    for name in ("cov", "cov_slope"):
-        kept[name] = None if (square := getattr(found, name)) is None else square[:size, :size]
+    if found.basis is not None:
+        k = found.basis.shape[1] * size // len(found.basis)
+        kept["basis"] = found.basis[:size, :k]
+        for name in ("cov", "cov_slope"):
+            kept[name] = None if (square := getattr(found, name)) is None else square[:k, :k]
     kept["undetermined"] = jax.tree.map(lambda a: a[..., :size], found.undetermined)
     if (clusters := found.satterthwaite) is not None and problem.grouping is not None:
         kept["satterthwaite"] = clusters.first(problem.grouping.size, size)

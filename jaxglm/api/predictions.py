@@ -19,19 +19,20 @@ from jaxglm.inference.tails import critical_value
 from jaxglm.links import AbstractLink, MeanLink
 from jaxglm.models.layout import Layout, forms_of
 from jaxglm.numerics.compiling import jit
-from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar
-from jaxglm.numerics.special import epsilon, root
+from jaxglm.numerics.special import epsilon
 
 
 class Predictor(NamedTuple):
     """What one model predicts with. In a batch every array has the models' axes too."""
 
     coef: Float[Array, " P"]
-    cov: Float[Array, "P P"] | None
+    cov: Float[Array, "K K"] | None
+    basis: Float[Array, "P K"] | None
+    """`cov` is the covariance of γ, where `coef` is this times γ."""
     undetermined: Undetermined | None
     """None if it is known that the data determine every direction."""
     df: Scalar | None
@@ -66,7 +67,7 @@ class Predictor(NamedTuple):
     @property
     def _at_limit(self) -> Scalar:
         """A change of the mean, for one unit of η, that is as good as none."""
-        return epsilon(self.coef) ** 0.25 * jnp.maximum(jnp.abs(self.mean_response), 1)
+        return epsilon(self.coef) ** 0.5 * jnp.maximum(jnp.abs(self.mean_response), 1)
 
     def where_estimable(self, values: Array, X: Float[Array, "n p"], offset: Array | None) -> Array:
         """`values`, with NaN in each row whose mean is neither estimable nor at its limit."""
@@ -98,18 +99,21 @@ class Predictor(NamedTuple):
         open_ = jnp.any(aliased | (moves & ~(size <= self._at_limit)), axis=(0, 2))
         return jnp.where(open_.reshape(n, *[1] * (values.ndim - 1)), jnp.nan, values)
 
+    def _in_basis(self, J: Float[Array, "q P"]) -> tuple[Float[Array, "q K"], Float[Array, "K K"]]:
+        assert self.cov is not None
+        assert self.basis is not None
+        return dot(J, self.basis), self.cov
+
     def errors(self, J: Float[Array, "q P"]) -> Float[Array, " q"]:
         """The standard errors of the functions with these gradients."""
-        assert self.cov is not None
-        found = stderr_of(J, self.cov)
+        found = stderr_of(*self._in_basis(J))
         if self.undetermined is None:
             return found
         return jnp.where(self.undetermined.has_error(J), found, jnp.nan)
 
     @property
     def _stderr(self) -> Float[Array, " P"]:
-        assert self.cov is not None
-        return root(diagonal(self.cov))
+        return stderr_of(*self._in_basis(jnp.eye(len(self.coef), dtype=self.coef.dtype)))
 
     def degrees(self, J: Float[Array, "q P"]) -> Float[Array, " q"] | Scalar | None:
         """The degrees of freedom of those standard errors."""
@@ -119,14 +123,13 @@ class Predictor(NamedTuple):
 
     def wald(self, aliased: Bool[Array, " P"], L: Float[Array, "*q P"], value: Array) -> Test:
         """The test that L · coef = value."""
-        assert self.cov is not None
         rows, open_ = jnp.atleast_2d(L).astype(self.coef.dtype), self.undetermined
         # A column can be left out with no direction on record, as under a penalty.
         unexplained = aliased & (open_ is None or jnp.all(open_.aliasing == 0, axis=0))
         known = ~jnp.any((rows != 0) & unexplained, axis=1)
         known &= open_ is None or open_.has_estimate(rows)
         estimate = dot(rows, self.coef)
-        chi_square, kept = wald_statistic(rows, estimate - value, self.cov)
+        chi_square, kept = wald_statistic(*self._in_basis(rows), estimate - value)
         estimate, stderr = (
             jnp.where(known, a, jnp.nan).reshape(L.shape[:-1])
             for a in (estimate, self.errors(rows))

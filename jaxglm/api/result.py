@@ -35,6 +35,7 @@ from jaxglm.models.status import Status
 from jaxglm.numerics.compiling import jit, unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out
+from jaxglm.numerics.products import dot
 
 
 class Moderation(NamedTuple):
@@ -50,6 +51,7 @@ class Moderation(NamedTuple):
 
 _PRIVATE = {
     "cov": "_covariance",
+    "basis": "_basis",
     "undetermined": "_undetermined",
     "satterthwaite": "_satterthwaite",
 }
@@ -95,11 +97,12 @@ class Fit(eqx.Module):
     """The value of a `Status`."""
     correlation: Float[Array, "*models"] | None
     """A GEE's working correlation: a number, or a matrix if it is unstructured."""
-    cov_slope: Float[Array, "*models p p"] | None = eqx.field(repr=False)
-    """The slope of the covariance in an α that Cox–Reid estimated."""
+    cov_slope: Float[Array, "*models k k"] | None = eqx.field(repr=False)
+    """The slope of `_covariance` in an α that Cox–Reid estimated."""
     moderation: Moderation | None
-    _covariance: Float[Array, "*models p p"] | None = eqx.field(repr=False)
-    """`cov` without its NaN, as a generalized inverse: it holds for every estimable function."""
+    _covariance: Float[Array, "*models k k"] | None = eqx.field(repr=False)
+    """That of γ, where `coef` is `_basis` times γ. It holds for every estimable function."""
+    _basis: Float[Array, "*models p k"] | None = eqx.field(repr=False)
     _undetermined: Undetermined = eqx.field(repr=False)
     _satterthwaite: Satterthwaite | None = eqx.field(repr=False)
     _parts: Packed[tuple[Family, AbstractLink, Penalty | None]] = eqx.field(repr=False)
@@ -161,12 +164,15 @@ class Fit(eqx.Module):
 
         For a vector family it is that of `coef.ravel()`, or of the tuple's vectors end to end.
         """
-        if self._covariance is None:
+        if self._covariance is None or (T := self._basis) is None:
             return None
         stderr = self._flat(self.stderr)
         xp: Any = jnp if isinstance(stderr, jax.Array) else np
-        unknown = xp.isnan(stderr)
-        return xp.where(unknown[..., None] | unknown[..., None, :], np.nan, self._covariance)
+        times, unknown = dot if xp is jnp else np.matmul, xp.isnan(stderr)
+        with np.errstate(all="ignore"), unchecked():
+            # NaN is put in last, where it spoils no derivative.
+            cov = times(T, times(xp.where(xp.isnan(self._covariance), 0, self._covariance), T.mT))
+            return xp.where(unknown[..., None] | unknown[..., None, :], np.nan, (cov + cov.mT) / 2)
 
     @property
     def family(self) -> Family:
@@ -383,7 +389,7 @@ class Fit(eqx.Module):
         ]
         if all(isinstance(a, np.ndarray) and not a.any() for a in directions):
             open_ = None
-        numbers = (self._covariance, open_, df, self._satterthwaite, self.dispersion)
+        numbers = (self._covariance, self._basis, open_, df, self._satterthwaite, self.dispersion)
         return Predictor(self._flat(self.coef), *numbers, self.mean_response, parts, self._layout)
 
     def _predict(self, method: Callable[..., Array], X: Any, offset: Any, *more: Any) -> Array:

@@ -25,7 +25,7 @@ from jaxglm.models.penalties import Penalty
 from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.compiling import host_jit, jit
-from jaxglm.numerics.packing import Joined, Packed
+from jaxglm.numerics.packing import Joined, Packed, floats_as
 from jaxglm.numerics.precision import evaluating, host_dtype
 from jaxglm.solvers.objective import AbstractSolver
 
@@ -139,9 +139,7 @@ def _fit_whole(packed: Packed[Problem], problem: Problem, placement: Placement) 
         return found
     with jax.enable_x64(host_dtype() == np.float64):
         found = _diagnose(packed)
-        if on_host:
-            return as_numpy(found)
-        return found._replace(coef=found.coef.astype(placement.dtype))
+        return as_numpy(found) if on_host else floats_as(placement.dtype, found)
 
 
 def fit_as_traced(X: Any, y: Any, family: Family, **options: Any) -> Fit:

@@ -25,7 +25,10 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     if state["correlation"] is not None:
         state["_cov"] = "CR0"  # a GEE had no other
     none = xp.zeros((*coef.shape[:-1], 2, coef.shape[-1]), coef.dtype)
+    square = state["_covariance"]
+    identity = xp.eye(coef.shape[-1], dtype=coef.dtype)
     return state | {
+        "_basis": None if square is None else xp.broadcast_to(identity, square.shape),
         "_undetermined": Undetermined(none, none, xp.ones_like(coef)),
         "_satterthwaite": None,
     }

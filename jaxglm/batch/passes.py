@@ -37,7 +37,7 @@ from jaxglm.models.problem import Estimates, Problem
 from jaxglm.models.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.packing import Packed, floats_as
 from jaxglm.numerics.precision import host_dtype
 from jaxglm.solvers.objective import Crowd
 
@@ -114,9 +114,9 @@ def fit_in_passes(
             run(attempts(False), promising, size, False)
             size = min(size, max(default_chunk_size(problem, False) // 2, 1) * count)
             left = estimates.status == Status.NOT_CONVERGED
-            if left.any() and placement.origin == Origin.HOST:
-                # The careful fit's coefficients can need more digits than float32 has.
-                estimates = estimates._replace(coef=estimates.coef.astype(host_dtype(), copy=False))
+            if left.any() and placement.origin == Origin.HOST and placement.dtype != host_dtype():
+                # The careful fits can need more digits than float32 has.
+                estimates = floats_as(host_dtype(), estimates).from_data_in(placement.dtype)
                 results.tree = estimates, promising
             run(diagnoses, left, size, True)
     return estimates

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.basis import orthogonalise
+from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Scalar
@@ -22,7 +23,7 @@ def stderr_of(L: Contrasts, cov: Float[Array, "p p"]) -> Float[Array, " q"]:
 
 
 def wald_statistic(
-    L: Contrasts, gap: Float[Array, " q"], cov: Float[Array, "p p"]
+    L: Contrasts, cov: Float[Array, "p p"], gap: Float[Array, " q"]
 ) -> tuple[Scalar, Bool[Array, " q"]]:
     """gapᵀ (L cov Lᵀ)⁻¹ gap over the rows of L that are independent, and which those are.
 
@@ -31,14 +32,17 @@ def wald_statistic(
     """
     eps, known = epsilon(L), ~jnp.isnan(diagonal(cov))
     scaled = L * jnp.where(known, root(jnp.where(known, diagonal(cov), 1)), 1)
-    rows = eliminate(jax.lax.stop_gradient(dot(scaled, scaled.T)), eps**0.75)
-    left, size = (apply(a, b) for a, b in ((rows.lower, gap), (jnp.abs(rows.lower), jnp.abs(gap))))
-    consistent = jnp.all(rows.kept | (jnp.abs(left) <= eps**0.4 * size))
-    L, gap = jnp.where(rows.kept[:, None], L, 0), jnp.where(rows.kept & jnp.isfinite(gap), gap, 0)
-    usable = consistent & ~jnp.any((L != 0) & ~known) & jnp.any(rows.kept)
+    # The same hypothesis in rows that are far from dependent, as those for a year's powers are not.
+    rows = orthogonalise(jax.lax.stop_gradient(jnp.where(jnp.isfinite(scaled), scaled, 0).T))
+    assert rows.null is not None
+    kept, gap = ~rows.aliased, jnp.where(jnp.isfinite(gap), gap, 0)
+    left, size = dot(gap, rows.null), dot(jnp.abs(gap), jnp.abs(rows.null))
+    usable = jnp.all(jnp.abs(left) <= eps**0.4 * size) & rows.sound & jnp.any(kept)
+    usable &= ~jnp.any((L != 0) & ~known)
+    L, gap = dot(rows.T.T, L), dot(gap, rows.T)
     spread = dot(L, dot(jnp.where(jnp.isnan(cov), 0, cov), L.T))
-    spread = jnp.where(usable, spread, 0) + jnp.diag(~(rows.kept & usable))
+    spread = jnp.where(usable, spread, 0) + jnp.diag(~(kept & usable))
     inverse, log_det = symmetric_inverse(spread)
     usable &= jnp.isfinite(log_det) & jnp.all(diagonal(spread) * diagonal(inverse) < eps**-0.8)
     statistic = jnp.sum(gap * apply(inverse, gap))
-    return jnp.where(usable, statistic, jnp.nan), rows.kept
+    return jnp.where(usable, statistic, jnp.nan), kept

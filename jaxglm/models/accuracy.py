@@ -46,8 +46,9 @@ def is_accurate(
     """Whether the step that is left, with the rounding, is within 0.02 standard errors in float32
     and 0.001 in float64; and whether the fit passes only for having no errors.
 
-    That is a fit of every row to within rounding. In float32 it passes if it is `final`, with no
-    more careful fit to follow. A penalised fit is held only to its solver's rule.
+    That is one whose dispersion is estimated from residuals that are only rounding. In float32 it
+    passes if it is `final`, with no more careful fit to follow. A penalised fit is held only to its
+    solver's rule.
 
     `squares` is the squared size of η and the offset, and `decrement` the squared length of the
     step in standard errors.
@@ -57,23 +58,42 @@ def is_accurate(
     exempt |= not (single or isinstance(problem.dispersion, str))
     if exempt or not problem.solver.has_default_tolerance:
         return True, False
-    squares += objective.unit**2 + (_squared_terms(problem, objective, x) if single else 0)
+    squares += objective.unit**2
+    if single:
+        squares += _squared_terms(problem, objective, x)
+    elif objective.basis.scale is not None:
+        # The coefficients' rounding matters where only rows of no weight keep φ from being 0.
+        faded = jnp.max(dispersion) < 1e-10 * jnp.max(terms.curvature) * objective.unit**2
+        faded &= jnp.any(jnp.abs(terms.score) > 0.01 * terms.curvature * objective.unit)
+        squares += (
+            faded * jnp.sum(jnp.abs(apply(objective.basis.T, x)) / objective.basis.scale) ** 2
+        )
     rounding = eps * jnp.sqrt(jnp.sum(terms.curvature / dispersion * squares, axis=-1))
     close = jnp.sqrt(jnp.abs(decrement)) + rounding <= (0.02 if single else 5e-4)
-    if single and not final:
+    if (single and not final) or not isinstance(problem.dispersion, str):
         return jnp.all(close), False
-    residual = (32 * eps if single else eps**0.5) * jnp.max(squares, axis=-1, keepdims=True) ** 0.5
+    residual = (8 * eps if single else eps**0.5) * jnp.max(squares, axis=-1, keepdims=True) ** 0.5
     exact = jnp.all(jnp.abs(terms.score) <= terms.curvature * residual, axis=-1)
     return jnp.all(close | exact), single and jnp.all(exact & ~close)
 
 
 def is_exact(
-    objective: Objective, x: Coefficients, mass: Scalar, pearson: Scalar, decrement: Scalar
+    problem: Problem,
+    objective: Objective,
+    x: Coefficients,
+    mass: Scalar,
+    pearson: Scalar,
+    decrement: Scalar,
 ) -> Bool[Array, ""]:
-    """Whether Pearson's statistic, less what one more step would take off it, is η's rounding."""
+    """Whether Pearson's statistic, less what one more step would take off it, is the rounding of η
+    or of the data."""
     basis, eps = objective.basis, epsilon(x)
-    size = objective.reach(x)
+    size = stored = objective.reach(x)
     if basis.null is not None and basis.scale is not None:
-        size = jnp.maximum(size, jnp.sum(jnp.abs(apply(basis.T, x)) / basis.scale))
-    rounding = 2 * eps * (size + objective.shift + objective.unit)
+        terms = jnp.abs(apply(basis.T, x)) / basis.scale
+        size = jnp.maximum(size, jnp.sum(terms))
+        if problem.rounding is not None:
+            stored += jnp.sum(terms * jnp.any(problem.design.cleaned() % 1 != 0, axis=0))
+    rest = objective.shift + objective.unit
+    rounding = 2 * eps * (size + rest) + (problem.rounding or 0) * (stored + rest) / 2
     return pearson - decrement <= mass * rounding**2 + eps**0.5 * pearson

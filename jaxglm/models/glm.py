@@ -7,10 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxglm.families.vectors import MultivariateNormal
@@ -29,8 +27,9 @@ from jaxglm.models.vector.model import VectorModel
 from jaxglm.models.vector.multivariate import MultivariateModel
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.elimination import diagonal
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.packing import Packed, floats_as
 from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.implicit import Solved, implicit
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Coefficients, Crowd, Objective, Solution
@@ -195,28 +194,23 @@ def attempt(
 def diagnose(problem: Problem) -> Estimates:
     """The careful fit, which tells `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED`.
 
-    It is in float64 where JAX has that. Of a float32 problem's results, `coef` then stays so.
+    It is in float64 where JAX has that, and so are its results.
     """
     dtype = problem.y.dtype
     if dtype != jax.dtypes.canonicalize_dtype(float):
-        found = diagnose(_in_double_precision(problem))
-        return _floats_as(dtype, found)._replace(coef=found.coef)
+        return diagnose(_in_double_precision(problem)).from_data_in(dtype)
     if isinstance(problem.penalty, Firth):
         return attempt(problem, hasty=False).estimates
     return _steps(problem).diagnose(model_of(problem))
 
 
-def _floats_as(dtype: DTypeLike, tree: Any) -> Any:
-    return jax.tree.map(lambda a: a.astype(dtype) if eqx.is_inexact_array(a) else a, tree)
-
-
 def _in_double_precision(problem: Problem) -> Problem:
     """The same problem. A column that was aliased but for rounding is now exactly so."""
-    null, wide = problem.design.basis(False).null, _floats_as(float, problem)
+    null, wide = problem.design.basis(False).null, floats_as(float, problem)
     assert null is not None
     own = diagonal(null)
     residuals = dot(wide.design.cleaned(), null.astype(float)) / jnp.where(own != 0, own, 1)
-    return wide._replace(X=wide.X - residuals)
+    return wide._replace(X=wide.X - residuals, rounding=epsilon(problem.y))
 
 
 def _solve(packed: Packed[Problem]) -> Solved:

@@ -133,6 +133,6 @@ def measure(
     # Firth's optimum is finite whatever the data.
     interior |= isinstance(model.problem.penalty, Firth)
     free = objective.sparsity and objective.sparsity.free
-    exact |= is_exact(objective, x, jnp.sum(w), pearson, jnp.sum(gradient * step))
+    exact |= is_exact(model.problem, objective, x, jnp.sum(w), pearson, jnp.sum(gradient * step))
     found = Measures(deviance, pearson, inverse, step, accurate, interior, free)
     return found._replace(unknown=rough, exact=exact)

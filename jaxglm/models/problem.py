@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.families.base import Family
@@ -18,6 +19,7 @@ from jaxglm.models.correlation import Sequence, Working
 from jaxglm.models.design import Design
 from jaxglm.models.layout import Layout, forms_of
 from jaxglm.models.penalties import Penalty
+from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.objective import AbstractSolver
@@ -47,6 +49,8 @@ class Problem(NamedTuple):
     """None for a family with one statistic."""
     shape: str | None
     """The method by which a negative binomial's α is to be estimated, if it is."""
+    rounding: float | None = None
+    """The epsilon of a shorter dtype in which the data were held, if they were."""
     grouping: Grouping | None = None
     """Given with `cluster`."""
 
@@ -101,8 +105,10 @@ class Estimates(NamedTuple):
     """The numbers in a `Fit`, which documents them."""
 
     coef: Float[Array, " p"]
-    cov: Float[Array, "p p"] | None
-    """Of the estimable functions: it has zeros, not NaN, for a coefficient that was left out."""
+    cov: Float[Array, "k k"] | None
+    """That of γ, where `coef` is `basis` times γ. The covariance of `coef` itself would cancel in a
+    prediction from columns such as a year's powers."""
+    basis: Float[Array, "p k"] | None
     stderr: Float[Array, " p"]
     dispersion: Float[Array, "*responses"]
     deviance: Scalar
@@ -120,9 +126,13 @@ class Estimates(NamedTuple):
     status: Int[Array, ""]
     correlation: Float[Array, "*times"] | None
     alpha: Scalar | None
-    cov_slope: Float[Array, "p p"] | None
+    cov_slope: Float[Array, "k k"] | None
     undetermined: Undetermined
     satterthwaite: Satterthwaite | None
+
+    def from_data_in(self, dtype: DTypeLike) -> "Estimates":
+        """The dtype of the undetermined directions sets their tolerance, so it is the data's."""
+        return self._replace(undetermined=floats_as(dtype, self.undetermined))
 
 
 BY_COEFFICIENT = ("coef", "stderr", "aliased", "diverging")

@@ -16,7 +16,6 @@ from jaxglm.models.problem import Estimates
 from jaxglm.models.status import Status
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.numerics.basis import Basis, reciprocal_scale
-from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon, root
@@ -94,19 +93,20 @@ def estimates(
         if objective.sparsity is not None:
             known &= jnp.all(objective.sparsity.weights == 0)
         if found.slope is not None:
-            slope = where(known, dot(T, dot(found.slope, T.T)))
+            slope = where(known, found.slope)
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.
         scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=1))
         inner = found.inverse if found.covariance is None else found.covariance
-        scaled = dot(T * scale[:, None], dot(inner, T.T * scale))
-        cov = where(known, (scaled + scaled.T) / 2 * factor / scale / scale[:, None])
+        variances = jnp.sum(dot(T * scale[:, None], inner) * T * scale[:, None], axis=1)
+        cov = where(known, inner * factor)
         known &= ~outcome.aliased & ~outcome.diverging
         if undetermined.variance is not None:
             known &= ~undetermined.moves(jnp.eye(len(T), dtype=T.dtype), undetermined.variance)
-        stderr = where(known, root(diagonal(scaled)) * root(factor) / scale)
+        stderr = where(known, root(variances) * root(factor) / scale)
     return Estimates(
         coef=where(True, coef),
         cov=cov,
+        basis=None if cov is None else T,
         stderr=stderr,
         dispersion=where(estimable, dispersion),
         deviance=where(True, deviance),

@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.core
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxtyping import PyTree
 
 from jaxglm.numerics.packing import Packed
@@ -102,12 +105,43 @@ class _Programs:
                 break
             self._drop(key)
 
+    def clear(self) -> None:
+        with self._lock:
+            for key in list(self._kept):
+                self._drop(key)
+
     def _drop(self, key: tuple[Hashable, Hashable]) -> None:
         self._dropped.add(hash(key))
         self._kept.pop(key).jitted.clear_cache()
 
 
 _PROGRAMS = _Programs()
+_DEFINITIONS: dict[int, int] = {}
+
+
+def _numbers(value: Any) -> Iterator[Hashable]:
+    """The operations of a jaxpr and every constant in it."""
+    if isinstance(value, ClosedJaxpr):
+        value = [*value.consts, value.jaxpr.eqns]
+    if isinstance(value, Jaxpr):
+        value = value.eqns
+    if isinstance(value, JaxprEqn):
+        yield value.primitive.name
+        value = [*(a.val for a in value.invars if isinstance(a, Literal)), *value.params.values()]
+    if isinstance(value, list | tuple):
+        for part in value:
+            yield from _numbers(part)
+    elif isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
+        yield None if isinstance(value, jax.core.Tracer) else np.asarray(value).tobytes()
+
+
+def recompile_if_changed(name: Hashable, traced: ClosedJaxpr) -> None:
+    """Drop the programs if a user's function no longer computes what it did under this name, as
+    when a global table or number that it reads has changed. JAX would go on with the old one."""
+    definition = hash(tuple(_numbers(traced)))
+    if _DEFINITIONS.setdefault(hash(name), definition) != definition:
+        _DEFINITIONS[hash(name)] = definition
+        _PROGRAMS.clear()
 
 
 class jit:

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 Tree = TypeVar("Tree")
 
@@ -111,3 +112,13 @@ def parameter(value: Any) -> Any:
         return value
     array = np.asarray(value, float)
     return float(array) if array.ndim == 0 else array
+
+
+def floats_as(dtype: DTypeLike, tree: Tree) -> Tree:
+    """A pytree with its floating arrays in another dtype."""
+
+    def cast(a: Any) -> Any:
+        floating = hasattr(a, "astype") and jnp.issubdtype(a.dtype, jnp.floating)
+        return a.astype(dtype) if floating else a
+
+    return jax.tree.map(cast, tree)

@@ -252,7 +252,15 @@ class Objective:
 
     def residual(self, x: Coefficients) -> Coefficients:
         """The gradient at x."""
-        return self.gradient(x, self.terms(x).score)
+        score = self.terms(x).score
+        if self.ridge is None or self.matrix_free or self.coupled or score.size >= 2 * len(x):
+            return self.gradient(x, score)
+        # Where a weak ridge all but interpolates, the scores are mostly rounding error, which the
+        # derivative in X would divide by the strength. One more step takes that out of them.
+        at = jax.lax.stop_gradient(x)
+        step = self.divide(at, self.gradient(at, score))
+        noise = jax.jvp(lambda x: self.terms(x).score, (at,), (step,))[1]
+        return self.gradient(x, score - jax.lax.stop_gradient(noise))
 
     def divide(self, x: Coefficients, b: Coefficients) -> Coefficients:
         """J⁻¹ b, for the Jacobian J of the gradient at x."""

@@ -87,8 +87,7 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
         return found
     with evaluating(host_dtype()):
         careful = _diagnose(cast(bare, placement._replace(dtype=host_dtype())), rows, ridge, whole)
-    # As in a dense fit, the coefficients keep the precision in which they were found.
-    return jax.tree.map(lambda a, b: b.astype(a.dtype), found, careful)._replace(coef=careful.coef)
+    return careful.from_data_in(placement.dtype)
 
 
 def _diagnose(
