@@ -67,9 +67,13 @@ class Groups(Contest):
         eta = X @ rng.normal(0, 0.3, 5) + rng.normal(0.5, 0.5, self.size)[groups]
         return X, rng.poisson(np.exp(eta)), groups
 
-    def ours(self, X, y, groups, dtype, stack):
-        options = {"groups": groups, "correlation": "exchangeable", "dtype": dtype}
+    def ours(self, X, y, groups, dtype, stack, **options):
+        options |= {"groups": groups, "correlation": "exchangeable", "dtype": dtype}
         return lambda: _numbers(jg.gee(X, y, jg.Poisson(), **options))
+
+    def plain(self, *given):
+        """With the sandwich that statsmodels gives, in place of the default CR2."""
+        return self.ours(*given, cov="CR0")
 
     def statsmodels(self, X, y, groups, dtype, stack):
         import statsmodels.api as sm
@@ -84,7 +88,7 @@ class Groups(Contest):
 
     def contenders(self):
         peers = {"statsmodels GEE": Groups.statsmodels} if in_python("statsmodels") else {}
-        return {"jaxglm gee": Groups.ours} | peers
+        return {"jaxglm gee": Groups.ours, "jaxglm gee, CR0": Groups.plain} | peers
 
 
 class Genes(Contest):

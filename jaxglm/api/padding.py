@@ -7,7 +7,6 @@ columns added are zeros, which are aliased.
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 
 from jaxglm.api.arguments import row_shapes
@@ -95,7 +94,9 @@ def trimmed(found: Estimates, problem: Problem) -> Estimates:
         kept["basis"] = found.basis[:size, :k]
         for name in ("cov", "cov_slope"):
             kept[name] = None if (square := getattr(found, name)) is None else square[:k, :k]
-    kept["undetermined"] = jax.tree.map(lambda a: a[..., :size], found.undetermined)
+    kept["undetermined"] = found.undetermined._make(
+        None if a is None else a[..., :size] for a in found.undetermined
+    )
     if (clusters := found.satterthwaite) is not None and problem.grouping is not None:
         kept["satterthwaite"] = clusters.first(problem.grouping.size, size)
     return found._replace(**kept)

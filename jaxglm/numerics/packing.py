@@ -25,11 +25,15 @@ class Deferred:
         return self.shape[0]
 
 
+# Made once: a small fit asks of every leaf several times.
+_NUMPY, _STRUCTURE, _NUMERIC = np.ndarray | np.generic, int | str, float | Deferred | jax.Array
+
+
 def is_numeric(leaf: Any) -> bool:
     """Whether a leaf is an array or a float. Integers, strings and functions are structure."""
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, _NUMPY):
         return leaf.dtype.kind in "biuf"
-    return isinstance(leaf, jax.Array | float | Deferred)
+    return not isinstance(leaf, _STRUCTURE) and isinstance(leaf, _NUMERIC)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -92,10 +96,11 @@ class Joined(Generic[Tree]):
     def on_host(self) -> Tree:
         """The tree, of NumPy's arrays and scalars."""
         (structure, kinds), values = self.static, np.array(self.values)
-        return structure.unflatten(
-            values[first:end].astype(dtype).reshape(shape) if shape else dtype.type(values[first])
-            for first, end, shape, dtype in kinds
-        )
+        leaves = []
+        for first, end, shape, dtype in kinds:
+            leaf = values[first:end].reshape(shape) if shape else values[first]
+            leaves.append(leaf if dtype is values.dtype else leaf.astype(dtype))
+        return structure.unflatten(leaves)
 
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
         return (self.values,), self.static
