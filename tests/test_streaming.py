@@ -108,7 +108,7 @@ def test_an_interrupt_stops_a_long_batch():
 
 def test_what_cannot_fit_in_memory_is_refused_at_once():
     wide, many = np.broadcast_to(0.0, (6000, 5000)), np.broadcast_to(0.0, (10_000, 6000))
-    with pytest.raises(MemoryError, match=r"2,00\d GB .* cov=None"):
+    with pytest.raises(MemoryError, match=r"4,00\d GB .* cov=None"):
         jg.fit_many(wide, many, jg.Poisson())
     with pytest.raises(MemoryError, match="Optax"):
         jg.fit(np.broadcast_to(0.0, (10, 10**6)), np.ones(10), jg.Poisson(), cov=None)
