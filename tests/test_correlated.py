@@ -103,7 +103,7 @@ def test_gee_solves_its_equations_in_any_row_order(kind):
 
 @pytest.mark.parametrize("kind", ["ar1", exhaustive("unstructured")])
 def test_a_removed_row_takes_no_place_in_its_group(kind):
-    kept = np.arange(N) % 7 != 1
+    kept = np.arange(N) % 7 != 5
     fit = jg.gee(
         X, np.where(kept, Y, np.nan), jg.Poisson(), groups=GROUPS, weights=kept, correlation=kind
     )
