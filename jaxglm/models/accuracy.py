@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.models.problem import Problem
+from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.remote import Remote
 from jaxglm.numerics.shapes import Scalar
@@ -22,15 +23,16 @@ def _squared_terms(problem: Problem, objective: Objective, x: Coefficients) -> A
     basis, layout = objective.basis, problem.layout
     if basis.scale is None:
         return 0.0
-    squares = (apply(basis.T, x) / basis.scale) ** 2
+    # A coefficient is itself a sum, whose terms can be far larger than it is.
+    T = basis.T / basis.scale[:, None]
+    squares = jnp.maximum(apply(T, x) ** 2, apply(T**2, x**2))
     if isinstance(basis.Qt, Remote):
         # Its scales are of the columns' mean squares, so this is the mean over the rows.
         return 2 * jnp.sum(squares)
     X = problem.design.cleaned()
-    size = jnp.max(jnp.abs(X), axis=0)
     # Each column is scaled apart, so that no square overflows.
-    Xt = (X / jnp.where(size > 0, size, 1)).T ** 2
-    return 2 * (dot(squares, Xt) if layout is None else layout.linear(squares, Xt))
+    Xt = (X * reciprocal_scale(jnp.max(jnp.abs(X), axis=0))).T ** 2
+    return dot(squares, Xt) if layout is None else layout.linear(squares, Xt)
 
 
 def is_accurate(
@@ -69,7 +71,11 @@ def is_accurate(
             faded * jnp.sum(jnp.abs(apply(objective.basis.T, x)) / objective.basis.scale) ** 2
         )
     rounding = eps * jnp.sqrt(jnp.sum(terms.curvature / dispersion * squares, axis=-1))
-    close = jnp.sqrt(jnp.abs(decrement)) + rounding <= (0.02 if single else 5e-4)
+    error = jnp.sqrt(jnp.abs(decrement)) + rounding
+    close = error <= (0.02 if single else 5e-4)
+    if single and not (final or objective.uniform):
+        # Near an edge of the domain the weights, and so the errors, change fast, whatever φ is.
+        close &= error * jnp.sqrt(jnp.max(dispersion)) <= 0.005
     if (single and not final) or not isinstance(problem.dispersion, str):
         return jnp.all(close), False
     residual = (8 * eps if single else eps**0.5) * jnp.max(squares, axis=-1, keepdims=True) ** 0.5

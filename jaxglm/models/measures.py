@@ -120,7 +120,9 @@ def measure(
     dispersion = model.problem.dispersion
     if isinstance(dispersion, str):
         dispersion = pearson / jnp.maximum(model.observations - len(x), 1)
-    squares, terms = eta**2 + model.offset**2, RowTerms(loss, score, w)
+    # A row whose weight has underflowed is not thereby fitted exactly.
+    terms = RowTerms(loss, jnp.where(model.used & (w == 0), 1, score), w)
+    squares = eta**2 + model.offset**2
     decrement = jnp.sum(gradient * step) / dispersion
     close, exact = is_accurate(
         model.problem, objective, x, squares, terms, decrement, dispersion, refine
