@@ -32,7 +32,8 @@ def _squared_terms(problem: Problem, objective: Objective, x: Coefficients) -> A
     X = problem.design.cleaned()
     # Each column is scaled apart, so that no square overflows.
     Xt = (X * reciprocal_scale(jnp.max(jnp.abs(X), axis=0))).T ** 2
-    return dot(squares, Xt) if layout is None else layout.linear(squares, Xt)
+    # Doubled, for the unlucky fit in which the roundings add up.
+    return 2 * (dot(squares, Xt) if layout is None else layout.linear(squares, Xt))
 
 
 def is_accurate(
