@@ -4,33 +4,12 @@ import importlib
 from typing import Any
 
 from jaxglm import nn, special
-from jaxglm.api.check import FamilyReport, check_family
-from jaxglm.api.comparisons import lr_test
-from jaxglm.api.correlated import gee, gls
-from jaxglm.api.failures import FitWarning
-from jaxglm.api.hypotheses import Test, adjust_pvalues
-from jaxglm.api.maxent import MaxEnt, maxent
-from jaxglm.api.mle import MLE, mle
-from jaxglm.api.moderation import moderate
-from jaxglm.api.result import Fit
-from jaxglm.api.single import fit
-from jaxglm.batch.bootstrap import Bootstrap, bootstrap
-from jaxglm.batch.diagnostics import (
-    firth_test,
-    influence,
-    overdispersion_test,
-    profile_interval,
-    residuals,
-    score_test,
-)
-from jaxglm.batch.many import fit_many
-from jaxglm.batch.paths import CrossValidation, Path, cross_validate, path
-from jaxglm.batch.scan import Scan, scan
-from jaxglm.batch.streams import fit_blocks, scan_blocks
+from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.continuous import Exponential, Gamma, InverseGaussian, Normal, Tweedie
 from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
+from jaxglm.families.links import Link
 from jaxglm.families.quasi import Quasi
 from jaxglm.families.vectors import (
     Beta,
@@ -40,10 +19,31 @@ from jaxglm.families.vectors import (
     NormalMeanVariance,
     VonMises,
 )
+from jaxglm.fit import fit
 from jaxglm.frames.formula import glm
-from jaxglm.links import Link
-from jaxglm.models.penalties import ElasticNet, Firth, Ridge
-from jaxglm.models.status import Status
+from jaxglm.many import fit_many
+from jaxglm.methods.blocks import fit_blocks, scan_blocks
+from jaxglm.methods.bootstrap import Bootstrap, bootstrap
+from jaxglm.methods.check import FamilyReport, check_family
+from jaxglm.methods.comparisons import lr_test
+from jaxglm.methods.diagnostics import (
+    firth_test,
+    influence,
+    overdispersion_test,
+    profile_interval,
+    residuals,
+    score_test,
+)
+from jaxglm.methods.gee.api import gee, gls
+from jaxglm.methods.maxent.api import MaxEnt, maxent
+from jaxglm.methods.mle import MLE, mle
+from jaxglm.methods.moderation import moderate
+from jaxglm.methods.paths.api import CrossValidation, Path, cross_validate, path
+from jaxglm.methods.scan.api import Scan, scan
+from jaxglm.penalties.shrinkage import ElasticNet, Firth, Ridge
+from jaxglm.result import Fit
+from jaxglm.runtime.failures import FitWarning
+from jaxglm.runtime.hypotheses import Test, adjust_pvalues
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.newton import IRLS, Newton
 from jaxglm.special import log_expm1

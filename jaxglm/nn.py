@@ -10,23 +10,23 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxglm.api.arguments import resolve, resolve_link
-from jaxglm.api.arrays import as_numbers
-from jaxglm.api.heldout import HeldOut
-from jaxglm.api.single import fit_as_traced
+from jaxglm.designs.layout import Layout, forms_of
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
+from jaxglm.families.links import AbstractLink, MeanLink
 from jaxglm.families.vector_forms import VectorForms
+from jaxglm.fit import fit_as_traced
 from jaxglm.inference.predictive import Predictive
-from jaxglm.links import AbstractLink, MeanLink
 from jaxglm.models.geometry import Geometry
-from jaxglm.models.layout import Layout, forms_of
-from jaxglm.models.penalties import Ridge
 from jaxglm.models.vector.landmarks import Landmarks
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import as_floats
 from jaxglm.numerics.products import dot
+from jaxglm.penalties.shrinkage import Ridge
+from jaxglm.runtime.arguments import resolve, resolve_link
+from jaxglm.runtime.arrays import as_numbers
+from jaxglm.runtime.heldout import HeldOut
 from jaxglm.solvers.objective import AbstractSolver
 
 
@@ -134,7 +134,7 @@ class GLMLayer(eqx.Module):
             family = Multinomial(eta.shape[1] + 1)
         X = np.ones((*eta.shape[:1], 1))
         like = resolve({"X": X, "y": y, "family": family, "link": self.link})
-        if like.shape is not None:
+        if like.alpha_method is not None:
             raise ValueError(
                 "η does not hold a task's estimate of alpha: give the layer its alpha."
             )
@@ -202,7 +202,7 @@ class GLMHead(eqx.Module):
             raise ValueError("A head must know how many classes there are: give num_classes.")
         nothing = np.full((1, response_size) if response_size else 1, np.nan)
         like = resolve({"X": np.ones((1, 1)), "y": nothing, "family": family, "link": link})
-        if like.shape is not None:
+        if like.alpha_method is not None:
             raise ValueError("A head does not estimate a NegativeBinomial's alpha: give it.")
         self.family, self.link, self._layout = like.family, like.link, like.layout
         # Small coefficients about a feasible η, so that the first loss is finite under any link.

@@ -16,8 +16,8 @@ from support import compilations, exhaustive
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxglm as jg
-from jaxglm.api.threads import blas_limit, core_count
 from jaxglm.numerics import compiling
+from jaxglm.runtime.threads import blas_limit, core_count
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and fork")
 

@@ -15,8 +15,8 @@ from support import (
 )
 
 import jaxglm as jg
-from jaxglm.links import LINKS
-from jaxglm.models.model import row_terms
+from jaxglm.estimation.model import row_terms
+from jaxglm.families.links import LINKS
 
 every_family = pytest.mark.parametrize("known", FAMILIES.values(), ids=FAMILIES)
 

@@ -10,7 +10,7 @@ from scipy import special, stats
 from support import exhaustive, slope_of
 
 import jaxglm as jg
-from jaxglm.inference.saddlepoint import EmpiricalResiduals
+from jaxglm.methods.scan.saddlepoint import EmpiricalResiduals
 
 N = 2000
 X = np.column_stack([np.ones(N), np.random.default_rng(4).normal(size=N)])

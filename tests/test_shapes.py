@@ -14,7 +14,7 @@ from scipy import optimize, special, stats
 from support import DATA, assert_same, draw, exhaustive, slope_of
 
 import jaxglm as jg
-from jaxglm.models.shape import alpha_score
+from jaxglm.estimation.alpha import alpha_score
 
 # The layout of the pasilla experiment: intercept, paired-end, treated.
 PASILLA = np.array([[1] * 7, [0, 0, 1, 1, 0, 1, 1], [0, 0, 0, 0, 1, 1, 1]], float).T

@@ -16,9 +16,9 @@ from scipy import optimize
 from support import ROOT, assert_same, draw, exhaustive
 
 import jaxglm as jg
-from jaxglm.api import blocks
-from jaxglm.api.sources import Source
-from jaxglm.api.streamed.basis import factorise
+from jaxglm.runtime.sources import Source
+from jaxglm.runtime.streamed import blocks
+from jaxglm.runtime.streamed.basis import factorise
 
 X, Y = draw("counts", n=40, models=101)
 Y[7], Y[50, :20] = 0, 0

@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 import jaxglm as jg
+from jaxglm.estimation.model import row_terms
+from jaxglm.families.links import LINKS
 from jaxglm.inference.tails import critical_value, log_two_sided
-from jaxglm.links import LINKS
-from jaxglm.models.model import row_terms
 from jaxglm.numerics import special
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.families.forms import Derived, Flag, Forms, slope
+from jaxglm.families.links import LINKS, AbstractLink, NaturalLink
 from jaxglm.families.ranks import has_scalar_response, theta_rank
 from jaxglm.families.vector_forms import DerivedVector, VectorForms
-from jaxglm.links import LINKS, AbstractLink, NaturalLink
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed, parameter
 from jaxglm.numerics.pickling import HoldsFunctions
@@ -47,6 +47,9 @@ class Family(eqx.Module, HoldsFunctions):
     """Whether θ is a vector. By default that is read from what A and T accept."""
     response_rank: ClassVar[int | None] = None
     """For a vector family, whether one y is a number (0) or a vector (1). By default, as T says."""
+    response_type: ClassVar[Literal["number", "binary", "proportion", "class"]] = "number"
+    """How a formula reads its response. Text may be "binary", a "proportion" or a "class", and a
+    proportion may be given as successes and failures."""
     support_advice: ClassVar[str] = ""
     """Added to the error about a y that is refused."""
 

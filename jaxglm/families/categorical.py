@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.families.closed_form import VectorFamily
 from jaxglm.families.forms import Flag
+from jaxglm.families.links import AbstractLink, is_identity_on_theta
 from jaxglm.families.vector_forms import Chart, VectorForms
-from jaxglm.links import AbstractLink, is_identity_on_theta
 from jaxglm.numerics.shapes import Scalar, Vector
 from jaxglm.numerics.special import greatest, log_poisson_peak, log_total, logsumexp, xlogx
 
@@ -32,6 +32,7 @@ class Multinomial(VectorFamily):
 
     num_classes: int | None = eqx.field(default=None, static=True)
 
+    response_type = "class"
     support_advice = " A label is a whole number from 0 to num_classes − 1; counts are at least 0."
 
     def __check_init__(self) -> None:

@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxglm.families.base import Family
 from jaxglm.families.forms import Forms, MeanRange, mean_at, natural_loss
+from jaxglm.families.links import LINKS, AbstractLink, Link, MeanLink, NaturalLink
 from jaxglm.families.vector_forms import VectorForms
-from jaxglm.links import LINKS, AbstractLink, Link, MeanLink, NaturalLink
 from jaxglm.numerics.shapes import Scalar, Vector
 
 

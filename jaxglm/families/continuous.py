@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.forms import Flag
-from jaxglm.links import MeanLink
+from jaxglm.families.links import MeanLink
 from jaxglm.numerics import tweedie
 from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.shapes import Scalar

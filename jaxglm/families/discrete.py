@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.forms import Flag
-from jaxglm.links import MeanLink
+from jaxglm.families.links import MeanLink
 from jaxglm.numerics import draws
 from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.shapes import Scalar
@@ -38,6 +38,8 @@ class _Proportion(ClosedFormFamily):
 class Bernoulli(_Proportion):
     """A response of 0 or 1: θ = logit μ, A = log(1 + exp θ)."""
 
+    response_type = "binary"
+
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return self.row_conjugate(y)
 
@@ -48,6 +50,7 @@ class Bernoulli(_Proportion):
 class Binomial(_Proportion):
     """A proportion of `weights` trials, with the Bernoulli's A. In `log_prob`, φ = 1 / trials."""
 
+    response_type = "proportion"
     weights_are_precisions = True
 
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
-from jaxglm.links import AbstractLink, MeanLink, NaturalLink
+from jaxglm.families.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.numerics.monotone import Limit, Monotone
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon, largest

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool
 
 from jaxglm.families.base import Family
 from jaxglm.families.forms import Forms, MeanRange
-from jaxglm.links import AbstractLink, MeanLink, as_pytree
+from jaxglm.families.links import AbstractLink, MeanLink, as_pytree
 from jaxglm.numerics.precision import over_arrays
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon, sigmoids

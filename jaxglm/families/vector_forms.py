@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.forms import Definition
-from jaxglm.links import AbstractLink, MeanLink, NaturalLink
+from jaxglm.families.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.numerics.convex import argmin, derivatives, descend
-from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
+from jaxglm.numerics.ldl import LDL, diagonal, ldl
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Scalar, Vector
 from jaxglm.numerics.special import epsilon
@@ -129,7 +129,7 @@ class VectorForms(abc.ABC):
         found = best.flat & (epsilon(t) * jnp.sum(jnp.abs(t * best.x)) < 1e-3)
         # One more step, in closed form, gives the least loss its second derivatives.
         least, slope, H = derivatives(loss, jnp.where(found, best.x, theta))
-        step = eliminate(jax.lax.stop_gradient(H), 4 * epsilon(t)).solve(slope)
+        step = ldl(jax.lax.stop_gradient(H), 4 * epsilon(t)).solve(slope)
         return jnp.where(found, 2 * (loss(theta) - least) + jnp.sum(slope * step), jnp.nan)
 
     def rough_predictor(
@@ -165,10 +165,10 @@ class DerivedVector(VectorForms):
         )
         return DerivedVector(family, jax.lax.stop_gradient(points[best]))
 
-    def _at_anchor(self) -> tuple[Scalar, Vector, Elimination]:
+    def _at_anchor(self) -> tuple[Scalar, Vector, LDL]:
         """A, the mean and the factors of the covariance."""
         value, mean, H = jax.lax.stop_gradient(derivatives(self.partition, self.known))
-        return value, mean, eliminate(H, epsilon(H) ** 0.5)
+        return value, mean, ldl(H, epsilon(H) ** 0.5)
 
     def redundancy(self) -> Float[Array, "k k"]:
         value, _, factors = self._at_anchor()

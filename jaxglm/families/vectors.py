@@ -13,8 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.families.closed_form import VectorFamily
 from jaxglm.families.forms import Flag
-from jaxglm.families.vector_forms import Chart
-from jaxglm.links import (
+from jaxglm.families.links import (
     LINKS,
     AbstractLink,
     Identity,
@@ -23,6 +22,7 @@ from jaxglm.links import (
     NaturalLink,
     is_identity_on_theta,
 )
+from jaxglm.families.vector_forms import Chart
 from jaxglm.numerics import draws
 from jaxglm.numerics.gamma import log_bessel_of_square, log_gamma
 from jaxglm.numerics.inverse import symmetric_inverse

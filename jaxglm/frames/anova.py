@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxglm.api.comparisons import compare
-from jaxglm.api.hypotheses import Test
-from jaxglm.api.result import Fit
-from jaxglm.batch.diagnostics import firth_test
 from jaxglm.frames.encoding import Term
 from jaxglm.frames.study import Study
-from jaxglm.models.penalties import Firth
+from jaxglm.methods.comparisons import compare
+from jaxglm.methods.diagnostics import firth_test
+from jaxglm.penalties.shrinkage import Firth
+from jaxglm.result import Fit
+from jaxglm.runtime.hypotheses import Test
 
 
 def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any]) -> pd.DataFrame:
@@ -33,7 +33,7 @@ def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any
 
     def deviance(part: Fit) -> Any:
         """A deviance at a refit's own α is on another scale, so differences use likelihoods."""
-        if fit._shape is None:
+        if fit._alpha_method is None:
             return part.deviance
         return fit.deviance + 2 * (fit.log_likelihood - part.log_likelihood)
 

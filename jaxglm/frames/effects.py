@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxglm.api.hypotheses import wald_table
-from jaxglm.api.predictions import Predictor, predict
-from jaxglm.api.result import Fit
 from jaxglm.frames.probes import jumps
 from jaxglm.frames.study import Study
 from jaxglm.frames.tables import as_column, is_text, levels_of
+from jaxglm.result import Fit
+from jaxglm.runtime.hypotheses import wald_table
+from jaxglm.runtime.predictions import Predictor, predict
 
 
 def marginal_effects(study: Study, fit: Fit, level: float, outcomes: list[Any]) -> pd.DataFrame:

@@ -7,15 +7,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from jaxglm.api.single import fit
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.continuous import Normal
 from jaxglm.families.discrete import Bernoulli
-from jaxglm.links import LINKS, AbstractLink
-from jaxglm.models.penalties import ElasticNet, Firth, Ridge
+from jaxglm.families.links import LINKS, AbstractLink
+from jaxglm.fit import fit
 from jaxglm.numerics.precision import over_arrays
+from jaxglm.penalties.shrinkage import ElasticNet, Firth, Ridge
 
 
 class _GLM(BaseEstimator):

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxglm.api.arguments import resolve_link
-from jaxglm.api.failures import FitWarning
 from jaxglm.families.base import Family
-from jaxglm.links import AbstractLink
-from jaxglm.models.covariance import Covariance
-from jaxglm.models.penalties import Penalty, Shrinkage
+from jaxglm.families.links import AbstractLink
+from jaxglm.inference.covariance import Covariance
+from jaxglm.penalties.shrinkage import Penalty, Shrinkage
+from jaxglm.runtime.arguments import resolve_link
+from jaxglm.runtime.failures import FitWarning
 from jaxglm.solvers.objective import AbstractSolver
 
 if TYPE_CHECKING:

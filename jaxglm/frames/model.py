@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxglm.api.hypotheses import Test, adjust_pvalues
-from jaxglm.batch import diagnostics
+from jaxglm.estimation.status import Status
 from jaxglm.frames.constraints import contrast_of
 from jaxglm.frames.effects import marginal_effects
 from jaxglm.frames.named import NamedFit
 from jaxglm.frames.summary import Summary, summarise
-from jaxglm.models.status import Status
+from jaxglm.methods import diagnostics
+from jaxglm.runtime.hypotheses import Test, adjust_pvalues
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

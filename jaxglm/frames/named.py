@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxglm.api.hypotheses import wald_table
-from jaxglm.api.result import Fit
-from jaxglm.batch.paths import CrossValidation, Path, path
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.vectors import Beta, GammaShapeRate, NormalMeanVariance, VonMises
 from jaxglm.frames.anova import analysis_of_deviance
 from jaxglm.frames.study import Study, on_first_predictor
 from jaxglm.frames.tables import Table, numbers
+from jaxglm.methods.paths.api import CrossValidation, Path, path
+from jaxglm.result import Fit
+from jaxglm.runtime.hypotheses import wald_table
 
 _PREDICTORS = {
     Beta: ["mean", "precision"],

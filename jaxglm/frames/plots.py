@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from jaxglm.api.hypotheses import adjust_pvalues
-from jaxglm.api.result import Fit
 from jaxglm.frames.effects import compared_levels
 from jaxglm.inference.quantiles import SERVED
+from jaxglm.result import Fit
+from jaxglm.runtime.hypotheses import adjust_pvalues
 
 _INK, _ACCENT, _FAINT = "#2b5d8a", "#c8502d", "#9aa3ab"
 

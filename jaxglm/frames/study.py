@@ -10,23 +10,23 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import identity
 
-from jaxglm.api.arguments import resolve
-from jaxglm.api.correlated import gee_arguments
-from jaxglm.api.failures import RowError
-from jaxglm.api.result import Fit
-from jaxglm.api.single import fit_problem
-from jaxglm.batch.many import fit_batch
-from jaxglm.batch.paths import CrossValidation, cross_validate
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.discrete import Binomial
+from jaxglm.fit import fit_problem
 from jaxglm.frames.encoding import Encoding, factors_of, variables
 from jaxglm.frames.factors import Factor, from_scope
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
 from jaxglm.frames.syntax import Parsed
 from jaxglm.frames.tables import Table, as_column, complete, numbers, restored, stored
-from jaxglm.models.penalties import Shrinkage
+from jaxglm.many import fit_batch
+from jaxglm.methods.gee.api import gee_arguments
+from jaxglm.methods.paths.api import CrossValidation, cross_validate
 from jaxglm.numerics.pickling import picklable
+from jaxglm.penalties.shrinkage import Shrinkage
+from jaxglm.result import Fit
+from jaxglm.runtime.arguments import resolve
+from jaxglm.runtime.failures import RowError
 
 BY_ROW = (
     "offset",

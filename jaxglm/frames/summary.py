@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.api.result import Fit
+from jaxglm.estimation.status import Status
+from jaxglm.families.links import LINKS, NaturalLink
 from jaxglm.families.vectors import UsualParameters
 from jaxglm.frames.study import Study
-from jaxglm.links import LINKS, NaturalLink
-from jaxglm.models.status import Status
+from jaxglm.result import Fit
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _facts(model: Any, study: Study) -> list[tuple[str, str]]:
         *[(name.capitalize(), study.sources.get(name, "given")) for name in study.by_row],
         ("Rows", rows + f", {unweighted:,} of weight 0" * (unweighted > 0)),
     ]
-    if fit._shape is not None:
+    if fit._alpha_method is not None:
         facts.insert(
             2, ("Alpha", f"estimated by {'Cox-Reid' if fit._uses_t else 'maximum likelihood'}")
         )

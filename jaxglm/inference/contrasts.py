@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.basis import orthogonalise
-from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.inverse import symmetric_inverse
+from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon, root

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.families.base import Family
 from jaxglm.families.forms import Flag, Forms
+from jaxglm.families.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.families.vector_forms import VectorForms
 from jaxglm.inference.likelihood import dispersion_is_free
-from jaxglm.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.numerics.shapes import Scalar
 
 _FAR = 80.0  # a θ whose mean is at the end of its range, and whose exponential is still finite

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import dot, inner_products
 from jaxglm.numerics.special import epsilon
 
@@ -127,7 +127,7 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
         small, nothing = size <= coarse, size <= fine
         floor = jnp.maximum((fine / size) ** 2, jnp.where(known, 0.04, 0.01))
         floor = jnp.where(small, floor, 1000 * precision)
-        done = eliminate(G, jnp.where(nothing, 2, floor).astype(X.dtype))
+        done = ldl(G, jnp.where(nothing, 2, floor).astype(X.dtype))
         aliased = nothing | (small & ~done.kept)
         reciprocals = jnp.where(aliased, 0, done.reciprocals)
         inflation = squares * jnp.sum(done.lower**2 * reciprocals[:, None], axis=0)
@@ -177,7 +177,7 @@ def partly_orthogonalise(X: Float[Array, "n p"], kept: Bool[Array, " p"]) -> Bas
     left is aliased.
     """
     free, Xt = orthogonalise(jnp.where(kept, 0, X)), jnp.where(kept, X, 0).T
-    inverse = eliminate(inner_products(free.Qt), 4 * epsilon(X)).inverse()
+    inverse = ldl(inner_products(free.Qt), 4 * epsilon(X)).inverse()
     C = dot(inverse, dot(free.Qt, Xt.T))
     left = Xt - dot(C.T, free.Qt)
     reach, size = (jnp.max(jnp.abs(a), axis=1) for a in (left, Xt))

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.numerics.elimination import eliminate
 from jaxglm.numerics.inverse import symmetric_inverse
+from jaxglm.numerics.ldl import ldl
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Scalar, Vector
 from jaxglm.numerics.special import epsilon
@@ -25,7 +25,7 @@ class Descent(NamedTuple):
     step: Vector
     decrement: Scalar
     length: Scalar
-    trips: Array
+    evaluations: Array
     flat: Bool[Array, ""]
     """Whether the value has stopped falling, though x may be on its way to infinity."""
     converged: Bool[Array, ""]
@@ -45,7 +45,10 @@ def derivatives(
 
 
 def descend(
-    fn: Callable[[Vector], Scalar], start: Vector, trips: int = 400, enough: float | None = None
+    fn: Callable[[Vector], Scalar],
+    start: Vector,
+    evaluations: int = 400,
+    enough: float | None = None,
 ) -> Descent:
     """Damped Newton steps from a point where `fn` is finite. The result has no derivative.
 
@@ -57,7 +60,7 @@ def descend(
         x = state.x + state.length * state.step
         value, gradient, H = jax.lax.stop_gradient(derivatives(fn, x))
         # With its pivots made positive, even an indefinite Hessian gives a way down.
-        factors = eliminate(H, 4 * eps)
+        factors = ldl(H, 4 * eps)
         step = -factors._replace(pivots=jnp.abs(factors.pivots)).solve(gradient)
         decrement = -jnp.sum(gradient * step)
         fell = value <= state.value - 0.1 * state.length * state.decrement
@@ -70,14 +73,15 @@ def descend(
         converged = flat & jnp.all(factors.kept) & (reach <= eps**0.4 * size)
         length = jnp.minimum(1, 1e3 * size / reach)
         x += jnp.where(converged, step, 0)
-        new = Descent(x, value, step, decrement, length, state.trips + 1, flat, converged)
+        new = Descent(x, value, step, decrement, length, state.evaluations + 1, flat, converged)
         shorter = state._replace(
-            length=state.length / 2, trips=jnp.where(state.trips == 0, trips, state.trips + 1)
+            length=state.length / 2,
+            evaluations=jnp.where(state.evaluations == 0, evaluations, state.evaluations + 1),
         )
         return jax.tree.map(lambda a, b: jnp.where(accepted, a, b), new, shorter)
 
     def running(state: Descent) -> Bool[Array, ""]:
-        return (state.trips < trips) & ~(state.flat if enough else state.converged)
+        return (state.evaluations < evaluations) & ~(state.flat if enough else state.converged)
 
     start, no = jax.lax.stop_gradient(start), jnp.array(False)
     zero = jnp.zeros((), start.dtype)

@@ -29,12 +29,14 @@ def von_mises(key: PRNGKeyArray, concentration: Values) -> Values:
     excess = (1 + 1 / (jnp.sqrt(1 + 4 * kappa**2) + 2 * kappa)) / (2 * kappa)
 
     def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        trips, angle = state
-        u, v = jax.random.uniform(jax.random.fold_in(key, trips), (2, *kappa.shape), kappa.dtype)
+        evaluations, angle = state
+        u, v = jax.random.uniform(
+            jax.random.fold_in(key, evaluations), (2, *kappa.shape), kappa.dtype
+        )
         half = jnp.arctan(jnp.sqrt(excess / (2 + excess)) * jnp.tan(math.pi * (u - 0.5)))
         c = kappa * (excess + 2 * jnp.sin(half) ** 2)
         kept = jnp.isnan(angle) & (jnp.log(c / v) + 1 - c >= 0)
-        return trips + 1, jnp.where(kept, 2 * half, angle)
+        return evaluations + 1, jnp.where(kept, 2 * half, angle)
 
     return jax.lax.while_loop(
         lambda state: jnp.any(jnp.isnan(state[1])) & (state[0] < 100),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.compiling import permissive
-from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import dot, gram
 from jaxglm.numerics.special import epsilon
 
@@ -35,7 +35,7 @@ def inverse_gram(
     limit = 1e6 if eps < 1e-10 else 500.0
 
     def invert(G: Array) -> tuple[Array, Array, Array]:
-        done = eliminate(G, 4 * eps)
+        done = ldl(G, 4 * eps)
         inverse = done.inverse()
         good = jnp.all(aliased | (done.kept & (diagonal(G) * diagonal(inverse) < limit)))
         return inverse, done.lower.T, good
@@ -69,7 +69,7 @@ def _inverse_gram_jvp(refine: bool, primals: tuple, tangents: tuple):
 @permissive()
 def symmetric_inverse(H: Float[Array, "p p"]) -> tuple[Float[Array, "p p"], Float[Array, ""]]:
     """H⁻¹ and log det H, differentiably. The second is NaN unless H is positive definite."""
-    done = eliminate(H, 16 * epsilon(H))
+    done = ldl(H, 16 * epsilon(H))
     return done.inverse(), jnp.sum(jnp.log(jnp.where(done.kept, done.pivots, jnp.nan)))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from jaxglm.numerics.remote import Remote
+from jaxglm.designs.streamed import Remote
 
 SHARDED_ROWS = "jaxglm_rows"
 """The name of the mesh axis over which one fit's rows are divided."""

@@ -124,12 +124,12 @@ def _tilted_stable(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
     pieces = jnp.where(exact, jnp.ceil(tilt), 0)
 
     def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        trips, left, total = state
-        u, e, f = jax.random.uniform(jax.random.fold_in(key, trips), (3, *xi.shape), xi.dtype)
+        evaluations, left, total = state
+        u, e, f = jax.random.uniform(jax.random.fold_in(key, evaluations), (3, *xi.shape), xi.dtype)
         log_k = _log_kanter(jnp.tan(u * math.pi / 2), a) + jnp.log(1 - a) + jnp.log(a) * a / (1 - a)
         piece = jnp.exp((jnp.log(tilt / pieces) + (1 - a) * (log_k - jnp.log(-jnp.log(e)))) / a)
         kept = (left > 0) & (piece < -jnp.log(f))
-        return trips + 1, left - kept, total + jnp.where(kept, piece, 0)
+        return evaluations + 1, left - kept, total + jnp.where(kept, piece, 0)
 
     _, _, total = jax.lax.while_loop(
         lambda state: jnp.any(state[1] > 0) & (state[0] <= 100 * _MOST_PIECES),

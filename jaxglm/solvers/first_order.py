@@ -13,7 +13,7 @@ from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import (
     AbstractSolver,
     Coefficients,
-    Crowd,
+    EarlyExit,
     Objective,
     Solution,
     check_limits,
@@ -51,7 +51,7 @@ class Optax(AbstractSolver, HoldsFunctions):
         return (1e-9 if epsilon(x) < 1e-10 else 1e-5) if self.tol is None else self.tol
 
     def minimise(
-        self, objective: Objective, start: Coefficients, crowd: Crowd | None = None
+        self, objective: Objective, start: Coefficients, early_exit: EarlyExit | None = None
     ) -> Solution:
         import optax  # It is slow to import, and whoever has an optimiser has imported it already.
 

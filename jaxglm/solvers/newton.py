@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.numerics.elimination import diagonal
+from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.objective import (
     AbstractSolver,
     Coefficients,
-    Crowd,
+    EarlyExit,
     Objective,
     Solution,
     check_limits,
@@ -44,7 +44,7 @@ class _State(NamedTuple):
     expected: Flag
     """Whether the next trip falls back to the expected information."""
     iterations: Int[Array, ""]
-    trips: Int[Array, ""]
+    evaluations: Int[Array, ""]
     converged: Flag
     interrupted: Flag
     done: Flag
@@ -82,15 +82,15 @@ class _SecondOrder(AbstractSolver):
             )
 
     def minimise(
-        self, objective: Objective, start: Coefficients, crowd: Crowd | None = None
+        self, objective: Objective, start: Coefficients, early_exit: EarlyExit | None = None
     ) -> Solution:
         def trip(state: _State) -> _State:
             expected = True if self.always_expected else state.expected
             trial = _evaluate(objective, state.x + state.length * state.step, expected)
             new = self._advance(objective, state, trial)
-            if crowd is None:
+            if early_exit is None:
                 return new
-            leave = crowd.leaves(state.done | new.done, new.trips) & ~new.done
+            leave = early_exit.leaves(state.done | new.done, new.evaluations) & ~new.done
             return new._replace(interrupted=leave, done=new.done | leave)
 
         zero, no, count = jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)
@@ -140,7 +140,9 @@ class _SecondOrder(AbstractSolver):
         length = jnp.where(redo, 0, jnp.minimum(length, 16 * size / reach))
         usable = redo | (jnp.isfinite(trial.decrement) & (length > 0))
         stuck = jnp.where(accepted, ~usable, fresh | ~(moved > eps * size))
-        spent = (iterations >= self.max_iter) | (state.trips // _TRIPS_PER_STEP > self.max_iter)
+        spent = (iterations >= self.max_iter) | (
+            state.evaluations // _TRIPS_PER_STEP > self.max_iter
+        )
         # The last step is too short to need a line search, so it saves one evaluation.
         polish = converged & (objective.enough is None)
         return _State(
@@ -153,7 +155,7 @@ class _SecondOrder(AbstractSolver):
             # The expected information grows towards the edge of the domain, and so steers away.
             expected=(redo | (~accepted & (state.expected | ~feasible))) & has_fallback,
             iterations=jnp.minimum(iterations + converged, self.max_iter),
-            trips=state.trips + 1,
+            evaluations=state.evaluations + 1,
             converged=converged,
             interrupted=state.interrupted,
             done=converged | singular | stuck | spent,

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Real
 
+from jaxglm.designs.streamed import Remote
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.elimination import Elimination, diagonal, eliminate
 from jaxglm.numerics.inverse import checked_inverse, general_inverse, inverse_gram
+from jaxglm.numerics.ldl import LDL, diagonal, ldl
 from jaxglm.numerics.products import apply, dot, fused_sum, gram, project
-from jaxglm.numerics.remote import Remote
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.proximal import proximal_point
@@ -94,8 +94,8 @@ class Objective:
         """The objective with its scores too in the dtype of `steering`, at half the cost again."""
         return replace(self, basis=self.basis._replace(Qt=self.steering))
 
-    def factorise(self, H: Float[Array, "p p"]) -> Elimination:
-        return eliminate(H, 4 * epsilon(self.steering))
+    def factorise(self, H: Float[Array, "p p"]) -> LDL:
+        return ldl(H, 4 * epsilon(self.steering))
 
     def linear(self, x: Coefficients) -> Float[Array, " n"]:
         """Q x."""
@@ -159,7 +159,7 @@ class Objective:
         assert self.quadratic is not None
         active = ((x != 0) | (self.sparsity.weights == 0)) & ~self.basis.aliased
         H = jax.lax.stop_gradient(self.gram(self.basis.Qt, w) + self.quadratic)
-        kept = eliminate(jnp.where(active & active[:, None], H, 0), epsilon(H) ** 0.6).kept
+        kept = ldl(jnp.where(active & active[:, None], H, 0), epsilon(H) ** 0.6).kept
         free = active & (kept | ~self.sparsity.penalised)
         return replace(self, sparsity=self.sparsity._replace(free=free))
 
@@ -301,16 +301,16 @@ class Solution(NamedTuple):
     """Whether it gave way to a batch that was nearly done, and might still converge."""
 
 
-class Crowd(NamedTuple):
+class EarlyExit(NamedTuple):
     """A named `vmap` axis of solves, and whether its slowest members may be interrupted."""
 
     axis: str
-    hurry: Bool[Array, ""]
+    enabled: Bool[Array, ""]
 
-    def leaves(self, done: Bool[Array, ""], trips: Real[Array, ""]) -> Bool[Array, ""]:
+    def leaves(self, done: Bool[Array, ""], evaluations: Real[Array, ""]) -> Bool[Array, ""]:
         """Whether to interrupt. The longer a batch has run, the more of it it may leave behind."""
         running = jax.lax.pmean((~done).astype(jnp.float32), self.axis)
-        return self.hurry & ~done & (running * 12 <= trips - 2)
+        return self.enabled & ~done & (running * 12 <= evaluations - 2)
 
 
 class AbstractSolver(eqx.Module):
@@ -320,7 +320,7 @@ class AbstractSolver(eqx.Module):
 
     @abc.abstractmethod
     def minimise(
-        self, objective: Objective, start: Coefficients, crowd: Crowd | None = None
+        self, objective: Objective, start: Coefficients, early_exit: EarlyExit | None = None
     ) -> Solution:
         """Minimise from `start`. If that is infeasible, stop at once."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.numerics.elimination import eliminate, models_last
+from jaxglm.numerics.ldl import ldl, models_last
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.special import epsilon
 
@@ -53,7 +53,7 @@ _descend.def_vmap(models_last(_descend))
 def _solve_active(H: Float[Array, "p p"], l1: Vector, z: Vector, slope: Vector) -> Vector:
     """Towards the optimum with z's signs: all the way, less any that flip, or to the first flip."""
     active = (z != 0) | (l1 == 0)
-    factors = eliminate(jnp.where(active & active[:, None], H, 0).astype(z.dtype), 4 * epsilon(H))
+    factors = ldl(jnp.where(active & active[:, None], H, 0).astype(z.dtype), 4 * epsilon(H))
     step = -factors.solve(jnp.where(active, slope + l1 * jnp.sign(z), 0))
     flips = (l1 > 0) & (z * (z + step) < 0)
     room = jnp.where(flips, -z / step, jnp.inf)

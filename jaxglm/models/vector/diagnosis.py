@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxglm.estimation.problem import Estimates
+from jaxglm.estimation.separation import find_separation
+from jaxglm.estimation.status import Status
 from jaxglm.families.categorical import Multinomial
-from jaxglm.links import is_identity_on_theta
-from jaxglm.models.covariance import with_covariance
-from jaxglm.models.penalties import ElasticNet, root
-from jaxglm.models.problem import Estimates
-from jaxglm.models.report import Outcome, estimates
-from jaxglm.models.separation import find_separation
-from jaxglm.models.status import Status
+from jaxglm.families.links import is_identity_on_theta
+from jaxglm.inference.covariance import with_covariance
+from jaxglm.inference.report import Outcome, estimates
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.models.vector.steps import measure, starting_point
 from jaxglm.numerics.basis import orthogonalise
-from jaxglm.numerics.elimination import diagonal, eliminate
+from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.special import epsilon
+from jaxglm.penalties.shrinkage import ElasticNet, root
 
 _MOST_CELLS = 2**26  # in the linear programme, which has a row for each class of each row
 
@@ -111,7 +111,7 @@ def _by_fading(model: VectorModel) -> Estimates:
             held = objective.sparsity.penalised
             left, gradient = objective.descent(x, gradient, H)[1], jnp.where(held, 0, gradient)
             H = jnp.where(held | held[:, None], jnp.diag(floor / eps**0.6), H)
-        factors = eliminate(H, floor / jnp.where(basis.aliased, 1, jnp.abs(diagonal(H))))
+        factors = ldl(H, floor / jnp.where(basis.aliased, 1, jnp.abs(diagonal(H))))
         faded = ~factors.kept & ~basis.aliased
         null = jnp.where(faded, factors.lower.T, 0)
         inverse = factors._replace(

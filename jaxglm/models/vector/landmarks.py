@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxglm.designs.layout import Layout
 from jaxglm.families.categorical import Multinomial
+from jaxglm.families.links import AbstractLink, MeanLink, is_identity_on_theta
 from jaxglm.families.vector_forms import Chart, VectorForms, candidates
 from jaxglm.families.vectors import MultivariateNormal
-from jaxglm.links import AbstractLink, MeanLink, is_identity_on_theta
-from jaxglm.models.layout import Layout
 from jaxglm.numerics.convex import derivatives, descend
-from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.inverse import symmetric_inverse
+from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Rows, Scalar, Vector
 

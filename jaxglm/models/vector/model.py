@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.designs.layout import Layout
+from jaxglm.estimation.certificate import Measures
+from jaxglm.estimation.model import with_elastic_net
+from jaxglm.estimation.problem import Problem
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
+from jaxglm.families.links import is_identity_on_theta
 from jaxglm.families.vector_forms import VectorForms
-from jaxglm.links import is_identity_on_theta
-from jaxglm.models.layout import Layout
-from jaxglm.models.measures import Measures
-from jaxglm.models.model import with_elastic_net
-from jaxglm.models.penalties import Ridge
-from jaxglm.models.problem import Problem
 from jaxglm.models.vector.landmarks import Landmarks, expected_statistic
 from jaxglm.models.vector.objective import (
     Scores,
@@ -29,10 +28,11 @@ from jaxglm.models.vector.objective import (
 from jaxglm.models.vector.softmax import MOST_CLASSES, softmax_terms
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.convex import derivatives
-from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.inverse import symmetric_inverse
+from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Rows, Scalar, Vector
+from jaxglm.penalties.shrinkage import Ridge
 from jaxglm.solvers.objective import Coefficients, Objective, RowTerms, Sparsity
 
 

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.estimation.certificate import Measures
+from jaxglm.families.links import is_identity_on_theta
 from jaxglm.inference.estimability import generic
-from jaxglm.links import is_identity_on_theta
-from jaxglm.models.measures import Measures
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.models.vector.objective import Scores
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.elimination import diagonal
 from jaxglm.numerics.inverse import symmetric_inverse
+from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.special import HALF_LOG_2PI, epsilon
 from jaxglm.solvers.objective import Objective, RowTerms

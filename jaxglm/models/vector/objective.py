@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.models.layout import Layout
+from jaxglm.designs.layout import Layout
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.elimination import back_substitute, diagonal, eliminate
 from jaxglm.numerics.inverse import checked_inverse
+from jaxglm.numerics.ldl import back_substitute, diagonal, ldl
 from jaxglm.numerics.products import dot, gram
 from jaxglm.numerics.shapes import Rows, Scalar, Vector
 from jaxglm.numerics.special import epsilon
@@ -130,14 +130,14 @@ def identified(objective: Objective, null: Float[Array, "m m"], weight: Rows) ->
 
     def find(state: tuple[Array, ...]) -> tuple[Array, ...]:
         v, eps = jnp.where(state[0], null, 0), epsilon(null)
-        inverse = eliminate(dot(v.T, v), eps).inverse()
+        inverse = ldl(dot(v.T, v), eps).inverse()
         rest = jnp.eye(len(v), dtype=v.dtype) - dot(v, dot(inverse, v.T))
         rest = jnp.where(jnp.abs(rest) > eps**0.6, rest, 0)
         H = objective.gram(basis.Qt, rest[..., None] * (weight > 0))
         if P is not None:
             # However weak a penalty is, it determines what it sees.
             H += P * jnp.max(diagonal(H)) / jnp.maximum(jnp.max(diagonal(P)), 1e-30)
-        factors = eliminate(H, eps**0.6)
+        factors = ldl(H, eps**0.6)
         lost = ~factors.kept & ~basis.aliased
         directions = dot(basis.T, jnp.where(lost, factors.lower.T, 0))
         # Each direction is made to move one lost coefficient, and then used to hold that at 0.

@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxglm.models.accuracy import is_accurate
-from jaxglm.models.measures import Measures, inverse_information
+from jaxglm.estimation.accuracy import is_accurate
+from jaxglm.estimation.certificate import Measures, inverse_information
 from jaxglm.models.vector.model import VectorModel
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.special import largest
 from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
 
 
-def starting_point(model: VectorModel, objective: Objective, hasty: bool = False) -> Coefficients:
+def starting_point(model: VectorModel, objective: Objective, fast: bool = False) -> Coefficients:
     """The nearest thing to a constant predictor, or the user's hint if that is better.
 
     Where an offset carries the constant out of the domain, multiples of it are tried: the domains

@@ -1,1 +1,0 @@
-"""The border with the host: check, convert, choose a dtype, raise, warn."""

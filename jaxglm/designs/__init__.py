@@ -1,0 +1,1 @@
+"""The linear maps from coefficients to predictors."""

@@ -1,0 +1,1 @@
+"""From a model to its optimum and a status, in pure JAX."""

@@ -1,0 +1,293 @@
+"""The negative binomial's α, by maximum likelihood or by Cox and Reid's adjustment of it.
+
+The adjusted profile likelihood is ℓ(β̂(α), α) − ½ log det(Xᵀ W X). Its slope, over the information
+about α, is nearly a straight line in α, so a few secant steps find its root. The coefficients move
+along with α, one Newton step at a time. `peaks.py` checks that no other root is higher.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxglm.estimation.model import Model
+from jaxglm.estimation.peaks import LARGEST_ALPHA, highest
+from jaxglm.families.discrete import NegativeBinomial
+from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.inverse import general_inverse, symmetric_inverse
+from jaxglm.numerics.products import apply, dot, fused_sum, gram, project
+from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import epsilon, log1p_remainder, polynomial
+from jaxglm.solvers.objective import Coefficients, EarlyExit, Objective
+
+ROUGH_ALPHA = 0.3
+"""An α to find a first β with."""
+_SHIFT = 6
+_DIGAMMA = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760]
+
+
+def with_alpha(model: Model, alpha: Scalar | float) -> Model:
+    """The model at a given α."""
+    assert isinstance(model.problem.family, NegativeBinomial)
+    family = model.problem.family.with_alpha(alpha)
+    return replace(model, problem=model.problem._replace(family=family), forms=family)
+
+
+def alpha_score(y: Rows, mean: Rows, alpha: Scalar) -> Rows:
+    """The slope of each row's log-probability in α, for one logarithm and no digamma.
+
+    It is [log(1 + αμ) − ψ(y + 1/α) + ψ(1/α)] / α² + (y − μ) / (α + α²μ). With both digammas moved
+    up by six and expanded, the terms in 1/α cancel by hand, so it holds down to α = 0.
+    """
+    near, grown = 1 + _SHIFT * alpha, 1 + alpha * mean
+    A, B = 1 / near, 1 / (near + alpha * y)
+    v = (mean * near - y) * B
+    logarithm = v * v * log1p_remainder(alpha * v, jnp.log(grown * near * B))
+    squares = ((y - mean) ** 2 + _SHIFT * (y + alpha * mean**2)) * B / grown
+    series = sum(s * c * c * polynomial((alpha * c) ** 2, _DIGAMMA) for s, c in ((1, B), (-1, A)))
+    # Σ 1 / ((1 + α j)(1 + α (y + j))), as one fraction whose factors are all below 1.
+    top, bottom = jnp.zeros_like(y), jnp.ones_like(y)
+    for j in range(_SHIFT):
+        factor = (1 + alpha * (y + j)) * B
+        top, bottom = top * factor + bottom / (1 + alpha * j), bottom * factor
+    return squares - logarithm + series - y * B * (A / 2 + top / bottom)
+
+
+class _Slope(NamedTuple):
+    """The profile at one α, seen from coefficients that are near their optimum there."""
+
+    value: Scalar
+    """Its slope in α."""
+    information: Scalar
+    floor: Scalar
+    """The α that would double the Poisson's variance in the rows that matter."""
+    step: Coefficients
+    """The Newton step that the coefficients have left."""
+    drift: Coefficients
+    """dβ̂ / dα."""
+
+
+def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: bool) -> _Slope:
+    objective = with_alpha(model, alpha).objective(basis, coarse)
+    Qt, P = objective.steering, objective.quadratic
+    eta, link = model.predictors(objective.linear(x)), model.problem.link
+    means = jax.vmap(lambda eta: model.forms.row_mean(eta, link))(eta)
+    value = fused_sum(model.weigh(alpha_score(model.y, means, alpha)))
+    gradient = objective.gradient(x, with_alpha(model, alpha).terms_at(eta, False).score)
+
+    # The rest only steers, or is a small correction, and so is taken in the steering precision.
+    eta, a, means = (b.astype(Qt.dtype) for b in (eta, alpha, means))
+    one = jnp.ones_like(a)
+    (_, _, w), (_, cross, dw) = jax.jvp(
+        lambda a: with_alpha(model, a).terms_at(eta, False), (a,), (one,)
+    )
+
+    def inverted(w: Rows) -> Float[Array, "p p"]:
+        H = gram(Qt, w) if P is None else gram(Qt, w) + P.astype(w.dtype)
+        return symmetric_inverse(H + jnp.diag(basis.aliased))[0]
+
+    inverse, cross = inverted(w).astype(x.dtype), project(Qt, cross).astype(x.dtype)
+    step, drift = -apply(inverse, gradient), -apply(inverse, cross)
+    shift = dot(step.astype(Qt.dtype), Qt)
+    value -= jnp.sum(cross * step) + fused_sum(dw * shift**2) / 2
+    if model.problem.alpha_method == "cox_reid":
+        w, change = jax.jvp(
+            lambda eta, a: with_alpha(model, a).terms_at(eta, True).curvature,
+            (eta + jnp.clip(shift, -objective.unit, objective.unit).astype(eta.dtype), a),
+            (dot(drift.astype(Qt.dtype), Qt), one),
+        )
+        value -= jnp.sum(inverted(w) * gram(Qt, change)) / 2
+    damped = means / (1 + a * means)
+    information = fused_sum(model.weigh(damped**2)) / 2
+    floor = fused_sum(model.weigh(damped**2 / (means + 1e-30))) / (2 * information)
+    return _Slope(value, information.astype(x.dtype), floor.astype(x.dtype), step, drift)
+
+
+class Shape(NamedTuple):
+    """Where the search stopped."""
+
+    alpha: Scalar
+    x: Coefficients
+    iterations: Int[Array, ""]
+    converged: Bool[Array, ""]
+    interrupted: Bool[Array, ""]
+
+
+class _Search(NamedTuple):
+    found: Shape
+    low: Scalar
+    high: Scalar
+    """The root is known to lie between these. `low` starts below 0, which is yet to be tried."""
+    last: tuple[Scalar, Scalar]
+    """The α before, and the scoring step from there."""
+    done: Bool[Array, ""]
+
+
+def _first_alpha(model: Model, objective: Objective, x: Coefficients) -> Scalar:
+    """A moment estimate that weighs large counts alike, so that the largest do not decide it."""
+    eta = model.predictors(objective.linear(x))
+    means = jax.vmap(lambda eta: model.forms.row_mean(eta, model.problem.link))(eta)
+    w, n = model.weigh(1 / (1 + ROUGH_ALPHA * means) ** 2), model.observations
+    inflation = n / jnp.maximum(n - jnp.sum(~objective.basis.aliased), 1)
+    alpha = jnp.sum(w * ((model.y - means) ** 2 * inflation - means)) / jnp.sum(w * means**2)
+    return jnp.clip(jnp.nan_to_num(alpha), 0, 5).astype(x.dtype)
+
+
+def _climb(
+    model: Model,
+    basis: Basis,
+    start: Shape,
+    growth: Scalar,
+    solve: Callable[[Scalar, Coefficients], Coefficients] | None,
+    coarse: bool,
+    early_exit: EarlyExit | None,
+    skip: Bool[Array, ""],
+) -> Shape:
+    """The peak that the slope leads to, by steps that change the variance `growth`-fold at most.
+
+    Without `solve`, β takes Newton steps with no line search, and the climb ends if they fail.
+    """
+    fast, first = solve is None, with_alpha(model, ROUGH_ALPHA).objective(basis, coarse)
+    silent = _has_no_residual_df(model, basis)
+    tolerance, near = (4e-7, 1e-5) if epsilon(start.x) < 1e-10 else (3e-4, 1e-2)
+
+    def trip(state: _Search) -> _Search:
+        alpha, x, evaluations, *_ = state.found
+        x = x if solve is None else solve(alpha, x)
+        slope = _slope(model, basis, x, alpha, coarse)
+        left = first.reach(slope.step) / first.unit
+        scoring, scale = slope.value / slope.information, alpha + slope.floor
+        # A slope seen from too far off is a guide, but its sign is not to be relied on.
+        doubt = left * (left**2 + scale / 10) if fast else 0
+        sure = doubt < jnp.abs(scoring) / 2
+        low = jnp.where(sure & (scoring > 0), alpha, state.low)
+        high = jnp.where(sure & (scoring < 0), alpha, state.high)
+        secant = (state.last[0] - alpha) / (scoring - state.last[1])
+        # Where the profile is flat or convex its peak is far off, and the steps grow eightfold.
+        longest = jnp.maximum(4, 8 * jnp.abs((alpha - state.last[0]) / scoring))
+        convex = jnp.where((secant < 0) & (evaluations > 2), longest, 1)
+        aim = alpha + scoring * jnp.where(secant > 0, jnp.fmin(secant, longest), convex)
+        aim = jnp.clip(aim, scale / growth - slope.floor, scale * growth - slope.floor)
+        aim = jnp.where(left > 3, alpha, aim)
+        aim = jnp.where(silent, 0, jnp.clip(aim, 0, LARGEST_ALPHA))
+        inside = ((aim > low) & (aim < high) & ((evaluations < 10) | (evaluations % 3 > 0))) | (
+            aim == alpha
+        )
+        aim = jnp.where(inside | jnp.isinf(high), aim, (jnp.maximum(low, 0) + high) / 2)
+        # The error after a secant step is about the product of its length and the last one's.
+        gain = jnp.where(secant > 0, jnp.clip(jnp.abs(alpha - state.last[0]) / scale, 0.02, 1), 1)
+        still = (jnp.abs(aim - alpha) * gain <= tolerance * scale) | (silent & (alpha == 0))
+        level = jnp.abs(scoring) <= 3 * near * scale
+        level |= silent | jnp.where(scoring < 0, aim == 0, aim == LARGEST_ALPHA)
+        converged = still & level & ((left < near) | (not fast))
+        # A bracket that has closed on a point with a slope was wrong.
+        low, high = jnp.where(still & ~level, -1, low), jnp.where(still & ~level, jnp.inf, high)
+        move = slope.step + slope.drift * (aim - alpha)
+        reach = first.reach(move) / first.unit
+        moved = x + move * jnp.where(reach > 2, jnp.log1p(3 * reach) / reach, 1) if fast else x
+        broken = ~jnp.isfinite(aim + reach) if fast else jnp.isnan(aim) | jnp.isnan(jnp.sum(x))
+        done = converged | broken | (evaluations >= (30 if fast else 100))
+        leave = (
+            jnp.array(False)
+            if early_exit is None
+            else early_exit.leaves(state.done | done, evaluations + 1)
+        )
+        found = Shape(
+            jnp.where(broken, alpha, aim), moved, evaluations + 1, converged & ~broken, leave
+        )
+        last = (alpha, jnp.where(sure | (left < 0.1), scoring, jnp.nan))
+        return _Search(found, low, high, last, done | leave)
+
+    alpha, fresh = start.alpha, start._replace(iterations=jnp.int32(0))
+    state = _Search(fresh, 0 * alpha - 1, alpha + jnp.inf, (alpha, alpha * jnp.nan), skip)
+    found = jax.lax.while_loop(lambda state: ~state.done, trip, state).found
+    return found._replace(iterations=start.iterations + found.iterations)
+
+
+def _has_no_residual_df(model: Model, basis: Basis) -> Bool[Array, ""]:
+    """Whether the data say nothing about α."""
+    return (model.observations <= jnp.sum(~basis.aliased)) & (model.ridge is None)
+
+
+def estimate(
+    model: Model,
+    basis: Basis,
+    x: Coefficients,
+    *,
+    fast: bool,
+    coarse: bool,
+    early_exit: EarlyExit | None,
+) -> Shape:
+    """α at the highest peak of its profile, and the coefficients, from a rough β.
+
+    It climbs to a peak, checks for a higher point, and climbs again from any that there is. Unless
+    `fast`, the model's solver finds β at each α.
+    """
+    at, silent = partial(with_alpha, model), _has_no_residual_df(model, basis)
+
+    def solved(alpha: Scalar, x: Coefficients) -> Coefficients:
+        return model.problem.solver.minimise(at(alpha).objective(basis), x).x
+
+    def climb_and_check(state: tuple[Shape, Array, Array]) -> tuple[Shape, Array, Array]:
+        start, rounds, done = state
+        # Long steps could lead back over the valley that the check has crossed.
+        growth, solve = jnp.where(rounds == 0, 6, 1.5), None if fast else solved
+        peak = _climb(model, basis, start, growth, solve, coarse, early_exit, done)
+        skip = done | silent | ~peak.converged
+        best = highest(
+            at,
+            basis,
+            peak.alpha,
+            peak.x,
+            solve=solve,
+            coarse=coarse,
+            early_exit=early_exit,
+            skip=skip,
+        )
+        again = best.complete & ~best.is_estimate
+        postponed = again & (early_exit is not None and early_exit.enabled)
+        found = Shape(
+            alpha=best.alpha,
+            x=jnp.where(again, best.x, peak.x),
+            iterations=peak.iterations,
+            converged=peak.converged & (silent | (best.complete & best.is_estimate)),
+            interrupted=peak.interrupted | best.interrupted | postponed,
+        )
+        return found, rounds + 1, ~again | postponed | (rounds >= 3)
+
+    x = x if fast else solved(jnp.asarray(ROUGH_ALPHA, x.dtype), x)
+    alpha = _first_alpha(model, with_alpha(model, ROUGH_ALPHA).objective(basis, coarse), x)
+    zero, no = jnp.int32(0), jnp.array(False)
+    state = (Shape(alpha, x, zero, no, no), zero, no)
+    return jax.lax.while_loop(lambda state: ~state[2], climb_and_check, state)[0]
+
+
+def covariance_slope(model: Model, objective: Objective, x: Coefficients, inverse: Array) -> Array:
+    """The slope in α of the inverse information, in which that is nearly linear."""
+    eta, alpha = model.predictors(objective.linear(x)), model.problem.family.alpha  # pyright: ignore[reportAttributeAccessIssue]
+    change = jax.jvp(
+        lambda a: with_alpha(model, a).terms_at(eta, True).curvature,
+        (alpha,),
+        (jnp.ones_like(alpha),),
+    )[1]
+    return -dot(inverse, dot(gram(objective.basis.Qt, change), inverse))
+
+
+class JointEquations(NamedTuple):
+    """What the coefficients and α, end to end in one vector, solve. At α = 0 it stays 0."""
+
+    model: Model
+    basis: Basis
+
+    def residual(self, z: Float[Array, " p+1"]) -> Float[Array, " p+1"]:
+        x, alpha = z[:-1], z[-1]
+        slope = _slope(self.model, self.basis, x, alpha, False).value
+        last = jnp.where(alpha > 0, slope, alpha)
+        return jnp.append(with_alpha(self.model, alpha).objective(self.basis).residual(x), last)
+
+    def divide(self, z: Float[Array, " p+1"], b: Float[Array, " p+1"]) -> Float[Array, " p+1"]:
+        return apply(general_inverse(jax.jacfwd(self.residual)(z)), b)

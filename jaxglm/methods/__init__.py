@@ -1,0 +1,1 @@
+"""What is built on a fit, each whole in one place."""

@@ -1,0 +1,68 @@
+"""A batch's results a block at a time, so that they need not all be held, or all be lost."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxglm.families.base import Family
+from jaxglm.many import fit_axes, fit_many
+from jaxglm.methods.scan.api import Scan, scan
+from jaxglm.result import Fit
+from jaxglm.runtime.arguments import resolve
+from jaxglm.runtime.arrays import as_numbers
+from jaxglm.runtime.axes import checked_axes, find_axes
+from jaxglm.runtime.sources import Source, is_sliceable
+
+
+def _spans(total: int, block: int, first: int) -> list[slice]:
+    if not (isinstance(block, int | np.integer) and block > 0 and 0 <= first <= total):
+        raise ValueError(f"block must be a positive integer, and first between 0 and {total}.")
+    return [slice(k, min(k + block, total)) for k in range(first, total, block)]
+
+
+def fit_blocks(
+    X: Any, y: Any, family: Family, *, block: int = 16_384, first: int = 0, **options: Any
+) -> Iterator[tuple[slice, Fit]]:
+    """`fit_many`, as a slice of the models and their fits for each block in turn.
+
+        for models, fits in jg.fit_blocks(X, counts, jg.Poisson(), first=done):
+            coef[models] = fits.coef
+
+    `first` is the model to start from, after an interruption. The options are `fit_many`'s.
+    """
+    if unknown := options.keys() - (fit_many.__kwdefaults__ or {}).keys():
+        raise TypeError(f"fit_blocks has no option {min(unknown)!r}.")
+    axes = checked_axes(options.get("in_axes"))
+    batch = find_axes(resolve(options | {"X": X, "y": y, "family": family}, axes), axes)
+    how = [options.get(name) for name in ("dtype", "chunk_size", "progress")]
+    return (
+        (span, fit_axes(batch.part(span), *how, warn=True, devices=options.get("devices")))
+        for span in _spans(batch.size, block, first)
+    )
+
+
+def scan_blocks(
+    X: Any,
+    G: Any,
+    y: Any,
+    family: Family,
+    test: Any = "score",
+    *,
+    block: int = 65_536,
+    first: int = 0,
+    **options: Any,
+) -> Iterator[tuple[slice, Scan]]:
+    """`scan`, as a slice of the candidates and their tests for each block in turn."""
+    held = Source("G", G) if is_sliceable(G) else as_numbers("G", G)
+
+    def part(span: slice) -> Any:
+        return held.part(span) if isinstance(held, Source) else held[span]
+
+    return (
+        (
+            span,
+            scan(X, part(span), y, family, test, **options),
+        )
+        for span in _spans(len(held), block, first)
+    )

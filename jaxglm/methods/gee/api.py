@@ -1,0 +1,155 @@
+"""`gls` and `gee`: rows that are not independent."""
+
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxglm.families.base import Family
+from jaxglm.families.continuous import Normal
+from jaxglm.families.links import AbstractLink
+from jaxglm.fit import fit_problem
+from jaxglm.inference.covariance import Clustered
+from jaxglm.methods.gee.correlation import CORRELATIONS, Working
+from jaxglm.methods.gls import whiten
+from jaxglm.numerics.precision import numpy_in_numpy_out
+from jaxglm.result import Fit
+from jaxglm.runtime.arguments import resolve
+from jaxglm.runtime.arrays import as_codes, as_numbers, concrete
+from jaxglm.runtime.failures import raise_first
+from jaxglm.runtime.sources import Source
+from jaxglm.solvers.first_order import Optax
+from jaxglm.solvers.objective import AbstractSolver
+
+_MOST_CELLS = 2**28  # in the inverses of all the groups' unstructured correlations
+
+
+def gls(
+    X: ArrayLike,
+    y: ArrayLike,
+    V: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    dispersion: ArrayLike | Literal["pearson", "ml"] | None = None,
+    dtype: DTypeLike | None = None,
+) -> Fit:
+    """Generalized least squares, for Cov(y) = σ² V with V known. `dispersion` is σ².
+
+        fit = jg.gls(X, y, 0.7 ** abs(time - time[:, None]))
+
+    Raises:
+        ValueError: outside a JAX transform, unless V is symmetric and positive definite. Under
+            one, such a fit is `INVALID`.
+    """
+    problem = resolve(locals() | {"family": Normal()})
+    matrix = as_numbers("V", V)
+    problem = (
+        problem._replace(X=np.asarray(problem.X)) if isinstance(problem.X, Source) else problem
+    )
+    n = len(problem.X) if problem.X.ndim else 0
+    shapes = [a.shape for a in (problem.y, problem.y if problem.offset is None else problem.offset)]
+    if problem.X.ndim != 2 or matrix.shape != (n, n) or shapes != [(n,), (n,)]:
+        raise ValueError(
+            "X, y, any offset and V must have shapes (n, p), (n,), (n,) and (n, n); "
+            f"got {problem.X.shape}, {shapes[0]}, {shapes[1]} and {matrix.shape}."
+        )
+    white = numpy_in_numpy_out(whiten)(problem.X, problem.y, problem.offset, matrix)
+    if concrete(white.y) is not None:
+        if not white.symmetric:
+            raise ValueError("V must be finite and symmetric.")
+        if not white.definite:
+            raise ValueError(
+                "V must be positive definite, but it has a zero or negative eigenvalue: "
+                "some combination of the rows would have no variance."
+            )
+        given = {name: getattr(problem, name) for name in ("X", "y", "offset")}
+        faults = {
+            k: ~np.isfinite(a).reshape(n, -1).all(1) for k, a in given.items() if a is not None
+        }
+        raise_first(problem, white.y.dtype, faults)
+    fit = fit_problem(problem._replace(X=white.X, y=white.y, offset=None), dtype)
+    half = white.half_log_det.astype(fit.aic.dtype)
+    return eqx.tree_at(
+        lambda fit: (fit.log_likelihood, fit.aic),
+        fit,
+        (fit.log_likelihood - half, fit.aic + 2 * half),
+    )
+
+
+def gee(
+    X: ArrayLike,
+    y: ArrayLike,
+    family: Family,
+    *,
+    groups: ArrayLike,
+    correlation: Literal["independence", "exchangeable", "ar1", "unstructured"] = "independence",
+    time: ArrayLike | None = None,
+    link: str | AbstractLink | None = None,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    cov: Clustered = "CR2",
+    solver: AbstractSolver | None = None,
+    start: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Fit:
+    """Generalized estimating equations, for repeated measures, with a sandwich by group.
+
+        fit = jg.gee(X, y, jg.Poisson(), groups=patient, correlation="ar1", time=week)
+
+    Args:
+        groups: each row's group, as labels of any kind. Rows may come in any order.
+        correlation: the working correlation within a group. The fit reports its estimate.
+        time: when each row was measured; by default its place among the rows of its group.
+            `"ar1"` raises its correlation to the power of the time between rows, and
+            `"unstructured"` has one for each pair of distinct times.
+        cov: Bell and McCaffrey's sandwich, with t tests on Satterthwaite's degrees of freedom;
+            or `"CR0"`, the plain one, or `"cluster"`, that times G / (G − 1), both with z tests.
+
+    The other arguments are those of `fit`.
+    """
+    return fit_problem(resolve(gee_arguments(**locals())), dtype)
+
+
+def gee_arguments(
+    groups: Any, correlation: Any = "independence", time: Any = None, **others: Any
+) -> dict[str, Any]:
+    """The arguments of `gee`, as those that `resolve` takes."""
+    if not (isinstance(correlation, str) and correlation in CORRELATIONS):
+        raise ValueError(
+            f"correlation must be one of {', '.join(CORRELATIONS)}; got {correlation!r}."
+        )
+    if isinstance(others.get("solver"), Optax):
+        raise ValueError("Estimating equations have no loss for optax: use Newton or IRLS.")
+    working = Working(correlation)
+    if correlation == "unstructured":
+        working, time = _occasions(as_codes("groups", groups), time)
+    elif correlation != "ar1":
+        time = None
+    elif time is not None and not isinstance(time, jax.Array):
+        time = np.asarray(time) if np.asarray(time).dtype.kind in "mM" else as_numbers("time", time)
+        # From the first time, so that a date or a timestamp keeps its digits.
+        time = time - np.nanmin(time)
+        time = time / np.timedelta64(1, "D") if time.dtype.kind == "m" else time
+    return others | {"cluster": groups, "time": time, "working": working, "dispersion": "pearson"}
+
+
+def _occasions(groups: Any, time: Any) -> tuple[Working, np.ndarray | None]:
+    codes = None if time is None else as_codes("time", time)
+    if isinstance(groups, jax.Array) or isinstance(codes, jax.Array):
+        raise ValueError(
+            "The size of an unstructured correlation depends on groups and time, so they cannot "
+            "be traced: close over them."
+        )
+    count = max(int(groups.max(initial=0)) + 1, 1)
+    times = int(
+        np.bincount(groups[groups >= 0], minlength=1).max() if codes is None else codes.max() + 1
+    )
+    if count * times**2 > _MOST_CELLS or times > max(count, 8):
+        raise ValueError(
+            f"An unstructured correlation of {times} times cannot be estimated from {count} "
+            "groups. Round the times to a few occasions, or use 'ar1' or 'exchangeable'."
+        )
+    working = Working("unstructured", count, max(times, 1))
+    return working, None if codes is None else np.where(codes < 0, np.nan, codes)

@@ -1,0 +1,83 @@
+"""`mle`: one distribution for independent samples."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxglm.estimation.status import Status
+from jaxglm.families.base import Family
+from jaxglm.families.closed_form import BuiltInFamily
+from jaxglm.families.links import AbstractLink, NaturalLink
+from jaxglm.fit import fit_problem
+from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import numpy_in_numpy_out
+from jaxglm.numerics.products import dot
+from jaxglm.runtime.arguments import resolve
+from jaxglm.runtime.arrays import as_numbers
+
+
+class MLE(eqx.Module):
+    """A maximum-likelihood estimate. For a family of one statistic, each field is a number."""
+
+    theta: Float[Array, "*k"]
+    cov: Float[Array, "*k k"]
+    """(n ∇²A)⁻¹, at φ = 1. NaN unless the status is `CONVERGED`."""
+    log_likelihood: Float[Array, ""]
+    status: Int[Array, ""]
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED.value
+
+
+def mle(
+    family: Family,
+    samples: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> MLE:
+    """The θ at which ∇A(θ) is the samples' mean of T. It has the statuses of `fit`.
+
+    It is solved in the parameters of the family's default link, in which a normal far from 0
+    loses no digits. `weights` counts a sample more or less than once.
+
+        theta = jg.mle(jg.Beta(), proportions).theta
+    """
+    y = as_numbers("samples", samples)
+    if not (y.ndim and len(y)):
+        raise ValueError(f"samples must have at least one row; got shape {y.shape}.")
+    link = None if isinstance(family, BuiltInFamily) else "canonical"
+    given = {"X": np.ones((len(y), 1), bool), "dispersion": 1.0}
+    problem = resolve(given | {"y": y, "family": family, "link": link, "weights": weights})
+    fit = fit_problem(problem, dtype)
+    parts = Packed.of((fit.family, fit.link))
+    theta, cov = _to_natural(parts, fit.coef, fit.cov, fit.converged)
+    return MLE(theta, cov, fit.log_likelihood, fit.status)
+
+
+@numpy_in_numpy_out
+@jit
+def _to_natural(
+    parts: Packed[tuple[Family, AbstractLink]], coef: Array, cov: Array, ok: Array
+) -> tuple[Array, Array]:
+    family, link = parts.unpack()
+
+    def theta(eta: Array) -> Array:
+        if isinstance(link, NaturalLink):
+            return link.natural(eta)
+        forms = family.forms(eta.dtype)
+        return forms.row_natural(forms.row_mean(eta, link))
+
+    eta = jnp.where(ok, coef[0], 0.5)
+    J = jnp.atleast_2d(jax.jacfwd(theta)(eta))
+    cov = dot(J, dot(jnp.where(ok, cov, 0), J.T)).reshape(2 * eta.shape)
+    return jnp.where(ok, theta(eta), jax.lax.stop_gradient(theta(coef[0]))), jnp.where(
+        ok, cov, jnp.nan
+    )

@@ -1,0 +1,1 @@
+"""Regularisation paths and cross-validation."""

@@ -1,0 +1,1 @@
+"""Many candidate columns, each tested beside the same covariates."""

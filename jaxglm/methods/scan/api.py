@@ -1,0 +1,201 @@
+"""`scan`: many candidate columns, each tested beside the same covariates."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxglm.estimation.status import Status
+from jaxglm.families.base import Family
+from jaxglm.families.links import AbstractLink
+from jaxglm.fit import fit_problem
+from jaxglm.inference.covariance import SANDWICHES, Covariance
+from jaxglm.many import fit_batch
+from jaxglm.methods.scan.missing import Candidates
+from jaxglm.methods.scan.screening import Prepared, Screen, find_null
+from jaxglm.numerics.precision import evaluating
+from jaxglm.penalties.shrinkage import Firth
+from jaxglm.runtime.arguments import cast, check_penalty, resolve
+from jaxglm.runtime.arrays import Origin, Placement, as_numbers, exp
+from jaxglm.runtime.axes import find_axes
+from jaxglm.runtime.devices import indexable
+from jaxglm.runtime.engine import progress_bar
+from jaxglm.runtime.failures import FitWarning
+from jaxglm.runtime.memory import refuse_bytes
+from jaxglm.runtime.sources import Source, is_sliceable
+from jaxglm.solvers.objective import AbstractSolver
+
+_TOGETHER = 64  # how many responses share one reading of the candidates
+
+
+class Scan(eqx.Module):
+    """A test for each candidate, or a row of them for each response. NaN where none exists."""
+
+    statistic: Float[Array, "*responses candidates"]
+    """χ² on one degree of freedom."""
+    log_pvalues: Float[Array, "*responses candidates"]
+    coef: Float[Array, "*responses candidates"]
+    """For the score test, one scoring step from 0. A diverging one is infinite."""
+    stderr: Float[Array, "*responses candidates"]
+    status: Int[Array, "*responses candidates"]
+
+    @property
+    def pvalues(self) -> Float[Array, "*responses candidates"]:
+        return exp(self.log_pvalues)
+
+
+def scan(
+    X: ArrayLike,
+    G: ArrayLike,
+    y: ArrayLike,
+    family: Family,
+    test: Literal["score", "wald", "lr"] = "score",
+    *,
+    link: str | AbstractLink | None = None,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+    dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
+    cov: Covariance = "expected",
+    cluster: ArrayLike | None = None,
+    solver: AbstractSolver | None = None,
+    start: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    saddlepoint: bool = True,
+    missing: float | None = None,
+    firth: float | None = None,
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> Scan:
+    """Test each row of G as one more column of X.
+
+    A candidate that is constant, or collinear with X, gets NaN. A gap in one is filled with its
+    mean over the rows in use.
+
+        hits = jg.scan(covariates, genotypes, cases, jg.Bernoulli()).pvalues < 5e-8
+
+    Args:
+        G: (candidates, n), in any dtype. It is read a chunk at a time, and may be on disk.
+        y: (n,), or (responses, n).
+        test: the score test needs no refit, and is far the fastest. A robust `cov` needs "wald".
+        saddlepoint: whether to correct a score test for a finite sample: by t where a dispersion is
+            estimated, and by a saddlepoint where the score is skewed, as a rare candidate's is.
+            False gives the plain χ² test of `score_test`.
+        missing: the value that marks a gap in G, such as −1 or −9. NaN always does.
+        firth: a p-value. Candidates at or below it, and separated ones that have none, are refitted
+            with `Firth`, and take that fit's coefficient and its penalised likelihood-ratio test.
+
+    The other arguments are those of `fit_many`.
+    """
+    arguments = dict(locals())
+    many, axes = len(np.shape(y)) == 2, {"y": 0}
+    problem = resolve(arguments, axes if many else None)
+    G = _candidates(G, problem.X.shape)
+    _check(problem, arguments)
+    tests = np.shape(G)[0] * (len(problem.y) if many else 1)
+    # Five results for each, which are copied once as the responses are stacked.
+    refuse_bytes(tests * 36 * (1 + many), f"{tests:,} tests", "Take them from jaxglm.scan_blocks.")
+    if isinstance(problem.X, Source):
+        arguments["X"] = np.asarray(problem.X)
+        problem = problem._replace(X=arguments["X"])
+    if isinstance(G, jax.Array) and dtype is None:
+        leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
+        dtype = Placement.of([G, *leaves], None).dtype
+    nulls = (
+        fit_batch(arguments, dtype, axes, progress=progress, warn=False)
+        if many
+        else fit_problem(problem, dtype, False)
+    )
+    placement = Placement.of([nulls.status, G], nulls.deviance.dtype)
+    batch = find_axes(problem, axes) if many else None
+
+    corrected = bool(saddlepoint) and test == "score"
+
+    def prepare(r: int) -> Prepared:
+        one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
+        null = cast(one._replace(family=fit.family), placement)
+        return find_null(null, fit._estimates(), corrected, dispersion is not None)
+
+    responses = range(batch.size if batch else 1)
+    screen = Screen(Candidates(G, missing, placement.dtype), test, chunk_size, firth)
+    if placement.origin == Origin.TRACED:
+        if firth is not None:
+            raise ValueError(
+                "Which candidates firth refits depends on values, so it cannot be traced."
+            )
+        found = [screen.traced(prepare(r)) for r in responses]
+        return Scan(*(jax.tree.map(lambda *rows: jnp.stack(rows), *found) if many else found[0]))
+
+    found = []
+    with (
+        evaluating(placement.dtype),
+        progress_bar(nulls.status.size * len(screen.G), "test", progress) as bar,
+    ):
+        for first in responses[::_TOGETHER]:
+            found += screen.run([prepare(r) for r in responses[first : first + _TOGETHER]], bar)
+        result = Scan(*(jax.tree.map(lambda *rows: np.stack(rows), *found) if many else found[0]))
+        _warn(result, test)
+        return jax.device_put(result) if placement.origin == Origin.DEVICE else result
+
+
+def _candidates(G: Any, shape: tuple[int, ...]) -> Any:
+    G = Source("G", G) if is_sliceable(G) else indexable(as_numbers("G", G))
+    if len(shape) != 2:
+        raise ValueError(f"X must have shape (rows, columns); got {shape}.")
+    if len(G.shape) != 2 or G.shape[1] != shape[0] or not G.shape[0]:
+        advice = " Transpose it." if G.shape[:1] == shape[:1] else ""
+        raise ValueError(f"G must have shape (candidates, {shape[0]}); got {G.shape}.{advice}")
+    return G
+
+
+def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
+    test, size = arguments["test"], arguments["chunk_size"]
+    if test not in ("score", "wald", "lr"):
+        raise ValueError(f"test must be 'score', 'wald' or 'lr'; got {test!r}.")
+    if problem.layout is not None:
+        raise ValueError(
+            f"scan is for families of one statistic, not {type(problem.family).__name__}."
+        )
+    if problem.cov is None:
+        raise ValueError("A scan needs standard errors, so cov cannot be None.")
+    if problem.cov != "expected" and test != "wald":
+        asked = f"cov={problem.cov!r}" if problem.cluster is None else "cluster="
+        raise ValueError(
+            f"test={test!r} is model-based, so it cannot use {asked}. Pass test='wald'."
+        )
+    if (firth := arguments["firth"]) is not None:
+        if isinstance(firth, bool) or not 0 < firth <= 1:
+            raise ValueError(f"firth must be a p-value, such as 0.001; got {firth!r}.")
+        if problem.cov in SANDWICHES:
+            raise ValueError(
+                f"firth's tests trust the model's variance, but cov is {problem.cov!r}."
+            )
+        check_penalty(problem._replace(penalty=Firth()))
+    missing = arguments["missing"]
+    if missing is not None and (np.ndim(missing) or np.asarray(missing).dtype.kind not in "iuf"):
+        raise ValueError(f"missing must be one number, such as -9; got {missing!r}.")
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ValueError(f"chunk_size must be a positive integer; got {size!r}.")
+
+
+def _warn(result: Scan, test: str) -> None:
+    counts = np.bincount(np.ravel(result.status), minlength=len(Status))
+    # A separated candidate has a likelihood-ratio test like any other.
+    counts[[Status.CONVERGED, *([Status.SEPARATED] * (test == "lr"))]] = 0
+    if counts.any():
+        listed = ", ".join(
+            f"{count} {status.name}" for status, count in zip(Status, counts, strict=True) if count
+        )
+        advice = " A separated candidate has a score or 'lr' test, or use firth=." * bool(
+            counts[Status.SEPARATED]
+        )
+        message = (
+            f"{counts.sum()} of {result.status.size} tests failed: {listed}; see `status`.{advice}"
+        )
+        warnings.warn(message, FitWarning, stacklevel=3)

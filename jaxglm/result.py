@@ -1,0 +1,469 @@
+"""The result of a fit."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxglm.designs.layout import Layout
+from jaxglm.estimation.problem import BY_COEFFICIENT, Estimates, Problem
+from jaxglm.estimation.status import Status
+from jaxglm.families.base import Family
+from jaxglm.families.continuous import Normal
+from jaxglm.families.discrete import NegativeBinomial
+from jaxglm.families.links import AbstractLink
+from jaxglm.inference.clusters import Satterthwaite
+from jaxglm.inference.covariance import SANDWICHES
+from jaxglm.inference.estimability import Undetermined
+from jaxglm.inference.predictive import Predictive
+from jaxglm.numerics.compiling import jit, unchecked
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out
+from jaxglm.numerics.products import dot
+from jaxglm.penalties.shrinkage import Penalty
+from jaxglm.runtime.arrays import as_numbers, exp, tail_of
+from jaxglm.runtime.heldout import HeldOut
+from jaxglm.runtime.hypotheses import Test, wald_intervals, wald_log_pvalues
+from jaxglm.runtime.layouts import holds_designs, joined
+from jaxglm.runtime.padding import padded_rows
+from jaxglm.runtime.predictions import Predictor, predict
+from jaxglm.runtime.sources import Source, is_sliceable
+from jaxglm.stored import migrated
+
+
+class Moderation(NamedTuple):
+    """What `moderate` did to each model."""
+
+    prior: Float[Array, "*models"]
+    """The trend's dispersion or α."""
+    df_prior: Float[Array, "*models"]
+    """The degrees of freedom that the trend is worth."""
+    ratio: Float[Array, "*models"]
+    """The moderated variance of a response over the model's own."""
+
+
+_PRIVATE = {
+    "cov": "_covariance",
+    "basis": "_basis",
+    "undetermined": "_undetermined",
+    "satterthwaite": "_satterthwaite",
+}
+"""The estimates that a `Fit` holds under another name."""
+
+
+class Fit(eqx.Module):
+    """One fitted model, or a batch of them with the models on the first axis of every array.
+
+    It holds NumPy arrays if it came from host data, and JAX arrays otherwise. A quantity that does
+    not exist is NaN. A batch has `len`, iteration and indexing: `fits[3]`, `fits[fits.converged]`.
+
+    For a vector family, `coef` and all that has its shape is a (p, m) matrix, or a tuple with a
+    vector for each design.
+    """
+
+    coef: Float[Array, "*models p"]
+    stderr: Float[Array, "*models p"]
+    dispersion: Float[Array, "*models"]
+    """φ. A MultivariateNormal's is a matrix, the covariance of its residuals."""
+    deviance: Float[Array, "*models"]
+    pearson: Float[Array, "*models"]
+    """Pearson's statistic."""
+    mean_response: Float[Array, "*models"]
+    """The weighted mean of y over the rows in use."""
+    nobs: Float[Array, "*models"]
+    """The number of rows in use, each counted as often as it occurs."""
+    log_likelihood: Float[Array, "*models"]
+    aic: Float[Array, "*models"]
+    df_model: Float[Array, "*models"]
+    """The rank of the design; under a penalty, the effective degrees of freedom."""
+    df_resid: Float[Array, "*models"]
+    df_dispersion: Float[Array, "*models"]
+    """The degrees of freedom of an estimated dispersion and of t tests. It is `df_resid`, except
+    that a `SEPARATED` fit counts only the remaining rows and their rank, and that a fit which is
+    exact to rounding has none."""
+    aliased: Bool[Array, "*models p"]
+    """The columns that depend on those before them. Their coefficients are 0."""
+    diverging: Bool[Array, "*models p"]
+    """The coefficients of a `SEPARATED` fit that have no finite estimate."""
+    iterations: Int[Array, "*models"]
+    status: Int[Array, "*models"]
+    """The value of a `Status`."""
+    correlation: Float[Array, "*models"] | None
+    """A GEE's working correlation: a number, or a matrix if it is unstructured."""
+    cov_slope: Float[Array, "*models k k"] | None = eqx.field(repr=False)
+    """The slope of `_covariance` in an α that Cox–Reid estimated."""
+    moderation: Moderation | None
+    _covariance: Float[Array, "*models k k"] | None = eqx.field(repr=False)
+    """That of γ, where `coef` is `_basis` times γ. It holds for every estimable function."""
+    _basis: Float[Array, "*models p k"] | None = eqx.field(repr=False)
+    _undetermined: Undetermined = eqx.field(repr=False)
+    _satterthwaite: Satterthwaite | None = eqx.field(repr=False)
+    _parts: Packed[tuple[Family, AbstractLink, Penalty | None]] = eqx.field(repr=False)
+    _layout: Layout | None = eqx.field(static=True, repr=False)
+    _cov: str | None = eqx.field(static=True, repr=False)
+    _alpha_method: str | None = eqx.field(static=True, repr=False)
+    _uses_t: bool = eqx.field(static=True, repr=False)
+
+    @staticmethod
+    def of(estimates: Estimates, problem: Problem) -> "Fit":
+        layout = problem.layout
+        fields = {_PRIVATE.get(name, name): value for name, value in estimates._asdict().items()}
+        if layout is not None:
+            fields |= {name: layout.shaped(fields[name]) for name in BY_COEFFICIENT}
+        family, estimated = problem.family, isinstance(problem.dispersion, str)
+        if (alpha := fields.pop("alpha")) is not None:
+            assert isinstance(family, NegativeBinomial)
+            family = family.with_alpha(alpha)
+        # A module's constructor checks each field, which would take longer than a small fit does.
+        fit = object.__new__(Fit)
+        vars(fit).update(
+            fields,
+            moderation=None,
+            _cov=problem.cov,
+            _alpha_method=problem.alpha_method,
+            _parts=Packed.of((family, problem.link, problem.penalty)),
+            _layout=layout,
+            _uses_t=(estimated and problem.working is None) or problem.alpha_method == "cox_reid",
+        )
+        return fit
+
+    def _estimates(self) -> Estimates:
+        fields: dict[str, Any] = {
+            name: getattr(self, _PRIVATE.get(name, name), None) for name in Estimates._fields
+        }
+        fields["alpha"] = getattr(self.family, "alpha", None) if self._alpha_method else None
+        return Estimates(**fields | {name: self._flat(fields[name]) for name in BY_COEFFICIENT})
+
+    def _as_fitted(self) -> Estimates:
+        """The estimates, with α as it was before any moderation. The deviance is at that α."""
+        held = self._estimates()
+        if self.moderation is None or held.alpha is None:
+            return held
+        ratio, mean = self.moderation.ratio, held.mean_response + (self.moderation.ratio == 1)
+        return held._replace(alpha=(held.alpha / ratio + (1 / ratio - 1) / mean).clip(0))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrated(state))
+
+    def _flat(self, values: Any) -> Any:
+        return values if self._layout is None else self._layout.flat(values)
+
+    def _shaped(self, flat: Any) -> Any:
+        return flat if self._layout is None else self._layout.shaped(flat)
+
+    @property
+    def cov(self) -> Float[Array, "*models p p"] | None:
+        """The covariance of `coef`, by default φ (expected information + any penalty)⁻¹.
+
+        For a vector family it is that of `coef.ravel()`, or of the tuple's vectors end to end.
+        """
+        if self._covariance is None or (T := self._basis) is None:
+            return None
+        stderr = self._flat(self.stderr)
+        xp: Any = jnp if isinstance(stderr, jax.Array) else np
+        times, unknown = dot if xp is jnp else np.matmul, xp.isnan(stderr)
+        with np.errstate(all="ignore"), unchecked():
+            # NaN is put in last, where it spoils no derivative.
+            cov = times(T, times(xp.where(xp.isnan(self._covariance), 0, self._covariance), T.mT))
+            return xp.where(unknown[..., None] | unknown[..., None, :], np.nan, (cov + cov.mT) / 2)
+
+    @property
+    def family(self) -> Family:
+        return self._parts.unpack()[0]
+
+    @property
+    def link(self) -> AbstractLink:
+        return self._parts.unpack()[1]
+
+    @property
+    def penalty(self) -> Penalty | None:
+        return self._parts.unpack()[2]
+
+    @property
+    def converged(self) -> Bool[Array, "*models"]:
+        """Whether the status is `CONVERGED`."""
+        return self.status == Status.CONVERGED.value
+
+    @property
+    def bic(self) -> Float[Array, "*models"]:
+        """Schwarz's criterion, which counts the parameters that `aic` does."""
+        log = jnp.log if isinstance(self.nobs, jax.Array) else np.log
+        return self.aic + (self.aic / 2 + self.log_likelihood) * (log(self.nobs) - 2)
+
+    @property
+    def message(self) -> str:
+        """What the status means and what to do about it; for a batch, a count by status."""
+        if self.status.ndim == 0:
+            status = Status(int(self.status))
+            columns = np.flatnonzero(self._flat(self.diverging))
+            if self._layout is not None and not self._layout.widths:
+                columns = np.unique(columns // self._layout.predictors)
+            named = f" Diverging columns: {columns.tolist()}." * (status == Status.SEPARATED)
+            if status == Status.NOT_CONVERGED and getattr(self.correlation, "ndim", 0) == 2:
+                named = (
+                    " An unstructured correlation may not be positive definite: try a simpler one."
+                )
+            return f"{status.name}.{named} {status.message}"
+        counts = zip(Status, np.bincount(np.ravel(self.status), minlength=len(Status)), strict=True)
+        return "\n".join(
+            f"{count} {status.name}. {status.message}" for status, count in counts if count
+        )
+
+    @property
+    def log_pvalues(self) -> Float[Array, "*models p"]:
+        """The natural logarithms of `pvalues`, which do not underflow."""
+        return self._shaped(wald_log_pvalues(*self._tested))
+
+    @property
+    def pvalues(self) -> Float[Array, "*models p"]:
+        """Two-sided tests that a coefficient is 0, by t on `df_coef` degrees of freedom."""
+        return jax.tree.map(exp, self.log_pvalues)
+
+    @property
+    def df_coef(self) -> Float[Array, "*models p"]:
+        """The degrees of freedom of each coefficient's test and interval.
+
+        They are Satterthwaite's under CR2, `df_dispersion` where a dispersion was estimated, and
+        otherwise infinite, for a z test.
+        """
+        _, stderr, df = self._tested
+        xp = jnp if isinstance(stderr, jax.Array) else np
+        df = xp.full_like(stderr, np.inf) if df is None else df
+        return self._shaped(xp.where(xp.isnan(stderr), np.nan, df))
+
+    @property
+    def _robust(self) -> bool:
+        """Whether the covariance is a sandwich."""
+        return self._cov in SANDWICHES
+
+    def _refuse_if_robust(self, test: str) -> None:
+        if self._robust:
+            raise ValueError(
+                f"{test} trusts the model's variance, but this fit has a robust covariance. Test "
+                "with its `wald`, or fit without cov= and cluster=."
+            )
+
+    @property
+    def _tested(self) -> tuple[Array, Array, Float[Array, "*models #p"] | None]:
+        df = self.df_dispersion[..., None] if self._uses_t else None
+        df = df if self._satterthwaite is None else self._satterthwaite.df
+        return self._flat(self.coef), self._flat(self.stderr), df
+
+    def conf_int(self, level: float = 0.95) -> Float[Array, "*models p 2"]:
+        """Wald intervals, from the same distribution as `pvalues`."""
+        ends = wald_intervals(*self._tested, tail_of(level))
+        stack = jnp.stack if isinstance(ends[0], jax.Array) else np.stack
+        return jax.tree.map(lambda *pair: stack(pair, axis=-1), *map(self._shaped, ends))
+
+    def linear_predictor(
+        self, X: ArrayLike, offset: ArrayLike | None = None
+    ) -> Float[Array, "*models n"]:
+        """η = X β + offset. For a batch, each of X and offset is shared or has the models' axis."""
+        return self._predict(Predictor.linear, X, offset)
+
+    def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> Float[Array, "*models n"]:
+        """The mean at each row of X, which is (n, p). No offset means an offset of 0.
+
+        It is NaN where the data do not determine it, as in a cell of two factors that had no rows.
+        """
+        return self._predict(Predictor.mean, X, offset)
+
+    def predict_interval(
+        self,
+        X: ArrayLike,
+        offset: ArrayLike | None = None,
+        level: float = 0.95,
+        *,
+        kind: Literal["mean", "observation"] = "mean",
+        weights: ArrayLike = 1.0,
+    ) -> Float[Array, "*models n 2"]:
+        """An interval for the mean at each row of X: that of η, carried through the link.
+
+        For a Normal, `kind="observation"` gives one for a new response with these `weights`.
+        """
+        if kind not in ("mean", "observation"):
+            raise ValueError(f"kind must be 'mean' or 'observation'; got {kind!r}.")
+        if kind == "observation" and not isinstance(self.family, Normal):
+            raise ValueError(
+                "Only a Normal has a closed interval for an observation. For another family, take "
+                "quantiles of family.sample."
+            )
+        noise = 1 / as_numbers("weights", weights) if kind == "observation" else None
+        self._require_cov()
+        return self._predict(Predictor.interval, X, offset, tail_of(level), noise)
+
+    def log_prob(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+    ) -> Float[Array, "*models n"]:
+        """The log-density of each new response, at the fitted mean and `dispersion` / weight.
+
+        Where the family's dispersion is fixed a weight multiplies it, as in `log_likelihood`. A
+        quasi-likelihood has no density, and gives NaN.
+        """
+        return self._held_out(X, offset).score(Predictive.log_prob, y, weights)
+
+    def unit_deviance(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+    ) -> Float[Array, "*models n"]:
+        """Each new row's deviance, times its weight. The fit's own rows sum to `deviance`."""
+        return self._held_out(X, offset).score(Predictive.deviance, y, weights)
+
+    def sample(
+        self,
+        key: PRNGKeyArray | int,
+        X: ArrayLike,
+        offset: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
+        replicates: int | None = None,
+    ) -> Float[Array, "..."]:
+        """A response for each row of X, drawn at the fitted mean and `dispersion` / weight.
+
+        `key` is a JAX key or a seed. A Binomial's weights are its trials. `replicates` adds an axis
+        before that of the rows.
+        """
+        return self._held_out(X, offset).sample(key, weights, replicates)
+
+    def _held_out(self, X: ArrayLike, offset: ArrayLike | None) -> HeldOut:
+        parts = Packed.of((self.family, self.link))
+        return HeldOut(self.linear_predictor(X, offset), self.dispersion, parts, self._layout)
+
+    def wald(self, contrast: ArrayLike, value: ArrayLike = 0.0) -> Test:
+        """The Wald test that contrast · coef = value: by χ², or by F where `pvalues` use t.
+
+        `contrast` is a weight for each coefficient, or a row of weights for each of several
+        hypotheses to test jointly. One that is not estimable gives NaN.
+
+            fit.wald([0, 1, -1]).pvalues
+        """
+        self._require_cov()
+        L, target, size = as_numbers("contrast", contrast), as_numbers("value", value), self._size
+        layout = self._layout
+        if layout and layout.predictor and not layout.widths and L.ndim > 1 and L.shape[-1] != size:
+            L = layout.flat(L)
+        if L.ndim not in (1, 2) or L.shape[-1] != size or target.shape not in ((), L.shape[:-1]):
+            raise ValueError(
+                f"contrast must have shape ({size},) or (hypotheses, {size}), and value one "
+                f"number for each hypothesis; got {np.shape(contrast)} and {target.shape}."
+            )
+        return _wald(self._predictor(), self._flat(self.aliased), L, target)
+
+    def _ignoring(self, *causes: Literal["aliasing", "separation"]) -> "Fit":
+        """The fit that takes `coef` as it stands along the directions that these leave open."""
+        closed = {cause: 0 * getattr(self._undetermined, cause) for cause in causes}
+        return dataclasses.replace(self, _undetermined=self._undetermined._replace(**closed))
+
+    def _require_cov(self) -> None:
+        if self._covariance is None:
+            raise ValueError("This fit has no covariance: it was made with cov=None.")
+
+    @property
+    def _size(self) -> int:
+        return self._flat(self.coef).shape[-1]
+
+    def _predictor(self) -> Predictor:
+        df, parts = (
+            self.df_dispersion if self._uses_t else None,
+            Packed.of((self.family, self.link)),
+        )
+        open_: Any = self._undetermined
+        directions = [
+            a for a in (open_.aliasing, open_.separation, open_.variance) if a is not None
+        ]
+        if all(isinstance(a, np.ndarray) and not a.any() for a in directions):
+            open_ = None
+        numbers = (self._covariance, self._basis, open_, df, self._satterthwaite, self.dispersion)
+        return Predictor(self._flat(self.coef), *numbers, self.mean_response, parts, self._layout)
+
+    def _predict(self, method: Callable[..., Array], X: Any, offset: Any, *more: Any) -> Array:
+        if is_sliceable(X) and len(X.shape) == 2 and self.status.ndim == 0:
+            source, step = Source("X", X), max(2**22 // X.shape[1], 1)
+            spans = [slice(k, k + step) for k in range(0, max(len(source), 1), step)]
+            if len(spans) > 1 and not any(map(np.ndim, more)):
+                offsets = [None if offset is None else offset[span] for span in spans]
+                parts = zip(spans, offsets, strict=True)
+                return np.concatenate(
+                    [self._predict(method, source[s], o, *more) for s, o in parts]
+                )  # pyright: ignore[reportReturnType]
+        X, offset = self._rows_given(np.asarray(Source("X", X)) if is_sliceable(X) else X, offset)
+        if self.status.ndim or holds_jax((self, X, offset, more)) or any(map(np.ndim, more)):
+            return predict(method, self._predictor(), X, offset, *more)
+        return predict(method, self._predictor(), padded_rows(X), padded_rows(offset), *more)[
+            : len(X)
+        ]
+
+    def _rows_given(self, X: Any, offset: Any) -> tuple[Array, Array | None]:
+        """X and offset as arrays whose shapes suit them."""
+        coef, layout = self._flat(self.coef), self._layout
+        *models, p = coef.shape
+        if layout is not None and layout.widths:
+            X, widths = joined(X) if holds_designs(X) else (X, None)
+            if widths != layout.widths:
+                raise ValueError(f"X must be a tuple of designs with {layout.widths} columns.")
+        elif layout is not None:
+            p //= layout.predictors
+        X, each = as_numbers("X", X), layout.predictor if layout else ()
+        if X.ndim < 2 or X.shape[-1] != p or list(X.shape[:-2]) not in ([], models):
+            either = f" or {(*models, 'rows', p)}" if models else ""
+            raise ValueError(
+                f"X must have shape ('rows', {p}){either}; got {X.shape}.".replace("'", "")
+            )
+        if offset is not None:
+            offset, n = as_numbers("offset", offset), X.shape[-2]
+            if offset.shape not in ((n, *each), (*models, n, *each)):
+                raise ValueError(
+                    f"offset must have shape {(n, *each)}, for each of X's {n} rows; "
+                    f"got shape {offset.shape}."
+                )
+        return X, offset
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
+    def __len__(self) -> int:
+        if self.status.ndim == 0:
+            raise TypeError("This Fit is one model, not a batch.")
+        return len(self.status)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> "Fit":
+        models = len(self)
+        if isinstance(index, tuple) and len(index) > self.status.ndim:
+            raise IndexError("A Fit is indexed by model alone.")
+        # JAX would clamp an index that is out of range, and refuses a list.
+        if isinstance(index, int | np.integer) and not -models <= operator.index(index) < models:
+            raise IndexError(f"Model {index} is out of range for a batch of {models}.")
+        index = np.asarray(index, None if index else int) if isinstance(index, list) else index
+        with unchecked():
+            return jax.tree.map(lambda leaf: leaf[index], self)
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return (self[i] for i in range(len(self)))
+
+
+@numpy_in_numpy_out
+@jit
+def _wald(predictor: Predictor, aliased: Array, L: Array, value: Array) -> Test:
+    test = Predictor.wald
+    for _ in predictor.coef.shape[:-1]:
+        test = jax.vmap(test, (0, 0, None, None))
+    return test(predictor, aliased, L, value)

@@ -1,0 +1,1 @@
+"""Host code: checking inputs, axes, padding, chunks, threads, devices, sources and errors."""

@@ -1,0 +1,166 @@
+"""Which arguments of a batch are shared, and which have one value for each model."""
+
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxglm.estimation.problem import Problem
+from jaxglm.families.closed_form import BuiltInFamily
+from jaxglm.numerics.packing import Packed, is_numeric
+from jaxglm.penalties.shrinkage import Ridge
+from jaxglm.runtime.arguments import row_shapes
+from jaxglm.runtime.devices import indexable
+from jaxglm.runtime.sources import Source
+
+# The number of axes that an argument has for one model.
+_RANKS = {"X": 2, "start": 1, "dispersion": 0} | dict.fromkeys(
+    ("y", "offset", "weights", "frequency", "cluster", "time"), 1
+)
+_OBJECTS = ("family", "link", "penalty")
+
+
+class Batch(NamedTuple):
+    """A problem for each of `size` models. A leaf in `varies` has the models on its first axis."""
+
+    packed: Packed[Problem]
+    varies: tuple[bool, ...]
+    size: int
+
+    def take(self, index: Any) -> Packed[Problem]:
+        """The problems of the models at `index`, which may be a single one."""
+        return self.packed.holding(
+            a[index] if own else a for a, own in zip(self.packed.leaves, self.varies, strict=True)
+        )
+
+    def part(self, span: slice) -> "Batch":
+        """The batch of the models in `span`. What is on disk stays there."""
+        leaves = (
+            (a.part(span) if isinstance(a, Source) else a[span]) if own else a
+            for a, own in zip(self.packed.leaves, self.varies, strict=True)
+        )
+        return Batch(self.packed.holding(leaves), self.varies, span.stop - span.start)
+
+    def one(self) -> Problem:
+        """A problem with the shapes of one model's, and no values of its own."""
+        return self.packed.holding(
+            np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[1:]) if own else leaf
+            for leaf, own in zip(self.packed.leaves, self.varies, strict=True)
+        ).unpack()
+
+    def shares(self, *names: str) -> bool:
+        """Whether all models have the same value of each of these arguments, or of their fields."""
+        flags = self.packed.holding(np.bool_(own) for own in self.varies).unpack()
+        return not any(flag for name in names for flag in Packed.of(attrgetter(name)(flags)).leaves)
+
+
+class _Leaf(NamedTuple):
+    argument: str
+    label: str
+    value: Any
+    axis: int | None
+    open: bool
+    """Whether its shape could be read either way, were its first axis as long as the batch."""
+
+
+def checked_axes(in_axes: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """`in_axes` as a mapping whose keys are arguments."""
+    in_axes = {} if in_axes is None else in_axes
+    if not isinstance(in_axes, Mapping) or not set(in_axes) <= {*_RANKS, *_OBJECTS}:
+        raise ValueError(
+            f"in_axes must be a dict with keys among {', '.join([*_RANKS, *_OBJECTS])}; "
+            f"got {in_axes!r}."
+        )
+    return in_axes
+
+
+def has_models(problem: Problem, in_axes: Mapping[str, Any]) -> bool:
+    """Whether any argument has an axis of models."""
+    leaves = (leaf for name in Problem._fields for leaf in _read(problem, name, in_axes))
+    return any(leaf.axis is not None for leaf in leaves)
+
+
+def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch:
+    """Read the batch from the shapes, and from `in_axes` wherever that speaks."""
+    leaves = [leaf for name in Problem._fields for leaf in _read(problem, name, in_axes)]
+    sizes = {
+        leaf.label: np.shape(leaf.value)[leaf.axis] for leaf in leaves if leaf.axis is not None
+    }
+    if not sizes:
+        raise ValueError(
+            "No argument has an axis of models: y must be (models, rows), or X (models, rows, "
+            "columns), or another argument must vary. For one model use jaxglm.fit."
+        )
+    if len(set(sizes.values())) > 1:
+        listed = ", ".join(f"{label} has {size}" for label, size in sizes.items())
+        raise ValueError(
+            f"The arguments disagree on the number of models, which is their first axis: {listed}."
+        )
+    size = next(iter(sizes.values()))
+    for leaf in leaves:
+        if leaf.open and np.shape(leaf.value)[:1] == (size,):
+            raise ValueError(
+                f"{leaf.label} has shape {np.shape(leaf.value)}, which could be shared or hold one "
+                f"value for each of the {size} models. Say which, "
+                f"with in_axes={{'{leaf.argument}': None}} "
+                f"or in_axes={{'{leaf.argument}': 0}}; "
+                "a dict in place of the axis names single fields."
+            )
+    moved = (_to_front(leaf.value, leaf.axis) for leaf in leaves)
+    return Batch(
+        Packed.of(problem).holding(moved), tuple(leaf.axis is not None for leaf in leaves), size
+    )
+
+
+def _to_front(value: Any, axis: int | None) -> Any:
+    if isinstance(value, Source):
+        return np.asarray(value) if axis is None else value.along(axis)
+    value = value if axis is None else indexable(value)
+    if not axis:
+        return value
+    xp: Any = jnp if isinstance(value, jax.Array) else np
+    return xp.moveaxis(value, axis, 0)
+
+
+def _read(problem: Problem, name: str, in_axes: Mapping[str, Any]) -> list[_Leaf]:
+    found = []
+    stated = in_axes.get(name, ...)
+    if isinstance(stated, Mapping) and not set(stated) <= set(
+        fields := getattr(getattr(problem, name), "__dict__", ())
+    ):
+        raise ValueError(
+            f"in_axes names fields {list(stated)} of {name}, which has {list(fields)}."
+        )
+    for path, value in jax.tree.leaves_with_path(getattr(problem, name)):
+        if not is_numeric(value):
+            continue
+        field = getattr(path[0], "name", "") if path else ""
+        label, shape = f"{name}'s {field}" if field else name, np.shape(value)
+        axis = stated.get(field, ...) if isinstance(stated, Mapping) else stated
+        if axis is ...:
+            found.append(_Leaf(name, label, value, *_infer(problem, name, field, shape)))
+            continue
+        if name in _OBJECTS and not shape and not isinstance(stated, Mapping):
+            axis = None
+        if axis is not None and not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
+            raise ValueError(f"in_axes gives {label} the axis {axis!r}, but its shape is {shape}.")
+        found.append(_Leaf(name, label, value, axis, False))
+    return found
+
+
+def _infer(
+    problem: Problem, name: str, field: str, shape: tuple[int, ...]
+) -> tuple[int | None, bool]:
+    """A leaf's axis of models, and whether that is only a guess."""
+    if name in _RANKS:
+        rank = _RANKS[name] + len(row_shapes(problem).get(name, ()))
+        return (0 if len(shape) > rank else None), False
+    if (name, field) == ("penalty", "factors"):
+        square = len(shape) == 2 and shape[0] == shape[1] and isinstance(problem.penalty, Ridge)
+        return (0 if len(shape) > 1 and not square else None), square
+    if name == "penalty" or (name == "family" and isinstance(problem.family, BuiltInFamily)):
+        return (0 if shape else None), False
+    return None, bool(shape)

@@ -1,0 +1,134 @@
+"""Several devices, in one process or many: for the models of a batch, or the rows of one fit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from jaxglm.estimation.problem import Problem
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.products import SHARDED_ROWS
+from jaxglm.runtime.arguments import row_shapes
+from jaxglm.runtime.arrays import Placement
+
+Devices = Sequence[Any] | int | None
+_MODELS = "jaxglm_devices"
+
+
+def _mesh(devices: Devices, axis: str) -> Mesh | None:
+    if devices is None:
+        return None
+    if isinstance(devices, int):
+        if not 0 < devices <= jax.device_count():
+            raise ValueError(f"devices is {devices}, but JAX has {jax.device_count()}.")
+        devices = jax.devices()[:devices]
+    listed = list(devices) if isinstance(devices, Sequence | np.ndarray) else [devices]
+    kinds = {getattr(device, "platform", None) for device in listed}
+    if len(kinds) != 1 or None in kinds or len(set(listed)) < len(listed):
+        raise ValueError(
+            "devices must be a count, or distinct devices of one kind such as jax.devices(); "
+            f"got {devices!r}."
+        )
+    return Mesh(np.array(listed), (axis,), axis_types=(AxisType.Auto,))
+
+
+def mesh_of_models(devices: Devices) -> Mesh | None:
+    return _mesh(devices, _MODELS)
+
+
+def mesh_of_rows(devices: Devices) -> Mesh | None:
+    return _mesh(devices, SHARDED_ROWS)
+
+
+def indexable(array: Any) -> Any:
+    """An array whose models can be picked one by one, which a mesh's explicit axes forbid."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return array
+    explicit = any(jax.typeof(array).sharding.spec)
+    return jax.device_put(array, home_of(array)) if explicit else array
+
+
+def home_of(*leaves: Any) -> Any:
+    """Where results go, so that they can be combined with the first JAX array among `leaves`."""
+    first = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
+    if first is None or not first.committed:
+        return None
+    if isinstance(first.sharding, NamedSharding) and first.is_fully_addressable:
+        return NamedSharding(first.sharding.mesh, PartitionSpec())
+    return first.addressable_shards[0].device
+
+
+def split(mesh: Mesh, shape: tuple[int, ...], read: Callable[[slice], np.ndarray]) -> jax.Array:
+    """An array divided along its first axis. Each process reads only its own devices' parts."""
+    sharding = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+    return jax.make_array_from_callback(shape, sharding, lambda index: read(index[0]))  # pyright: ignore[reportOptionalSubscript]
+
+
+def copied(mesh: Mesh, tree: PyTree) -> PyTree:
+    """A tree that every process has, on every device."""
+    sharding = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(
+        lambda a: jax.make_array_from_callback(np.shape(a), sharding, lambda _: np.asarray(a)), tree
+    )
+
+
+def gathered(mesh: Mesh, tree: PyTree) -> PyTree:
+    """Within a program, a tree made whole on every device, so that every process can read it."""
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def on_each(
+    mesh: Mesh | None, fn: Callable[..., PyTree], varies: tuple[bool, ...]
+) -> Callable[..., PyTree]:
+    """`fn(packed, *shared)`, with each device running its own share of the models.
+
+    The devices exchange nothing while they work, so none waits on another's slow model.
+    """
+    if mesh is None:
+        return fn
+
+    def mapped(packed: Packed[Any], *shared: Any) -> PyTree:
+        own, whole = PartitionSpec(_MODELS), PartitionSpec()
+        specs = (packed.holding(own if flag else whole for flag in varies), *[whole] * len(shared))
+        found = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)(
+            packed, *shared
+        )
+        return gathered(mesh, found) if mesh.is_multi_process else found
+
+    return mapped
+
+
+def with_rows_split(problem: Problem, placement: Placement, mesh: Mesh) -> Problem:
+    """The problem with its rows divided among the devices, and filled out with rows of weight 0."""
+    n = len(problem.X)
+    total = n + -n % mesh.size
+    if total > n and problem.frequency is None:
+        problem = problem._replace(frequency=np.ones(n))
+
+    def divided(name: str, array: Any) -> jax.Array:
+        dtype = np.int32 if name == "cluster" else placement.dtype
+        if isinstance(array, jax.Array):
+            filled = (
+                jax.numpy.pad(array, [(0, total - n)] + [(0, 0)] * (array.ndim - 1))
+                if total > n
+                else array
+            )
+            return jax.device_put(
+                filled.astype(dtype), NamedSharding(mesh, PartitionSpec(SHARDED_ROWS))
+            )
+
+        def read(rows: slice) -> np.ndarray:
+            first, end, _ = rows.indices(total)
+            part = np.asarray(array[min(first, n) : min(end, n)], dtype)
+            return np.pad(part, [(0, end - first - len(part))] + [(0, 0)] * (part.ndim - 1))
+
+        return split(mesh, (total, *array.shape[1:]), read)
+
+    names = ("X", *row_shapes(problem))
+    return problem._replace(
+        **{k: divided(k, a) for k in names if (a := getattr(problem, k)) is not None}
+    )

@@ -1,0 +1,102 @@
+"""Small problems padded to a few common shapes, so that they share compiled programs.
+
+Compiling takes thousands of times as long as a small fit. The rows added have weight 0, and the
+columns added are zeros, which are aliased.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from jaxglm.estimation.problem import BY_COEFFICIENT, Estimates, Problem
+from jaxglm.penalties.shrinkage import Shrinkage, default_factors
+from jaxglm.runtime.arguments import row_shapes
+
+_MOST_CELLS = 2**18
+
+
+def _bucket(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _rows(n: int) -> int:
+    """Steps of four while a fit takes next to no time, then of two, then less."""
+    if n <= 4096:
+        return next(rows for rows in (256, 1024, 4096) if n <= rows)
+    whole = _bucket(n, 1)
+    return whole // 4 * 3 if 2**15 < n <= whole // 4 * 3 else whole
+
+
+def padded_rows(array: np.ndarray | None) -> np.ndarray | None:
+    """A small array with zeros after its last row."""
+    if array is None or len(array) > 2**15:
+        return array
+    return np.pad(
+        array.astype(float), [(0, _rows(len(array)) - len(array))] + [(0, 0)] * (array.ndim - 1)
+    )
+
+
+def padded(problem: Problem, keep_columns: bool = False) -> Problem:
+    """The problem with every row argument present and its shape rounded up, if it is small."""
+    (n, p), layout = problem.X.shape, problem.layout
+    m, several = (layout.predictors, bool(layout.widths)) if layout else (1, False)
+    rows, columns, room = _rows(n), _bucket(p, 8), _MOST_CELLS * min(m, 4) // (m * m)
+    if p > 32 or several or keep_columns or rows * columns > room:
+        columns = p
+    if rows * columns > 8 * room:
+        return problem
+
+    def pad(value: Any, *shape: int) -> np.ndarray:
+        whole = np.zeros(shape)
+        whole[tuple(map(slice, np.shape(value)))] = value
+        return whole
+
+    penalty = problem.penalty
+    if isinstance(penalty, Shrinkage) and not several:
+        # The default factors are spelt out, or they would penalise the added columns into use.
+        factors = penalty.factors
+        if factors is None:
+            given = [
+                factor != 0 for factor in (problem.weights, problem.frequency) if factor is not None
+            ]
+            factors = default_factors(problem.X, np.all([np.ones(n), *given], axis=0))
+        penalty = eqx.tree_at(
+            lambda a: a.factors,
+            penalty,
+            pad(factors, *[columns] * factors.ndim),
+            is_leaf=lambda a: a is None,
+        )
+    defaults = {"weights": 1.0, "frequency": 1.0, "offset": 0.0}
+    changes = {}
+    for name, each in row_shapes(problem).items():
+        value = getattr(problem, name)
+        if (value := defaults.get(name) if value is None else value) is not None:
+            changes[name] = np.zeros((rows, *each), np.int32 if name == "cluster" else float)
+            changes[name][:n] = value
+    if problem.grouping is not None:
+        changes["grouping"] = problem.grouping._replace(size=_bucket(problem.grouping.size, 16))
+    start = problem.start
+    return problem._replace(
+        X=pad(problem.X, rows, columns),
+        start=start if start is None or several else pad(start, columns * m),
+        penalty=penalty,
+        **changes,
+    )
+
+
+def trimmed(found: Estimates, problem: Problem) -> Estimates:
+    """The estimates without those of the added columns."""
+    size = len(problem.layout.columns(problem.p)) if problem.layout else problem.p
+    kept = {name: getattr(found, name)[:size] for name in BY_COEFFICIENT}
+    if found.basis is not None:
+        k = found.basis.shape[1] * size // len(found.basis)
+        kept["basis"] = found.basis[:size, :k]
+        for name in ("cov", "cov_slope"):
+            kept[name] = None if (square := getattr(found, name)) is None else square[:k, :k]
+    kept["undetermined"] = found.undetermined._make(
+        None if a is None else a[..., :size] for a in found.undetermined
+    )
+    if (clusters := found.satterthwaite) is not None and problem.grouping is not None:
+        kept["satterthwaite"] = clusters.first(problem.grouping.size, size)
+    return found._replace(**kept)

@@ -1,0 +1,135 @@
+"""Arrays that are read a part at a time: on disk, lazy or sparse."""
+
+import contextlib
+import copy
+import math
+import mmap
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.numerics.packing import Deferred
+from jaxglm.runtime.memory import refuse_bytes
+
+_NEIGHBOURS = 2**22  # bytes
+# One lock for all sources, since a library such as netCDF's is unsafe even across files.
+_READING = threading.RLock()
+
+
+def is_sliceable(value: Any) -> bool:
+    """Whether an array had better not be read whole."""
+    if isinstance(value, np.memmap) or hasattr(value, "tocsr"):
+        return True
+    # pandas has its own markers for missing values, and slices by label.
+    if isinstance(value, np.ndarray | np.generic | jax.Array | Deferred) or hasattr(value, "isna"):
+        return False
+    described = hasattr(value, "shape") and isinstance(getattr(value, "dtype", None), np.dtype)
+    return described and hasattr(value, "__getitem__") and len(value.shape) > 0
+
+
+class Source(Deferred):
+    """Anything with a `shape`, a `dtype` and slices, indexed along one axis, which comes first.
+
+    Unless it is known to be `thread_safe`, it is read by one thread at a time.
+    """
+
+    def __init__(self, name: str, array: Any, axis: int = 0, thread_safe: bool = False):
+        self.name, self.axis = name, axis % len(array.shape)
+        self.dtype = np.dtype(array.dtype).newbyteorder("=")
+        self.sparse, self.origin = hasattr(array, "tocsr"), 0
+        self.array: Any = (array.tocsc() if self.axis else array.tocsr()) if self.sparse else array
+        self.thread_safe = thread_safe or self.sparse or isinstance(self.array, np.memmap)
+        if not all(isinstance(size, int | np.integer) for size in array.shape):
+            raise ValueError(
+                f"{name} must have a known shape; got {array.shape}. "
+                "For a dask array, call compute_chunk_sizes() first."
+            )
+        shape = [int(size) for size in array.shape]
+        self.shape = (shape.pop(self.axis), *shape)
+        if self.dtype.kind not in "biuf":
+            raise ValueError(f"{name} must hold real numbers, not {self.dtype}.")
+
+    def along(self, axis: int) -> "Source":
+        return Source(self.name, self.array, axis, self.thread_safe)
+
+    def part(self, span: slice) -> "Source":
+        """The indices in `span`, still unread."""
+        found = copy.copy(self)
+        found.origin, found.shape = (
+            self.origin + span.start,
+            (span.stop - span.start, *self.shape[1:]),
+        )
+        return found
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        refuse_bytes(
+            math.prod(self.shape) * np.dtype(dtype or self.dtype).itemsize,
+            f"{self.name}, which this call must read whole,",
+            "The manual's page on scaling lists what is read a part at a time.",
+        )
+        return np.asarray(self[:], dtype)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        if isinstance(index, slice):
+            return self._read(*index.indices(self.shape[0])[:2])
+        if np.ndim(index) == 0:
+            return self._read(index, index + 1)[0]
+        # Slices are all that every source has, so scattered indices are read as runs.
+        distinct, inverse = np.unique(index, return_inverse=True)
+        runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1)
+        return np.concatenate([self._read(run[0], run[-1] + 1) for run in runs])[inverse]
+
+    def stored(self, first: int, end: int) -> Any:
+        """A part as the source gives it, which for a sparse one is sparse."""
+        first, end = self.origin + int(first), self.origin + int(end)
+        index = (*[slice(None)] * self.axis, slice(first, end)) if self.axis else slice(first, end)
+        shape = (*self.shape[1 : self.axis + 1], end - first, *self.shape[self.axis + 1 :])
+        try:
+            with contextlib.nullcontext() if self.thread_safe else _READING:
+                part = self.array[index] if self.sparse else _loaded(self.array[index])
+            if part.shape != shape:
+                raise ValueError(f"the slice has shape {part.shape}, and should have {shape}")
+            return part if self.sparse else plain(part)
+        except Exception as error:
+            raise OSError(
+                f"Could not read the chunk {first}:{end} of {self.name}: {error!r}"
+            ) from error
+
+    def _read(self, first: int, end: int) -> np.ndarray:
+        part = self.stored(first, end)
+        return np.moveaxis(part.toarray() if self.sparse else part, self.axis, 0)
+
+
+def read_whole(value: Any) -> Any:
+    """A source as a NumPy array, with its mask if it has one. Anything else stays as it is."""
+    if isinstance(value, np.ndarray) or hasattr(value, "tocsr") or not is_sliceable(value):
+        return value
+    with _READING:
+        return _loaded(value[0 : value.shape[0]])
+
+
+def plain(array: np.ndarray) -> np.ndarray:
+    """An array in this machine's byte order, with NaN in place of a mask."""
+    if np.ma.isMaskedArray(array):
+        array = np.ma.filled(array.astype(np.result_type(array.dtype, np.float32)), np.nan)
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
+def _loaded(part: Any) -> np.ndarray:
+    """A slice, which may be lazy, sparse or mapped, as a dense array in memory."""
+    # Dask's own conversion to NumPy would drop a mask.
+    part = part.compute() if hasattr(part, "compute") else part
+    part = part.todense() if hasattr(part, "todense") else part
+    if not isinstance(part, np.memmap):
+        return np.asanyarray(part)
+    held, mapping = np.array(part), getattr(part, "_mmap", None)
+    # Pages once read would count as this process's memory. Those of a private map hold its edits.
+    if mapping is not None and part.mode != "c" and hasattr(mmap, "MADV_DONTNEED") and part.size:
+        origin = np.frombuffer(mapping, np.uint8).ctypes.data
+        low, high = (end - origin for end in np.lib.array_utils.byte_bounds(part))
+        # Reading a page maps its neighbours too, among them some that were released before.
+        low = max(low - low % mmap.PAGESIZE - _NEIGHBOURS, 0)
+        mapping.madvise(mmap.MADV_DONTNEED, low, min(high + _NEIGHBOURS, len(mapping)) - low)
+    return held

@@ -1,0 +1,119 @@
+"""The basis of a streamed design, from its inner products.
+
+Xᵀ X resolves a column only down to about √eps of its size. So each column that nearly depends on
+those before it, as a year's square does, is replaced by its residual on them, formed row by row.
+That gives Z = X M, whose inner products are accurate, and which is nearly as sparse as X.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from scipy.linalg import solve_triangular
+
+from jaxglm.designs import streamed as remote
+from jaxglm.numerics.basis import ALIASED, Basis, orthogonalise
+from jaxglm.numerics.compiling import host_jit
+from jaxglm.runtime.arrays import as_numpy
+from jaxglm.runtime.streamed.blocks import RowBlocks
+
+_WEAK = 1e-5  # the share of a column's square under which its residual is formed row by row
+_ROUNDS = 12
+_orthogonalise = host_jit(orthogonalise)
+
+
+class Factored(NamedTuple):
+    """A design on some of its rows, as a small matrix with the same inner products."""
+
+    rows: RowBlocks
+    """Z = X M, but for the columns that vanish."""
+    M: np.ndarray
+    vanishing: np.ndarray
+    """The columns of Z that are only rounding error. They count as zeros, and are never formed."""
+    R: np.ndarray
+    """Rᵀ R = Xᵀ X, plus any ridge's matrix."""
+    sizes: np.ndarray
+    """The norms of Z's columns."""
+    sound: bool
+
+    def basis(self, within: np.ndarray | None = None) -> Basis:
+        """X's basis, which is R's, without its Qt; or one for the span of X `within`."""
+        with jax.enable_x64(True):
+            found = as_numpy(_orthogonalise(self.R if within is None else self.R @ within))
+        # Columns of Q with a mean square of 1/16, whose largest elements are then mostly near 1.
+        n, live = self.rows.n, ~found.aliased * 1.0
+        T = found.T * live * n**0.5 / 4 / np.where(live, np.linalg.norm(found.Qt, axis=1), 1)
+        return found._replace(
+            Qt=None,
+            T=T if within is None else within @ T,
+            reach=live,
+            sound=found.sound & self.sound,
+            squares=live / 16,
+            # The size of a column of R is about √n times that of an element of X.
+            scale=found.scale * n**0.5,
+        )
+
+    @contextlib.contextmanager
+    def opened(self, basis: Basis, dtype: DTypeLike) -> Iterator[Basis]:
+        """A basis in this dtype, with a Qt through which a program reaches the rows."""
+
+        T = solve_triangular(self.M, basis.T, unit_diagonal=True, check_finite=False)
+        T[self.vanishing] = 0
+        with np.errstate(over="ignore"):
+            basis = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), basis)
+        with remote.opened(self.rows) as handle:
+            yield basis._replace(Qt=remote.Remote.of(handle, T, self.sizes, self.rows.n, dtype))
+
+
+def cholesky(G: np.ndarray, least: float | np.ndarray) -> np.ndarray:
+    """R with Rᵀ R = G, but with a row of zeros for each pivot under `least` of its entry."""
+    R, floors = np.zeros_like(G), least * np.diag(G)
+    for j in np.flatnonzero(np.diag(G) > 0):
+        row = G[j, j:] - R[:j, j] @ R[:j, j:]
+        if row[0] > floors[j]:
+            R[j, j:] = row / np.sqrt(row[0])
+    return R
+
+
+def factorise(rows: RowBlocks, ridge: np.ndarray | None, G: np.ndarray | None = None) -> Factored:
+    """Factorise the rows in use. `ridge` is the penalty's pseudo-rows, and G is Xᵀ X if known."""
+    G = rows.inner_products() if G is None else G.copy()
+    sizes, M = np.sqrt(np.diag(G)), np.eye(rows.p)
+    aliased, changed = sizes == 0, np.zeros(rows.p, bool)
+    R, weak = _resolved(G, aliased)
+    for _ in range(_ROUNDS):
+        if not weak.any():
+            break
+        M[:, weak] -= M @ solve_triangular(R + np.diag(weak | aliased), R[:, weak])
+        changed |= weak
+        across, own = rows.products_with(M[:, changed])
+        across[changed] = own
+        G[:, changed], G[changed] = across, across.T
+        rounding = 4 * np.finfo(float).eps * (sizes @ np.abs(M))
+        aliased |= np.sqrt(np.diag(G)) <= np.maximum(ALIASED * sizes, rounding)
+        R, weak = _resolved(G, aliased)
+    if changed.any():
+        R = solve_triangular(M, R.T, trans="T", unit_diagonal=True).T
+        for j in np.flatnonzero(changed & ~aliased):
+            M[:j, j] *= _needed(np.abs(M[:j, j]) * sizes[:j], np.sqrt(G[j, j]))
+        rows, sizes = (
+            rows.view(M=np.where(aliased, np.eye(rows.p), M)),
+            np.linalg.norm(R @ M, axis=0),
+        )
+    R = R if ridge is None else np.concatenate([R, ridge])
+    return Factored(rows, M, aliased, R, sizes, not weak.any())
+
+
+def _resolved(G: np.ndarray, aliased: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The Cholesky factor on the columns that G resolves, and which others are not yet aliased."""
+    R = cholesky(G, np.where(aliased, 2, _WEAK))
+    return R, (np.diag(R) == 0) & ~aliased
+
+
+def _needed(parts: np.ndarray, residual: float) -> np.ndarray:
+    """Which terms of a residual matter. Without the rest it is hardly larger, and sparser."""
+    order = np.argsort(parts)
+    return (np.cumsum(parts[order]) > 10 * residual)[np.argsort(order)]

@@ -1,0 +1,41 @@
+"""Which fits stream their X from the host: those in which it is on disk or sparse, or just large.
+
+On a CPU, a large X in memory is streamed too. A pass through the cache is several times faster than
+the copies that XLA would make of it.
+"""
+
+import jax
+
+from jaxglm.estimation.problem import Problem
+from jaxglm.penalties.shrinkage import Ridge
+from jaxglm.runtime.arrays import Origin, Placement
+from jaxglm.runtime.sources import Source
+from jaxglm.solvers.first_order import Optax
+
+_LARGE = 2**23  # elements of an X in memory
+
+
+def obstacle(problem: Problem, placement: Placement) -> str | None:
+    """What a fit has that needs X whole, if anything."""
+    penalty, solver = problem.penalty, problem.solver
+    plain = penalty is None or (isinstance(penalty, Ridge) and not penalty.standardize)
+    by_score = getattr(solver, "stop", None) == "score"
+    reasons = {
+        "a JAX array among the arguments": placement.origin != Origin.HOST,
+        "a vector family": problem.layout is not None,
+        "a GEE": problem.working is not None,
+        f"cov={problem.cov!r}": problem.cov in ("HC2", "HC3"),
+        "this penalty": not plain,
+        "this solver": isinstance(solver, Optax) or by_score,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def is_streamed(problem: Problem, placement: Placement) -> bool:
+    X, reason = problem.X, obstacle(problem, placement)
+    if not isinstance(X, Source):
+        large = X.size >= _LARGE and len(X) >= 20 * problem.p
+        return reason is None and large and jax.default_backend() == "cpu"
+    if X.sparse and reason is not None:
+        raise TypeError(f"X is a sparse matrix, which does not go with {reason}; pass X.toarray().")
+    return reason is None

@@ -1,0 +1,160 @@
+"""A streamed fit: its first attempt and, if that proves nothing, its diagnosis."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.designs import streamed as remote
+from jaxglm.estimation.diagnosis import Reduction, fit_reduced, row_sides
+from jaxglm.estimation.model import Model
+from jaxglm.estimation.problem import Estimates, Problem
+from jaxglm.estimation.start import sample_stride
+from jaxglm.estimation.status import Status
+from jaxglm.inference.fitting import attempt
+from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.compiling import host_jit
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import evaluating, host_dtype
+from jaxglm.penalties.shrinkage import Ridge
+from jaxglm.runtime.arguments import cast
+from jaxglm.runtime.arrays import Placement
+from jaxglm.runtime.failures import RowError, find_faults, raise_first
+from jaxglm.runtime.memory import refuse_bytes
+from jaxglm.runtime.streamed.basis import Factored, cholesky, factorise
+from jaxglm.runtime.streamed.blocks import RowBlocks
+from jaxglm.runtime.streamed.separation import find_separation
+from jaxglm.runtime.threads import blas_limit, core_count
+
+_SAMPLE = 2**23  # elements: a dense sample must not undo what sparsity or streaming saves
+_MOST_THREADS = 8  # each holds a block that it has read
+
+
+def fit_streamed(problem: Problem, placement: Placement) -> Estimates:
+    """Fit a model whose X stays on the host, and return NumPy. It raises for invalid values."""
+    # BLAS does not divide so narrow a product well, so the rows are divided instead.
+    cores = core_count()
+    threads = min(cores, _MOST_THREADS)
+    with blas_limit(cores // threads):
+        return _fit(problem, placement, threads)
+
+
+def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
+    given: Any = problem.X
+    (n, p), used = given.shape, np.ones(len(given), bool)
+    for factor in (problem.weights, problem.frequency):
+        used &= True if factor is None else factor != 0
+    if problem.grouping is not None:
+        count = problem.grouping.size
+        # Each thread holds two tables of sums, and CR2's series about a dozen more.
+        size = 8 * count * p * (2 * threads + 12 * (problem.cov == "CR2"))
+        refuse_bytes(
+            size, f"The sums of {p:,} columns in {count:,} clusters", "Use fewer of either."
+        )
+    rows = RowBlocks(given, used, threads)
+    stride = sample_stride(n, p) if problem.start is None else 1
+    stride = stride if n // stride * p <= _SAMPLE else 1
+    squares, sample = rows.survey(stride)
+    _check_finite(rows, squares)
+    penalty = problem.penalty
+    assert isinstance(penalty, Ridge | None)
+    if penalty is not None and penalty.factors is None:
+        penalty = dataclasses.replace(penalty, factors=~rows.first_column_of_ones(squares))
+    problem, ridge = problem._replace(penalty=penalty), _pseudo_rows(penalty, used.sum())
+    estimate = _sampled_products(rows, squares, sample)
+    rows.typical = estimate is not None
+    whole = factorise(rows, ridge, estimate)
+    basis = whole.basis()
+
+    coef = problem.start
+    if sample is not None:
+        names = ("y", "offset", "weights", "frequency")
+        few = {name: a[::stride] for name in names if (a := getattr(problem, name)) is not None}
+        unclustered = dict.fromkeys(("cov", "cluster", "grouping"))
+        coef, status = _rough(cast(problem._replace(X=sample, **few | unclustered), placement))
+        coef = None if status else coef
+    first = np.full(p, np.nan) if coef is None else _coordinates(basis, np.asarray(coef))
+
+    # The programs reach X through the basis, and take only the number of rows from this one.
+    bare = problem._replace(X=np.zeros((n, 1)), start=None)
+    with whole.opened(basis, placement.dtype) as opened:
+        found = rows.run(_attempt, cast(bare, placement), opened, placement.cast(first))
+    if found.status == Status.INVALID:
+        faults = find_faults(cast(bare, placement))
+        raise_first(problem, placement.dtype, faults)
+    if found.status == Status.CONVERGED:
+        return found
+    with evaluating(host_dtype()):
+        careful = _diagnose(cast(bare, placement._replace(dtype=host_dtype())), rows, ridge, whole)
+    return careful.from_data_in(placement.dtype)
+
+
+def _diagnose(
+    packed: Packed[Problem], rows: RowBlocks, ridge: np.ndarray | None, whole: Factored
+) -> Estimates:
+    basis, dtype = whole.basis(), host_dtype()
+    aliased, sides = np.asarray(basis.aliased), np.asarray(_sides(packed))
+    separation = find_separation(rows, ridge, whole, aliased, sides)
+    rest = whole
+    if separation.rows.any():
+        rest = factorise(rows.view(rows.used & ~separation.rows), ridge)
+    with rest.opened(rest.basis(), dtype) as opened, remote.opened(rows.view()) as handle:
+        Xt = remote.Remote.of(handle, np.eye(rows.p), whole.sizes, rows.n, dtype)
+        return rows.run(_fit_reduced, packed, Reduction(Xt, basis, opened, separation))
+
+
+@host_jit
+def _attempt(packed: Packed[Problem], basis: Basis, first: jax.Array) -> Estimates:
+    return attempt(packed.unpack(), basis, first=first, fast=True).estimates
+
+
+@host_jit
+def _rough(packed: Packed[Problem]) -> tuple[jax.Array, jax.Array]:
+    found = attempt(packed.unpack()).estimates
+    return found.coef, found.status
+
+
+@host_jit
+def _sides(packed: Packed[Problem]) -> jax.Array:
+    return row_sides(Model.of(packed.unpack()))
+
+
+@host_jit
+def _fit_reduced(packed: Packed[Problem], reduction: Reduction) -> Estimates:
+    return fit_reduced(Model.of(packed.unpack()), reduction)
+
+
+def _check_finite(rows: RowBlocks, squares: np.ndarray) -> None:
+    if np.isfinite(squares).all():
+        return
+    row, values = rows.first_bad_row() or (0, None)
+    shown = "too large to square" if values is None else np.array2string(values, threshold=12)
+    error = RowError(f"X must be finite, but row {row} is {shown}. A weight of 0 removes a row.")
+    error.row = row
+    raise error
+
+
+def _pseudo_rows(ridge: Ridge | None, n: int) -> np.ndarray | None:
+    """Rows whose inner products are the penalty's Hessian, beside n rows of weight 1."""
+    if ridge is None:
+        return None
+    factors = np.asarray(ridge.factors, float)
+    S = np.diag(factors) if factors.ndim == 1 else (factors + factors.T) / 2
+    return cholesky(np.nan_to_num(n * ridge.strength * S), 1e-13)
+
+
+def _sampled_products(
+    rows: RowBlocks, squares: np.ndarray, sample: np.ndarray | None
+) -> np.ndarray | None:
+    """A sample's estimate of Xᵀ X, where that is as good for a basis."""
+    if sample is None or rows.sparse or not np.all((squares > 1e-15) & (squares < 1e25)):
+        return None
+    G = sample.T @ sample * (rows.n / len(sample))
+    alike = np.allclose(np.diag(G), squares, rtol=0.1, atol=0)
+    return G if alike and np.diag(cholesky(G, 0.02)).all() else None
+
+
+def _coordinates(basis: Basis, coef: np.ndarray) -> np.ndarray:
+    T = np.asarray(basis.T) + np.diag(basis.aliased)
+    return np.where(basis.aliased, 0, np.linalg.solve(T, np.nan_to_num(coef)))
