@@ -19,9 +19,8 @@ from jaxglm.families.vectors import (
     NormalMeanVariance,
     VonMises,
 )
-from jaxglm.fit import fit
+from jaxglm.fit import fit, fit_many
 from jaxglm.frames.formula import glm
-from jaxglm.many import fit_many
 from jaxglm.methods.blocks import fit_blocks, scan_blocks
 from jaxglm.methods.bootstrap import Bootstrap, bootstrap
 from jaxglm.methods.check import FamilyReport, check_family
@@ -34,7 +33,8 @@ from jaxglm.methods.diagnostics import (
     residuals,
     score_test,
 )
-from jaxglm.methods.gee.api import gee, gls
+from jaxglm.methods.gee.api import gee
+from jaxglm.methods.gls import gls
 from jaxglm.methods.maxent.api import MaxEnt, maxent
 from jaxglm.methods.mle import MLE, mle
 from jaxglm.methods.moderation import moderate

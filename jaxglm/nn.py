@@ -133,7 +133,7 @@ class GLMLayer(eqx.Module):
         if isinstance(family, Multinomial) and not family.num_classes and eta.ndim == 2:
             family = Multinomial(eta.shape[1] + 1)
         X = np.ones((*eta.shape[:1], 1))
-        like = resolve({"X": X, "y": y, "family": family, "link": self.link})
+        like = resolve(X, y, family, link=self.link)
         if like.alpha_method is not None:
             raise ValueError(
                 "η does not hold a task's estimate of alpha: give the layer its alpha."
@@ -201,7 +201,7 @@ class GLMHead(eqx.Module):
         if isinstance(family, Multinomial) and not (family.num_classes or response_size):
             raise ValueError("A head must know how many classes there are: give num_classes.")
         nothing = np.full((1, response_size) if response_size else 1, np.nan)
-        like = resolve({"X": np.ones((1, 1)), "y": nothing, "family": family, "link": link})
+        like = resolve(np.ones((1, 1)), nothing, family, link=link)
         if like.alpha_method is not None:
             raise ValueError("A head does not estimate a NegativeBinomial's alpha: give it.")
         self.family, self.link, self._layout = like.family, like.link, like.layout

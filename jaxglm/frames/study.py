@@ -10,22 +10,23 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import identity
 
+from jaxglm.estimation.problem import Problem
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.discrete import Binomial
-from jaxglm.fit import fit_problem
+from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.frames.encoding import Encoding, factors_of, variables
 from jaxglm.frames.factors import Factor, from_scope
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
 from jaxglm.frames.syntax import Parsed
 from jaxglm.frames.tables import Table, as_column, complete, numbers, restored, stored
-from jaxglm.many import fit_batch
 from jaxglm.methods.gee.api import gee_arguments
 from jaxglm.methods.paths.api import CrossValidation, cross_validate
 from jaxglm.numerics.pickling import picklable
 from jaxglm.penalties.shrinkage import Shrinkage
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve
+from jaxglm.runtime.axes import resolve_batch
 from jaxglm.runtime.failures import RowError
 
 BY_ROW = (
@@ -232,10 +233,8 @@ class Study:
         arrays = {"X": self.encoding.designs(X), "y": y, "weights": weights, "frequency": frequency}
         offset = self.offset_of(self._numbers("offset"), exposure)
         if offset is not None:
-            like = resolve(
-                arrays | {"family": self.family, "link": self.options["link"]},
-                {"y": 0} if self.many else None,
-            )
+            axes = {"y": 0} if self.many else None
+            like = resolve(**arrays, family=self.family, link=self.options["link"], in_axes=axes)
             offset = on_first_predictor(offset, like.family, like.layout)
         return arrays | {"offset": offset}
 
@@ -258,10 +257,11 @@ class Study:
             )
         if "groups" in given:
             given = gee_arguments(**given | {"correlation": given["correlation"] or "independence"})
+        dtype, given = given["dtype"], {k: v for k, v in given.items() if k in Problem._fields}
         try:
             if self.many:
-                return fit_batch(given, given["dtype"], {"y": 0}, warn=False)
-            return fit_problem(resolve(given), given["dtype"], warn=False)
+                return fit_batch(resolve_batch(**given, in_axes={"y": 0}), dtype, warn=False)
+            return fit_problem(resolve(**given), dtype, warn=False)
         except RowError as error:
             message = str(error).replace(f"row {error.row}", self._row(error.row), 1)
             raise ValueError(message) from None

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxglm.families.base import Family
-from jaxglm.many import fit_axes, fit_many
+from jaxglm.fit import fit_batch, fit_many
 from jaxglm.methods.scan.api import Scan, scan
 from jaxglm.result import Fit
-from jaxglm.runtime.arguments import resolve
 from jaxglm.runtime.arrays import as_numbers
-from jaxglm.runtime.axes import checked_axes, find_axes
+from jaxglm.runtime.axes import resolve_batch
 from jaxglm.runtime.sources import Source, is_sliceable
 
 
@@ -33,13 +32,10 @@ def fit_blocks(
     """
     if unknown := options.keys() - (fit_many.__kwdefaults__ or {}).keys():
         raise TypeError(f"fit_blocks has no option {min(unknown)!r}.")
-    axes = checked_axes(options.get("in_axes"))
-    batch = find_axes(resolve(options | {"X": X, "y": y, "family": family}, axes), axes)
-    how = [options.get(name) for name in ("dtype", "chunk_size", "progress")]
-    return (
-        (span, fit_axes(batch.part(span), *how, warn=True, devices=options.get("devices")))
-        for span in _spans(batch.size, block, first)
-    )
+    settings = {k: options.pop(k, None) for k in ("dtype", "chunk_size", "progress", "devices")}
+    batch = resolve_batch(X, y, family, **options)
+    spans = _spans(batch.size, block, first)
+    return ((span, fit_batch(batch.part(span), **settings)) for span in spans)
 
 
 def scan_blocks(

@@ -1,6 +1,5 @@
 """`bootstrap`: refits to resampled rows or clusters, as frequencies."""
 
-import warnings
 from typing import Any
 
 import equinox as eqx
@@ -14,13 +13,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxglm.estimation.problem import Estimates
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
-from jaxglm.fit import fit, fit_problem
-from jaxglm.many import fit_batch
+from jaxglm.fit import fit, fit_batch, fit_problem
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve
 from jaxglm.runtime.arrays import as_codes, concrete, generator, tail_of
-from jaxglm.runtime.failures import FitWarning
+from jaxglm.runtime.axes import resolve_batch
+from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.sources import Source
 
 
@@ -135,8 +134,8 @@ def bootstrap(
         raise ValueError(
             "key, cluster, weights and frequency decide the draws, so they cannot be traced."
         )
-    arguments, dtype = options | {"X": X, "y": y, "family": family}, options.get("dtype")
-    problem = resolve(arguments | {"cluster": cluster})
+    dtype, devices = options.pop("dtype", None), options.pop("devices", None)
+    problem = resolve(X, y, family, cluster=cluster, **options)
     whole = fit_problem(problem, dtype)
 
     n, weights, given = len(problem.X), concrete(problem.weights), concrete(problem.frequency)
@@ -149,19 +148,17 @@ def bootstrap(
             "Rows are resampled one copy at a time, so frequency must be whole numbers."
         )
     resamples = _Resamples(replicates, key, frequency, units)
-    arguments |= {
-        "frequency": Source("frequency", resamples, thread_safe=True),
-        "cov": options.get("cov") if cluster is None else None,
-    }
-    arguments["family"] = problem.family
-    shared: dict[str, Any] = dict.fromkeys(("y", "family", "link", "penalty"))
-    result = Bootstrap(whole, fit_batch(arguments, dtype, shared, chunk_size, progress, warn=False))
+    options["frequency"] = Source("frequency", resamples, thread_safe=True)
+    options["cov"] = options.get("cov") if cluster is None else None
+    shared = dict.fromkeys(("y", "family", "link", "penalty"))
+    batch = resolve_batch(X, y, problem.family, shared, **options)
+    refits = fit_batch(batch, dtype, chunk_size, progress, warn=False, devices=devices)
+    result = Bootstrap(whole, refits)
     if (draws := concrete(result._flat)) is not None:
         gaps = np.isnan(draws) & ~np.asarray(whole._flat(whole.aliased))
         if gone := int(gaps.any(axis=1).sum()):
-            message = (
+            warn_user(
                 f"{gone} of {replicates} refits failed or lost a column. They are left out for the "
                 "coefficients that they do not determine."
             )
-            warnings.warn(message, FitWarning, stacklevel=2)
     return result

@@ -18,7 +18,7 @@ from jaxglm.inference.quantiles import SERVED
 from jaxglm.inference.residuals import Influence
 from jaxglm.inference.restricted import penalised_drop
 from jaxglm.inference.tails import critical_value, log_gamma_tails
-from jaxglm.methods.revisit import revisit
+from jaxglm.methods.revisit import Data, revisit
 from jaxglm.penalties.shrinkage import Firth, Shrinkage
 from jaxglm.result import Fit
 from jaxglm.runtime.arrays import as_numbers, tail_of
@@ -61,7 +61,7 @@ def overdispersion_test(
         raise ValueError(
             f"{type(fit.family).__name__} has a free dispersion: there is none to test."
         )
-    return revisit(_overdispersion, fit, locals(), alternative)
+    return revisit(_overdispersion, fit, Data(X, y, offset, weights, frequency), alternative)
 
 
 def _overdispersion(fitted: Fitted, alternative: str) -> Test:
@@ -98,7 +98,9 @@ def residuals(
     if kind not in ("response", "pearson"):
         _one_statistic(fit, f"kind={kind!r}")
     if kind != "quantile":
-        return revisit(rows.residuals, fit, locals(), kind, by_row=True)
+        return revisit(
+            rows.residuals, fit, Data(X, y, offset, weights, frequency), kind, by_row=True
+        )
     if isinstance(fit, Fit) and not isinstance(fit.family, SERVED):
         raise ValueError(
             f"{type(fit.family).__name__} has no distribution function to take quantiles of."
@@ -107,7 +109,9 @@ def residuals(
         key = jax.random.key(key) if isinstance(key, int | np.integer) else key
         keys = jax.random.key_data(jax.random.split(key, np.shape(fit.status)))
     keys = keys if isinstance(keys, jax.core.Tracer) else np.asarray(keys)
-    return revisit(_quantile_residuals, fit, locals(), each=keys, by_row=True)
+    return revisit(
+        _quantile_residuals, fit, Data(X, y, offset, weights, frequency), each=keys, by_row=True
+    )
 
 
 def _quantile_residuals(fitted: Fitted, key: Array) -> Array:
@@ -130,7 +134,7 @@ def influence(
 ) -> Influence:
     """Each row's `leverage`, `cooks_distance` and `standardized_residuals`."""
     _one_statistic(fit, "influence")
-    return revisit(rows.influence, fit, locals(), by_row=True)
+    return revisit(rows.influence, fit, Data(X, y, offset, weights, frequency), by_row=True)
 
 
 def score_test(
@@ -157,7 +161,7 @@ def score_test(
         raise ValueError("For a tuple of designs or a MultivariateNormal, use lr_test or wald.")
     if columns.ndim != 2 or columns.shape[0] != np.shape(X)[-2]:
         raise ValueError(f"added must have a row for each of X's; got shape {columns.shape}.")
-    return revisit(_score, fit, locals(), columns, pad=False)
+    return revisit(_score, fit, Data(X, y, offset, weights, frequency), columns, pad=False)
 
 
 def _score(fitted: Fitted, added: Array) -> Test:
@@ -191,7 +195,7 @@ def firth_test(
     held = (
         every == every[:, None] if columns is None else np.isin(every, every[np.asarray(columns)])
     )
-    return revisit(_firth, fit, locals(), held)
+    return revisit(_firth, fit, Data(X, y, offset, weights, frequency), held)
 
 
 def _firth(fitted: Fitted, held: Array) -> Test:
@@ -228,7 +232,9 @@ def profile_interval(
     chosen = every if columns is None else np.atleast_1d(every[np.asarray(columns)])
     traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((fit, X, y, level)))
     how = (fit._uses_t, fit._robust, traced) if isinstance(fit, Fit) else ()
-    return revisit(_profile, fit, locals(), tail_of(level), chosen, *how)
+    return revisit(
+        _profile, fit, Data(X, y, offset, weights, frequency), tail_of(level), chosen, *how
+    )
 
 
 def _profile(

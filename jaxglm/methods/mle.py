@@ -54,8 +54,8 @@ def mle(
     if not (y.ndim and len(y)):
         raise ValueError(f"samples must have at least one row; got shape {y.shape}.")
     link = None if isinstance(family, BuiltInFamily) else "canonical"
-    given = {"X": np.ones((len(y), 1), bool), "dispersion": 1.0}
-    problem = resolve(given | {"y": y, "family": family, "link": link, "weights": weights})
+    intercept = np.ones((len(y), 1), bool)
+    problem = resolve(intercept, y, family, link=link, weights=weights, dispersion=1.0)
     fit = fit_problem(problem, dtype)
     parts = Packed.of((fit.family, fit.link))
     theta, cov = _to_natural(parts, fit.coef, fit.cov, fit.converged)

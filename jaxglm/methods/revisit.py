@@ -1,13 +1,14 @@
 """Going back to the rows of a fit, or of each fit in a batch, which does not keep them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxglm.estimation.problem import Estimates, Problem
@@ -23,16 +24,26 @@ from jaxglm.runtime.engine import default_chunk_size, scan_chunks
 from jaxglm.runtime.padding import padded
 
 
+class Data(NamedTuple):
+    """The arrays that a model was fitted to, as the user gives them."""
+
+    X: ArrayLike
+    y: ArrayLike
+    offset: ArrayLike | None
+    weights: ArrayLike | None
+    frequency: ArrayLike | None
+
+
 def revisit(
     kernel: Callable[..., PyTree],
     fit: Fit,
-    arguments: Mapping[str, Any],
+    data: Data,
     *shared: Any,
     each: PyTree = None,
     by_row: bool = False,
     pad: bool = True,
 ) -> PyTree:
-    """`kernel(fitted, *shared)` for each model, where `arguments` holds the rows of its fit.
+    """`kernel(fitted, *shared)` for each model, where `data` holds the rows of its fit.
 
     `each` has a value for every model, and is then the kernel's last argument. With `by_row` the
     results have a value for each row. `pad` lets rows be added. On concrete data it raises unless
@@ -45,9 +56,8 @@ def revisit(
     if fit.status.ndim > 1:
         raise ValueError("This Fit has two axes of models: index it, or use jax.vmap.")
     many, parts = fit.status.ndim == 1, {"family": 0, "link": 0, "penalty": 0}
-    given = {name: arguments.get(name) for name in ("X", "y", "offset", "weights", "frequency")}
-    given |= {name: getattr(fit, name) for name in parts} | {"dispersion": 1.0, "start": fit.coef}
-    problem = resolve(given, parts if many else None)
+    given = data._asdict() | {name: getattr(fit, name) for name in parts}
+    problem = resolve(**given, dispersion=1.0, start=fit.coef, in_axes=parts if many else None)
     batch = find_axes(problem, parts) if many else None
     placement = place(problem, problem if batch is None else batch.one(), fit.deviance.dtype)
     tail = Packed.of((kernel, shared)), Packed.of((fit._as_fitted(), each))

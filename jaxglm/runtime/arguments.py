@@ -31,16 +31,25 @@ from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import AbstractSolver
 
 ARRAYS = ("X", "y", "offset", "weights", "frequency", "start", "time")
-_DEFAULTS: dict[str, Any] = dict.fromkeys(Problem._fields) | {"cov": "expected"}
 _DEFAULT_SOLVER = Newton()
 
 
-def resolve(arguments: Mapping[str, Any], in_axes: Mapping[str, Any] | None = None) -> Problem:
+def resolve(
+    X: Any,
+    y: Any,
+    family: Family,
+    *,
+    cov: str | None = "expected",
+    in_axes: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Problem:
     """Fill in the defaults, and turn each array into numbers.
 
-    `arguments` holds those of `fit` by name, and may hold others. `in_axes` is None for one model.
+    `options` are other fields of `Problem`. `in_axes` is None for one model.
     """
-    given = Problem(**{name: arguments.get(name, default) for name, default in _DEFAULTS.items()})
+    given = Problem(
+        **dict.fromkeys(Problem._fields) | dict(options, X=X, y=y, family=family, cov=cov)
+    )
     link = resolve_link(given.family, given.link)
     for name, kind, example in (
         ("penalty", Penalty, "Ridge(0.1)"),

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.estimation.problem import Problem
+from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.numerics.packing import Packed, is_numeric
 from jaxglm.penalties.shrinkage import Ridge
-from jaxglm.runtime.arguments import row_shapes
+from jaxglm.runtime.arguments import resolve, row_shapes
 from jaxglm.runtime.devices import indexable
 from jaxglm.runtime.sources import Source
 
@@ -66,15 +67,17 @@ class _Leaf(NamedTuple):
     """Whether its shape could be read either way, were its first axis as long as the batch."""
 
 
-def checked_axes(in_axes: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    """`in_axes` as a mapping whose keys are arguments."""
+def resolve_batch(
+    X: object, y: object, family: Family, in_axes: Mapping[str, Any] | None = None, **options: Any
+) -> Batch:
+    """The batch that the arguments of `fit_many` describe."""
     in_axes = {} if in_axes is None else in_axes
     if not isinstance(in_axes, Mapping) or not set(in_axes) <= {*_RANKS, *_OBJECTS}:
         raise ValueError(
             f"in_axes must be a dict with keys among {', '.join([*_RANKS, *_OBJECTS])}; "
             f"got {in_axes!r}."
         )
-    return in_axes
+    return find_axes(resolve(X, y, family, in_axes=in_axes, **options), in_axes)
 
 
 def has_models(problem: Problem, in_axes: Mapping[str, Any]) -> bool:

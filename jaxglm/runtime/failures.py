@@ -1,5 +1,7 @@
 """Errors and warnings about values, which only concrete data can have."""
 
+import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,14 @@ from jaxglm.numerics.packing import Packed
 
 class FitWarning(UserWarning):
     """A fit ended with a status other than `CONVERGED`."""
+
+
+def warn_user(message: str) -> None:
+    """Give a `FitWarning` that points at the first caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jaxglm."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, FitWarning, stacklevel=level)
 
 
 class RowError(ValueError):

@@ -1,81 +1,23 @@
-"""`gls` and `gee`: rows that are not independent."""
+"""`gee`: generalized estimating equations, for rows that are correlated within groups."""
 
 from typing import Any, Literal
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.families.base import Family
-from jaxglm.families.continuous import Normal
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_problem
 from jaxglm.inference.covariance import Clustered
 from jaxglm.methods.gee.correlation import CORRELATIONS, Working
-from jaxglm.methods.gls import whiten
-from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve
-from jaxglm.runtime.arrays import as_codes, as_numbers, concrete
-from jaxglm.runtime.failures import raise_first
-from jaxglm.runtime.sources import Source
+from jaxglm.runtime.arrays import as_codes, as_numbers
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.objective import AbstractSolver
 
 _MOST_CELLS = 2**28  # in the inverses of all the groups' unstructured correlations
-
-
-def gls(
-    X: ArrayLike,
-    y: ArrayLike,
-    V: ArrayLike,
-    *,
-    offset: ArrayLike | None = None,
-    dispersion: ArrayLike | Literal["pearson", "ml"] | None = None,
-    dtype: DTypeLike | None = None,
-) -> Fit:
-    """Generalized least squares, for Cov(y) = σ² V with V known. `dispersion` is σ².
-
-        fit = jg.gls(X, y, 0.7 ** abs(time - time[:, None]))
-
-    Raises:
-        ValueError: outside a JAX transform, unless V is symmetric and positive definite. Under
-            one, such a fit is `INVALID`.
-    """
-    problem = resolve(locals() | {"family": Normal()})
-    matrix = as_numbers("V", V)
-    problem = (
-        problem._replace(X=np.asarray(problem.X)) if isinstance(problem.X, Source) else problem
-    )
-    n = len(problem.X) if problem.X.ndim else 0
-    shapes = [a.shape for a in (problem.y, problem.y if problem.offset is None else problem.offset)]
-    if problem.X.ndim != 2 or matrix.shape != (n, n) or shapes != [(n,), (n,)]:
-        raise ValueError(
-            "X, y, any offset and V must have shapes (n, p), (n,), (n,) and (n, n); "
-            f"got {problem.X.shape}, {shapes[0]}, {shapes[1]} and {matrix.shape}."
-        )
-    white = numpy_in_numpy_out(whiten)(problem.X, problem.y, problem.offset, matrix)
-    if concrete(white.y) is not None:
-        if not white.symmetric:
-            raise ValueError("V must be finite and symmetric.")
-        if not white.definite:
-            raise ValueError(
-                "V must be positive definite, but it has a zero or negative eigenvalue: "
-                "some combination of the rows would have no variance."
-            )
-        given = {name: getattr(problem, name) for name in ("X", "y", "offset")}
-        faults = {
-            k: ~np.isfinite(a).reshape(n, -1).all(1) for k, a in given.items() if a is not None
-        }
-        raise_first(problem, white.y.dtype, faults)
-    fit = fit_problem(problem._replace(X=white.X, y=white.y, offset=None), dtype)
-    half = white.half_log_det.astype(fit.aic.dtype)
-    return eqx.tree_at(
-        lambda fit: (fit.log_likelihood, fit.aic),
-        fit,
-        (fit.log_likelihood - half, fit.aic + 2 * half),
-    )
 
 
 def gee(
@@ -109,7 +51,9 @@ def gee(
 
     The other arguments are those of `fit`.
     """
-    return fit_problem(resolve(gee_arguments(**locals())), dtype)
+    options = gee_arguments(groups, correlation, time, cov=cov, solver=solver, start=start)
+    problem = resolve(X, y, family, link=link, offset=offset, weights=weights, **options)
+    return fit_problem(problem, dtype)
 
 
 def gee_arguments(

@@ -1,7 +1,7 @@
 """`path` and `cross_validate`: an elastic net at many strengths, for one response or many."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -16,8 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
-from jaxglm.fit import fit_problem
-from jaxglm.many import fit_axes
+from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.methods.paths.folds import fold_masks, summarise
 from jaxglm.methods.paths.warm_starts import Walk, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
@@ -111,7 +110,10 @@ def path(
 
     The other arguments are those of `ElasticNet` and `fit_many`.
     """
-    job = _Job.of(locals(), keeps_coef=True)
+    penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
+    rows = {"offset": offset, "weights": weights, "frequency": frequency}
+    problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
+    job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=True)
     grid, coef = job.run(_grid_and_coefficients, 1)
     count = grid.shape[1]
     leaves = (
@@ -159,7 +161,10 @@ def cross_validate(
     """
     if refit not in ("best", "one_se"):
         raise ValueError(f"refit must be 'best' or 'one_se'; got {refit!r}.")
-    job = _Job.of(locals(), keeps_coef=False)
+    penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
+    rows = {"offset": offset, "weights": weights, "frequency": frequency}
+    problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
+    job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=False)
     problem = job.batch.packed.unpack()
     masks = fold_masks(folds, key, job.batch)
     grid, held = job.run(_grid_and_held_out, len(masks), masks)
@@ -240,19 +245,24 @@ class _Job:
     placement: Placement
     given: Any
     relative: bool
-    arguments: Mapping[str, Any]
+    chunk_size: int | None
+    progress: bool | None
 
     @staticmethod
-    def of(arguments: Mapping[str, Any], keeps_coef: bool) -> "_Job":
-        arguments = dict(arguments)
-        options = [arguments[name] for name in ("l1_ratio", "factors")]
-        penalty = ElasticNet(1.0, *options, standardize=arguments["standardize"])
-        problem = resolve(arguments | {"penalty": penalty}, {})
+    def of(
+        problem: Problem,
+        strengths: int | ArrayLike,
+        smallest: float | None,
+        dtype: DTypeLike | None,
+        chunk_size: int | None,
+        progress: bool | None,
+        keeps_coef: bool,
+    ) -> "_Job":
         if not (many := has_models(problem, _AXES)):
             problem = problem._replace(y=problem.y[None])
         batch = find_axes(problem, _AXES)
-        placement = place(problem, batch.one(), arguments["dtype"])
-        strengths, (n, p) = arguments["strengths"], problem.X.shape[-2:]
+        placement = place(problem, batch.one(), dtype)
+        n, p = problem.X.shape[-2:]
         count = int(strengths) if isinstance(strengths, int | np.integer) else np.size(strengths)
         size = len(problem.layout.columns(p)) if problem.layout else p
         refuse_bytes(
@@ -260,9 +270,11 @@ class _Job:
             f"The results at {count:,} strengths for {batch.size:,} response(s)",
             "Ask for fewer strengths, or pass fewer responses at a time.",
         )
-        given, relative = _strengths(strengths, arguments["smallest"], n, p)
+        given, relative = _strengths(strengths, smallest, n, p)
         origin = max(placement.origin, Placement.of([given], placement.dtype).origin)
-        return _Job(batch, many, placement._replace(origin=origin), given, relative, arguments)
+        return _Job(
+            batch, many, placement._replace(origin=origin), given, relative, chunk_size, progress
+        )
 
     def run(self, kernel: Callable[..., PyTree], lanes: int, *more: Any) -> PyTree:
         """`kernel(problem, basis, strengths, relative, *more)` for each response."""
@@ -270,9 +282,7 @@ class _Job:
         problem, given = batch.packed.unpack(), placement.cast(self.given)
         call = Packed.of((kernel, given, self.relative, *more))
         shared = batch.shares("X") and placement.origin != Origin.TRACED
-        size = self.arguments["chunk_size"] or max(
-            default_chunk_size(batch.one(), shared) // lanes, 1
-        )
+        size = self.chunk_size or max(default_chunk_size(batch.one(), shared) // lanes, 1)
         size = min(size, batch.size)
         if placement.origin == Origin.TRACED:
             grid, found = _traced(call, cast(problem, placement), batch.varies, size)
@@ -281,7 +291,7 @@ class _Job:
             first, results = cast(batch.take(0).unpack(), placement), Results(batch.size)
             design, take = shared_design(batch, first), chunk_reader(batch, first)
             basis = None if design is None else find_basis(design, False)
-            with progress_bar(batch.size, "path", self.arguments["progress"]) as bar:
+            with progress_bar(batch.size, "path", self.progress) as bar:
                 collect(
                     lambda index: _chunk(call, basis, take(index), batch.varies),
                     np.arange(batch.size),
@@ -296,9 +306,7 @@ class _Job:
         """The batch's own fits, which have the statuses and the derivatives."""
         penalty = eqx.tree_at(lambda a: a.strength, problem.penalty, strengths)
         batch, dtype = find_axes(problem._replace(penalty=penalty), _AXES), self.placement.dtype
-        fits = fit_axes(
-            batch, dtype, None, self.arguments["progress"], warn=self.many or batch.size > 1
-        )
+        fits = fit_batch(batch, dtype, None, self.progress, warn=self.many or batch.size > 1)
         status = concrete(fits.status)
         if not self.many and status is not None and not fits.converged.any():
             # This raises or warns as for one model.

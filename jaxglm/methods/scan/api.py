@@ -1,7 +1,6 @@
 """`scan`: many candidate columns, each tested beside the same covariates."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import equinox as eqx
@@ -11,12 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
-from jaxglm.fit import fit_problem
+from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.inference.covariance import SANDWICHES, Covariance
-from jaxglm.many import fit_batch
 from jaxglm.methods.scan.missing import Candidates
 from jaxglm.methods.scan.screening import Prepared, Screen, find_null
 from jaxglm.numerics.precision import evaluating
@@ -93,27 +92,39 @@ def scan(
 
     The other arguments are those of `fit_many`.
     """
-    arguments = dict(locals())
     many, axes = len(np.shape(y)) == 2, {"y": 0}
-    problem = resolve(arguments, axes if many else None)
+    problem = resolve(
+        X,
+        y,
+        family,
+        link=link,
+        offset=offset,
+        weights=weights,
+        frequency=frequency,
+        dispersion=dispersion,
+        cov=cov,
+        cluster=cluster,
+        solver=solver,
+        start=start,
+        in_axes=axes if many else None,
+    )
     G = _candidates(G, problem.X.shape)
-    _check(problem, arguments)
+    _check(problem, test, firth, missing, chunk_size)
     tests = np.shape(G)[0] * (len(problem.y) if many else 1)
     # Five results for each, which are copied once as the responses are stacked.
     refuse_bytes(tests * 36 * (1 + many), f"{tests:,} tests", "Take them from jaxglm.scan_blocks.")
     if isinstance(problem.X, Source):
-        arguments["X"] = np.asarray(problem.X)
-        problem = problem._replace(X=arguments["X"])
+        problem = problem._replace(X=np.asarray(problem.X))
     if isinstance(G, jax.Array) and dtype is None:
         leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
         dtype = Placement.of([G, *leaves], None).dtype
+    batch = find_axes(problem, axes) if many else None
     nulls = (
-        fit_batch(arguments, dtype, axes, progress=progress, warn=False)
-        if many
+        fit_batch(batch, dtype, progress=progress, warn=False)
+        if batch
         else fit_problem(problem, dtype, False)
     )
     placement = Placement.of([nulls.status, G], nulls.deviance.dtype)
-    batch = find_axes(problem, axes) if many else None
 
     corrected = bool(saddlepoint) and test == "score"
 
@@ -154,8 +165,9 @@ def _candidates(G: Any, shape: tuple[int, ...]) -> Any:
     return G
 
 
-def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
-    test, size = arguments["test"], arguments["chunk_size"]
+def _check(
+    problem: Problem, test: str, firth: float | None, missing: float | None, size: int | None
+) -> None:
     if test not in ("score", "wald", "lr"):
         raise ValueError(f"test must be 'score', 'wald' or 'lr'; got {test!r}.")
     if problem.layout is not None:
@@ -169,7 +181,7 @@ def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
         raise ValueError(
             f"test={test!r} is model-based, so it cannot use {asked}. Pass test='wald'."
         )
-    if (firth := arguments["firth"]) is not None:
+    if firth is not None:
         if isinstance(firth, bool) or not 0 < firth <= 1:
             raise ValueError(f"firth must be a p-value, such as 0.001; got {firth!r}.")
         if problem.cov in SANDWICHES:
@@ -177,7 +189,6 @@ def _check(problem: Any, arguments: Mapping[str, Any]) -> None:
                 f"firth's tests trust the model's variance, but cov is {problem.cov!r}."
             )
         check_penalty(problem._replace(penalty=Firth()))
-    missing = arguments["missing"]
     if missing is not None and (np.ndim(missing) or np.asarray(missing).dtype.kind not in "iuf"):
         raise ValueError(f"missing must be one number, such as -9; got {missing!r}.")
     if size is not None and not (isinstance(size, int | np.integer) and size > 0):
