@@ -14,7 +14,7 @@ from statsmodels.stats.multitest import multipletests
 from support import OwnPoisson, assert_same, draw, exhaustive, slope_of
 
 import jaxglm as jg
-from jaxglm.inference.tails import log_upper_tail
+from jaxglm.numerics.tails import log_upper_tail
 
 X, COUNTS = draw("counts", p=4)
 _, SIZES = draw("positive", p=4)

@@ -1,5 +1,7 @@
 """Values and derivatives far out, against mpmath."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -10,8 +12,8 @@ from scipy import stats
 import jaxglm as jg
 from jaxglm.estimation.model import row_terms
 from jaxglm.families.links import LINKS
-from jaxglm.inference.tails import critical_value, log_two_sided
 from jaxglm.numerics import special
+from jaxglm.numerics.tails import critical_value, log_two_sided
 
 pytestmark = pytest.mark.usefixtures("x64")
 POINTS = [0.0, 0.3, 5.0, -5.0, 40.0, -40.0, 700.0, -700.0]
@@ -173,3 +175,15 @@ def test_students_t():
         np.testing.assert_allclose(
             critical_value(jnp.asarray(tail), df[:, 0]), stats.t.isf(tail / 2, df[:, 0]), rtol=1e-8
         )
+
+
+def test_the_lean_where_is_jnp_where():
+    values = [0, 1.5, True, np.float32(2), np.arange(3.0), jnp.asarray(0.5), jnp.ones((2, 1), "f4")]
+    conditions = [True, jnp.asarray(False), np.array([True, False, True])]
+    for case in itertools.product(conditions, values, values):
+        ours, theirs = special.where(*case), jnp.where(*case)
+        assert jax.typeof(ours) == jax.typeof(theirs)
+        np.testing.assert_array_equal(ours, theirs)
+    for order in (lambda c, x: (c, x, 0), lambda c, x: (c, 0.0, x)):
+        traced = jax.make_jaxpr(lambda c, x, f=order: special.where(*f(c, x)))(True, np.float32(1))
+        assert len(traced.eqns) == 1

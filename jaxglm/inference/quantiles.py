@@ -8,9 +8,9 @@ from jaxglm.families.base import Family
 from jaxglm.families.continuous import Exponential, Gamma, InverseGaussian, Normal, Tweedie
 from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
 from jaxglm.families.links import LINKS
-from jaxglm.inference.tails import log_beta_tails, log_gamma_tails
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import log1mexp, log_ndtr
+from jaxglm.numerics.tails import log_beta_tails, log_gamma_tails
 
 Tails = tuple[Scalar, Scalar]
 """log P(Y ≤ y) and log P(Y > y)."""

@@ -17,8 +17,8 @@ from jaxglm.inference.profile import profile_end, robust_inflation
 from jaxglm.inference.quantiles import SERVED
 from jaxglm.inference.residuals import Influence
 from jaxglm.inference.restricted import penalised_drop
-from jaxglm.inference.tails import critical_value, log_gamma_tails
 from jaxglm.methods.revisit import Data, revisit
+from jaxglm.numerics.tails import critical_value, log_gamma_tails
 from jaxglm.penalties.shrinkage import Firth, Shrinkage
 from jaxglm.result import Fit
 from jaxglm.runtime.arrays import as_numbers, tail_of

@@ -6,11 +6,12 @@ a harmless argument, because `where` lets NaN through in reverse mode.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 Values = Float[Array, "*shape"]
@@ -26,6 +27,27 @@ def epsilon(x: Array) -> float:
 def largest(x: Array) -> float:
     """The largest finite number of x's dtype."""
     return float(jnp.finfo(jnp.result_type(x)).max)
+
+
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
+    """`jnp.where` for a boolean condition, without its nested `jit` and its casts of constants."""
+    dtype, weak = jax.dtypes.result_type(x, y, return_weak_type_flag=True)
+    if weak:
+        return jnp.where(condition, x, y)
+    x, y = (a.astype(dtype) if isinstance(a, jax.Array) else np.asarray(a, dtype) for a in (x, y))
+    if np.ndim(condition):
+        return jax.lax.select(*jnp.broadcast_arrays(condition, x, y))
+    return jax.lax.select(condition, *jnp.broadcast_arrays(x, y))
+
+
+def derivative(fn: Callable[[Values], Values]) -> Callable[[Values], Values]:
+    """The derivative of a scalar or elementwise function, in forward mode."""
+    return lambda x: with_derivative(fn)(x)[1]
+
+
+def with_derivative(fn: Callable[[Values], Values]) -> Callable[[Values], tuple[Values, Values]]:
+    """x ↦ (fn(x), fn′(x)), for a scalar or elementwise function."""
+    return lambda x: jax.jvp(fn, (x,), (jnp.ones_like(x),))
 
 
 def polynomial(x: Values, coefficients: Sequence[float]) -> Values:

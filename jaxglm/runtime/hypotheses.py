@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxglm.inference.multiple import METHODS, adjusted
-from jaxglm.inference.tails import critical_value, log_two_sided, log_upper_tail
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
+from jaxglm.numerics.tails import critical_value, log_two_sided, log_upper_tail
 from jaxglm.runtime.arrays import as_numbers, concrete, exp, tail_of
 
 

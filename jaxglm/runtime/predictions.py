@@ -16,13 +16,13 @@ from jaxglm.families.vectors import Beta, Dirichlet
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.contrasts import stderr_of, wald_statistic
 from jaxglm.inference.estimability import Undetermined, tolerance
-from jaxglm.inference.tails import critical_value
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.tails import critical_value
 from jaxglm.runtime.hypotheses import Test, test_of
 
 

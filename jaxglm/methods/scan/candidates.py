@@ -17,12 +17,12 @@ from jaxglm.inference.fitted import Fitted
 from jaxglm.inference.likelihood import ratio_as_f
 from jaxglm.inference.report import Outcome, estimates
 from jaxglm.inference.restricted import penalised_drop
-from jaxglm.inference.tails import log_two_sided
 from jaxglm.numerics.basis import Basis, reciprocal_scale
 from jaxglm.numerics.inverse import checked_inverse
 from jaxglm.numerics.products import apply, dot, gram, project
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, root
+from jaxglm.numerics.tails import log_two_sided
 from jaxglm.penalties.shrinkage import Firth
 from jaxglm.solvers.objective import Coefficients, EarlyExit, Objective
 
