@@ -8,12 +8,13 @@ import mpmath as mp
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import ndtri_exp
 
 import jaxglm as jg
 from jaxglm.estimation.model import row_terms
 from jaxglm.families.links import LINKS
-from jaxglm.numerics import special
-from jaxglm.numerics.tails import critical_value, log_two_sided
+from jaxglm.numerics import roots, special
+from jaxglm.numerics.tails import critical_value, log_two_sided, normal_quantile
 
 pytestmark = pytest.mark.usefixtures("x64")
 POINTS = [0.0, 0.3, 5.0, -5.0, 40.0, -40.0, 700.0, -700.0]
@@ -187,3 +188,31 @@ def test_the_lean_where_is_jnp_where():
     for order in (lambda c, x: (c, x, 0), lambda c, x: (c, 0.0, x)):
         traced = jax.make_jaxpr(lambda c, x, f=order: special.where(*f(c, x)))(True, np.float32(1))
         assert len(traced.eqns) == 1
+
+
+def test_the_root_finder_in_an_open_bracket():
+    def cube_root(a, wanted=True):
+        return roots.find_root(lambda x: x**3 - a, jnp.ones_like(a), 0, 1e-12 * a, wanted)
+
+    a = np.array([1e-30, 0.2, 27, 1e40])
+    np.testing.assert_allclose(jax.vmap(cube_root)(a), np.cbrt(a), rtol=1e-14)
+    np.testing.assert_allclose(jax.grad(jax.grad(cube_root))(8.0), -2 / 9 * 8 ** (-5 / 3))
+    assert cube_root(jnp.asarray(8.0), False) == 1
+    assert np.isnan(roots.find_root(lambda x: -1 / x, jnp.ones(()), 0, 0.0))
+
+    def secant(level):
+        return roots.search(
+            lambda x: (jnp.tanh(x) - level, None),
+            jnp.asarray(0.1),
+            0,
+            tolerance=1e-9,
+            value_at_low=-level,
+            give_up=lambda x, _: x > 1e3,
+        )
+
+    ends = jax.vmap(secant)(np.array([0.5, 2]))
+    np.testing.assert_allclose(ends.x, [np.arctanh(0.5), np.inf], rtol=1e-12)
+    assert ends.evaluations.max() < 12
+    assert roots.last_inside(lambda x: x >= -3, jnp.asarray(0.7), jnp.asarray(-1.0)) == -3
+    log_p = np.array([-0.1, -59, -61, -1e3, -1e12, -np.inf])
+    np.testing.assert_allclose(jax.vmap(normal_quantile)(log_p), ndtri_exp(log_p), rtol=1e-12)

@@ -1,7 +1,6 @@
 """One end of a profile-likelihood interval: where holding a coefficient costs a given amount."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +13,10 @@ from jaxglm.inference.fitting import attempt, differentiable_fit
 from jaxglm.inference.restricted import penalised_drop
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import dot
+from jaxglm.numerics.roots import search
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import epsilon, root
 from jaxglm.penalties.shrinkage import Firth
-
-
-class _Search(NamedTuple):
-    """The end lies between two distances from the estimate. Each has its miss, in deviates."""
-
-    evaluations: Int[Array, ""]
-    next: Scalar
-    near: tuple[Scalar, Scalar]
-    far: tuple[Scalar, Scalar]
-    last: tuple[Scalar, Scalar]
-    done: Bool[Array, ""]
 
 
 def _held(problem: Problem, column: Int[Array, ""], value: Scalar) -> Problem:
@@ -73,38 +62,31 @@ def profile_end(
     wald = critical * held.stderr[column]
     first = jnp.where(diverging, jnp.abs(estimate) + reach, jnp.where(wald > 0, wald, reach))
 
-    def probe(state: _Search) -> _Search:
-        t = state.next
-        value = miss_at(estimate + side * t, lambda one: attempt(one, fast=False).estimates)
-        near, far = (
-            jax.tree.map(lambda a, b, c=c: jnp.where(c, a, b), (t, value), old)
-            for c, old in ((value < 0, state.near), (~(value < 0), state.far))
-        )
-        # The signed root of the deviance is nearly straight, so secants converge at once.
-        secant = t - value * (t - state.last[0]) / (value - state.last[1])
-        fallback = jnp.where(jnp.isinf(far[0]), 4 * t, (near[0] + far[0]) / 2)
-        inside = (
-            (secant > near[0]) & (secant < jnp.minimum(far[0], 4 * t)) & (state.evaluations % 5 < 4)
-        )
-        flat = diverging & (value < 0.01 - critical) & (t > 10 * first)
-        endless = jnp.isinf(far[0]) & (flat | (t > 1e4 * first))
-        done = (jnp.abs(value) < eps**0.5) | endless | (far[0] - near[0] < 16 * eps * t)
-        following = jnp.where(
-            endless, jnp.inf, jnp.where(inside, secant, jnp.where(done, t, fallback))
-        )
-        return _Search(state.evaluations + 1, following, near, far, (t, value), done)
-
     exists = fitted.regular & ~held.aliased[column] & (held.dispersion > 0) & (critical > 0)
-    origin = (jnp.zeros_like(first), -critical)
-    state = _Search(jnp.int32(0), first, origin, (origin[0] + jnp.inf, critical), origin, ~exists)
 
-    def search(state: _Search) -> Scalar:
-        end = jax.lax.while_loop(lambda s: ~s.done & (s.evaluations < 80), probe, state)
-        found = exists & (jnp.isinf(end.next) | (jnp.abs(end.last[1]) < eps**0.3))
-        return jnp.where(found, end.next, jnp.nan)
+    def refitted(t: Scalar) -> tuple[Scalar, None]:
+        # The signed root of the deviance is nearly straight, so secants converge at once.
+        return miss_at(estimate + side * t, lambda one: attempt(one, fast=False).estimates), None
+
+    def unbounded(t: Scalar, value: Scalar) -> Bool[Array, ""]:
+        return (diverging & (value < 0.01 - critical) & (t > 10 * first)) | (t > 1e4 * first)
+
+    def distance() -> Scalar:
+        end = search(
+            refitted,
+            first,
+            0,
+            tolerance=eps**0.5,
+            value_at_low=-critical,
+            give_up=unbounded,
+            wanted=exists,
+            max_evaluations=80,
+        )
+        solved = exists & (jnp.isinf(end.x) | (jnp.abs(end.value) < eps**0.3))
+        return jnp.where(solved, end.x, jnp.nan)
 
     if not traced:
-        return estimate + side * search(state)
+        return estimate + side * distance()
 
     def residual(t: Scalar) -> Scalar:
         value = estimate + side * jnp.where(jnp.isfinite(t), t, first)
@@ -114,4 +96,4 @@ def profile_end(
         slope = linear(jnp.ones_like(b))
         return jnp.where(slope > 0, b / jnp.where(slope > 0, slope, 1), 0)
 
-    return estimate + side * jax.lax.custom_root(residual, first, lambda *_: search(state), divide)
+    return estimate + side * jax.lax.custom_root(residual, first, lambda *_: distance(), divide)

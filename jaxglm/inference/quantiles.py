@@ -9,8 +9,8 @@ from jaxglm.families.continuous import Exponential, Gamma, InverseGaussian, Norm
 from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
 from jaxglm.families.links import LINKS
 from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import log1mexp, log_ndtr
-from jaxglm.numerics.tails import log_beta_tails, log_gamma_tails
+from jaxglm.numerics.special import log1mexp
+from jaxglm.numerics.tails import log_beta_tails, log_gamma_tails, normal_quantile
 
 Tails = tuple[Scalar, Scalar]
 """log P(Y ≤ y) and log P(Y > y)."""
@@ -71,16 +71,6 @@ def _integrated_tails(
     return jnp.where(y > mean, other, tail), jnp.where(y > mean, tail, other)
 
 
-def _deviate(log_tail: Scalar) -> Scalar:
-    """The z with log Φ(z) = `log_tail`, which may be too small to exponentiate."""
-    far = log_tail < -60
-    z = -jnp.sqrt(-2 * jnp.where(far, log_tail, -60))
-    for _ in range(4):
-        value, slope = jax.jvp(log_ndtr, (z,), (jnp.ones_like(z),))
-        z -= (value - jnp.where(far, log_tail, -60)) / slope
-    return jnp.where(far, z, jax.scipy.special.ndtri(jnp.exp(jnp.where(far, -1, log_tail))))
-
-
 def quantile_residual(
     family: Family, y: Scalar, mean: Scalar, dispersion: Scalar, weight: Scalar, uniform: Scalar
 ) -> Scalar:
@@ -101,4 +91,4 @@ def quantile_residual(
         jnp.logaddexp(a + jnp.log(uniform), b + jnp.log1p(-uniform))
         for a, b in zip(at, below, strict=True)
     )
-    return jnp.where(lower < upper, 1, -1) * _deviate(jnp.minimum(lower, upper))
+    return jnp.where(lower < upper, 1, -1) * normal_quantile(jnp.minimum(lower, upper))

@@ -6,6 +6,7 @@ and trigammas. Those are matched along the covariate. This runs on the host, onc
 
 import numpy as np
 from scipy.interpolate import BSpline
+from scipy.optimize import brentq
 from scipy.special import digamma, polygamma
 
 _PER_BIN = 1000
@@ -44,10 +45,8 @@ def _splines(x: np.ndarray, seen: np.ndarray) -> np.ndarray:
 
 
 def _inverse_trigamma(value: float, most: float) -> float:
-    """The x ≤ most with ψ′(x) = value. 1 / ψ′ is convex, so Newton's steps fall to it."""
-    if value <= polygamma(1, most):
+    """The x ≤ most with ψ′(x) = value."""
+    if not value > polygamma(1, most):
         return most
-    x = 0.5 + 1 / value
-    for _ in range(30):
-        x += float(polygamma(1, x) * (1 - polygamma(1, x) / value) / polygamma(2, x))
-    return x
+    # 1 / x < ψ′(x) < 1 / (x − 1/2), which brackets the root with room for rounding.
+    return brentq(lambda x: polygamma(1, x) - value, 0.5 / value, 1 + 2 / value, xtol=1e-300)

@@ -13,7 +13,8 @@ from jaxglm.families.base import Family
 from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.forms import Derived, Forms, mean_at, slope
 from jaxglm.families.links import AbstractLink, MeanLink, NamedLink, NaturalLink
-from jaxglm.numerics.monotone import Monotone, last_inside
+from jaxglm.numerics.monotone import Monotone
+from jaxglm.numerics.roots import last_inside
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
 

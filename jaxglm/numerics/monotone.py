@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
+from jaxglm.numerics.roots import implicit_root, middle, search
 from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where, with_derivative
 
 
 class Limit(NamedTuple):
@@ -39,7 +40,7 @@ class Monotone:
     """One monotone stretch of `fn`, a scalar function that is not finite outside its domain.
 
     The stretch is the one around 0, or else around the argument nearest ±1 in magnitude at which
-    `fn` has a slope and a value strictly between `bounds`. `hint` is one more argument to try.
+    `fn` has a derivative and a value strictly between `bounds`. `hint` is one more argument to try.
     """
 
     def __init__(
@@ -58,107 +59,82 @@ class Monotone:
         grid = jnp.asarray(points)
         if hint is not None:
             grid = grid.at[jnp.argmin(jnp.abs(grid - hint))].set(jax.lax.stop_gradient(hint))
-        values, slopes = jax.lax.stop_gradient(jax.vmap(self._with_slope)(grid))
+        values, slopes = jax.lax.stop_gradient(jax.vmap(self._with_derivative)(grid))
         grid, values, slopes, self.gap = _bridge_zero(points, grid, values, slopes)
         usable = (values > bounds[0]) & (values < bounds[1]) & jnp.isfinite(slopes) & (slopes != 0)
-        anchor = jnp.argmin(jnp.where(usable, rank, np.inf))
+        anchor = jnp.argmin(where(usable, rank, np.inf))
 
         self.grid, self.anchor, self.found = grid, grid[anchor], jnp.any(usable)
-        self.sign = jnp.where(slopes[anchor] < 0, -1, 1).astype(dtype)
+        self.sign = where(slopes[anchor] < 0, -1, 1).astype(dtype)
         values = values * self.sign
         slack = 8 * epsilon(grid) * jnp.abs(values[1:])
         broken = ~(
             jnp.isfinite(values[1:]) & jnp.isfinite(values[:-1]) & (jnp.diff(values) >= -slack)
         )
-        first = jnp.max(jnp.where(broken & (index[1:] <= anchor), index[1:], 0))
-        last = jnp.min(jnp.where(broken & (index[:-1] >= anchor), index[:-1], index[-1]))
+        first = jnp.max(where(broken & (index[1:] <= anchor), index[1:], 0))
+        last = jnp.min(where(broken & (index[:-1] >= anchor), index[:-1], index[-1]))
         # Increasing throughout: infinite beyond the stretch, and times `sign` within it.
-        self.values = jnp.where(index < first, -np.inf, jnp.where(index > last, np.inf, values))
+        self.values = where(index < first, -np.inf, where(index > last, np.inf, values))
         self.middle = values[anchor]
         self.limits = self._limit(False), self._limit(True)
 
-    def _with_slope(self, x: Scalar) -> tuple[Scalar, Scalar]:
-        value, slope = jax.jvp(self.fn, (x,), (jnp.ones_like(x),))
+    def _with_derivative(self, x: Scalar) -> tuple[Scalar, Scalar]:
+        value, slope = with_derivative(self.fn)(x)
         return value.astype(x.dtype), slope.astype(x.dtype)
 
     def _limit(self, upper: bool) -> Limit:
         """The limit at the end where the function is greatest, or least."""
         rightwards = (self.sign > 0) == upper
-        grid, values = (jnp.where(rightwards, a, a[::-1]) for a in (self.grid, self.values))
+        grid, values = (where(rightwards, a, a[::-1]) for a in (self.grid, self.values))
         change = jnp.abs(jnp.diff(values))
-        outward = (jnp.where(rightwards, grid, -grid)[:-1] >= 4) & jnp.isfinite(change)
+        outward = (where(rightwards, grid, -grid)[:-1] >= 4) & jnp.isfinite(change)
         # The first point at which only rounding is left, or else the one before noise takes over.
         k = jnp.argmin(
-            jnp.where(
-                outward, jnp.maximum(change - 4 * epsilon(grid) * jnp.abs(values[1:]), 0), np.inf
-            )
+            where(outward, jnp.maximum(change - 4 * epsilon(grid) * jnp.abs(values[1:]), 0), np.inf)
         )
         value = values[k + 1]
         error = 4 * (change[k] + epsilon(grid) * jnp.abs(value))
         settled = outward[k] & (error < 1e-2 * jnp.abs(value - self.middle))
-        value = jnp.where(jnp.abs(value) <= error, 0, value * self.sign)
+        value = where(jnp.abs(value) <= error, 0, value * self.sign)
         return Limit(
-            jnp.where(settled, value, np.inf if upper else -np.inf),
-            jnp.where(settled, error, 0),
+            where(settled, value, np.inf if upper else -np.inf),
+            where(settled, error, 0),
             grid[k + 1],
             grid[k],
         )
 
     def solve(self, target: Scalar) -> Scalar:
         """The x with fn(x) = target, or NaN. Its derivatives, of any order, are implicit."""
-        return jax.lax.custom_root(
+        return implicit_root(
             lambda x: (self.fn(x) - target).astype(x.dtype),
+            lambda: self._search(target * self.sign),
             jnp.zeros_like(target),
-            lambda _, __: self._search(target * self.sign),
-            lambda linear, b: b / linear(jnp.ones_like(b)),
         )
 
     def _search(self, target: Scalar) -> Scalar:
-        eps = epsilon(target)
+        eps, size = epsilon(target), jnp.abs(target)
         k = jnp.clip(jnp.searchsorted(self.values, target), 1, len(self.grid) - 1)
         low, high, below, above = self.grid[k - 1], self.grid[k], self.values[k - 1], self.values[k]
+
+        def residual(x: Scalar) -> tuple[Scalar, Scalar]:
+            value, slope = (a * self.sign for a in self._with_derivative(x))
+            # Off the monotone stretch, all that is known is on which side of it x lies.
+            outside = ~jnp.isfinite(value - target) | (
+                (value - self.middle) * (x - self.anchor) < -8 * eps * jnp.abs(value * x)
+            )
+            return where(outside, jnp.copysign(np.inf, x - self.anchor), value - target), slope
+
         guess = low + (high - low) * ((target - below) / (above - below))
-
-        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            count, x, low, high, last, _ = state
-            value, slope = self._with_slope(x)
-            miss = value * self.sign - target
-            outside = ~jnp.isfinite(miss) | (
-                (value * self.sign - self.middle) * (x - self.anchor)
-                < -eps * jnp.abs(value * x) * 8
-            )
-            past = jnp.where(outside, x > self.anchor, miss > 0)
-            low, high = jnp.where(past, low, x), jnp.where(past, x, high)
-            move = -miss / (slope * self.sign)
-            done = ~outside & (
-                (jnp.abs(miss) <= 4 * eps * jnp.abs(target))
-                | (jnp.isfinite(slope) & (jnp.abs(move) <= 4 * eps * jnp.abs(x)))
-            )
-            newton = ~outside & (x + move > low) & (x + move < high) & (jnp.abs(move) < last / 2)
-            closed = high - low <= 4 * eps * jnp.abs(x)
-            new = jnp.where(newton, x + move, jnp.where(done | closed, x, _split(low, high)))
-            # A bracket can close on a root that noise hides, or on the end of the domain.
-            rootless = closed & ~done & ~(jnp.abs(miss) <= eps**0.33 * jnp.abs(target))
-            return (
-                count + 1,
-                jnp.where(rootless, np.nan, new),
-                low,
-                high,
-                jnp.abs(new - x),
-                done | closed,
-            )
-
-        hopeless: Bool[Array, ""] = ~((below <= target) & (target <= above) & jnp.isfinite(target))
-        guess = jnp.where(
-            above == target,
-            high,
-            jnp.where((guess > low) & (guess < high), guess, _split(low, high)),
-        )
+        guess = where((guess > low) & (guess < high), guess, middle(low, high))
+        guess = where(above == target, high, guess)
         bridged = (self.gap > 0) & (low == -self.gap) & (high == self.gap)
-        guess = jnp.where(bridged & (jnp.abs(guess) < self.gap / 100), self.gap / 100, guess)
-        state = (jnp.int32(0), guess, low, high, 2 * (high - low), hopeless | bridged)
-        _, x, *_, done = jax.lax.while_loop(lambda s: ~s[-1] & (s[0] < 120), step, state)
-        return jnp.where(done & ~hopeless & self.found, x, np.nan)
+        guess = where(bridged & (jnp.abs(guess) < self.gap / 100), self.gap / 100, guess)
+        bracketed = (below <= target) & (target <= above) & jnp.isfinite(target) & self.found
+        wanted, tolerance = bracketed & ~bridged, 4 * eps * size
+        end = search(residual, guess, low, high, tolerance=tolerance, wanted=wanted)
+        # A bracket can close on a root that noise hides, or on the end of the domain.
+        solved = end.converged | bridged | (end.done & (jnp.abs(end.value) <= eps**0.33 * size))
+        return where(bracketed & solved, end.x, np.nan)
 
 
 def _bridge_zero(
@@ -176,26 +152,5 @@ def _bridge_zero(
     bridged = smooth & ~jnp.isfinite(values[len(points) // 2])
     index = np.arange(len(points))
     moved = np.where(np.abs(points) < gap, np.where(points < 0, left, right), index)
-    grid, values, slopes = (jnp.where(bridged, a[moved], a) for a in (grid, values, slopes))
-    return grid, values, slopes, jnp.where(bridged, gap, 0).astype(grid.dtype)
-
-
-def _split(low: Scalar, high: Scalar) -> Scalar:
-    """The middle of a bracket: geometric where its ends differ in magnitude."""
-    wide = (low / high > 2) | (high / low > 2)
-    geometric = jnp.sign(low) * jnp.sqrt(jnp.abs(low)) * jnp.sqrt(jnp.abs(high))
-    return jnp.where(wide & (geometric != 0), geometric, low / 2 + high / 2)
-
-
-def last_inside(inside: Callable[[Scalar], Bool[Array, ""]], start: Scalar, step: Scalar) -> Scalar:
-    """Where `inside` stops holding, going from `start` along `step`; infinite if it never does."""
-    ladder = start + step * (2.0 ** np.arange(-4, 44)).astype(start.dtype)
-    holds = jax.vmap(inside)(ladder)
-
-    def halve(_: Array, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-        middle = (ends[0] + ends[1]) / 2
-        good = inside(middle)
-        return jnp.where(good, middle, ends[0]), jnp.where(good, ends[1], middle)
-
-    end, _ = jax.lax.fori_loop(0, 100, halve, (start, ladder[jnp.argmin(holds)]))
-    return jnp.where(jnp.all(holds), step * np.inf, end)
+    grid, values, slopes = (where(bridged, a[moved], a) for a in (grid, values, slopes))
+    return grid, values, slopes, where(bridged, gap, 0).astype(grid.dtype)

@@ -11,14 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxglm.numerics.roots import find_root
+from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import (
     Values,
+    epsilon,
     expm1,
     log1mexp,
     log_ndtr,
     log_poisson_peak,
     sigmoids,
     softpluses,
+    where,
 )
 
 # Gauss–Legendre nodes and weights on (0, 1), for each of the panels of the integral below.
@@ -86,22 +90,28 @@ def critical_value(tail: Array, df: Values | None) -> Values:
     normal = -jax.scipy.special.ndtri(tail / 2)
     if df is None:
         return normal
-    good = df > 0
-    safe = jnp.where(good, df, 1)
 
-    def miss(log_c: Values) -> Values:
-        return _log_t_tail(jnp.exp(log_c), safe) - jnp.log(tail)
+    def one(tail: Array, normal: Array, df: Array) -> Array:
+        def residual(log_c: Array) -> Array:
+            return jnp.log(tail) - _log_t_tail(jnp.exp(log_c), df)
 
-    def newton(f, log_c: Values) -> Values:
-        def step(_: Array, log_c: Values) -> Values:
-            value, slope = jax.jvp(f, (log_c,), (jnp.ones_like(log_c),))
-            return log_c - value / slope
+        # The first term of the Cornish–Fisher expansion. The normal's value is a lower bound.
+        start = jnp.log(normal) + jnp.log1p((normal**2 + 1) / (4 * df))
+        tolerance = -(epsilon(df) ** 0.6) * jnp.log(tail)
+        return jnp.exp(find_root(residual, start, jnp.log(normal) - 1, tolerance))
 
-        return jax.lax.fori_loop(0, 12, step, log_c)
+    good, dtype = df > 0, jnp.result_type(float, df)
+    arguments = (a.astype(dtype) for a in (tail, normal, where(good, df, 1)))
+    return where(good, jnp.vectorize(one)(*arguments), jnp.nan)
 
-    start = jnp.broadcast_to(jnp.log(normal), safe.shape).astype(safe.dtype)
-    log_c = jax.lax.custom_root(miss, start, newton, lambda linear, b: b / linear(jnp.ones_like(b)))
-    return jnp.where(good, jnp.exp(log_c), jnp.nan)
+
+def normal_quantile(log_p: Scalar) -> Scalar:
+    """The z with log Φ(z) = `log_p`, which may be too small to exponentiate."""
+    far = (log_p < -60) & (log_p > -np.inf)
+    target = where(far, log_p, -60)
+    start, tolerance = jnp.sqrt(-2 * target), -(epsilon(log_p) ** 0.6) * target
+    size = find_root(lambda t: target - log_ndtr(-t), start, 0, tolerance, wanted=far)
+    return where(far, -size, jax.scipy.special.ndtri(jnp.exp(where(far, -1, log_p))))
 
 
 def _both_tails(

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.numerics.draws import poisson
+from jaxglm.numerics.roots import bisect
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import Values, log_poisson_peak
 
@@ -66,12 +67,10 @@ def _integral(log_xi: Scalar, power: Scalar) -> Scalar:
     z = jnp.exp(-log_xi) / ((power - 1) * (power - 2))
     width = jax.lax.stop_gradient(jnp.minimum(1 / jnp.sqrt(a * z), 1))
 
-    def halve(_: Array, ends: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-        middle = (ends[0] + ends[1]) / 2
-        past = ~(z * jnp.expm1(_log_kanter(width * jnp.sinh(middle), a)) < 40)
-        return jnp.where(past, ends[0], middle), jnp.where(past, middle, ends[1])
+    def matters(v: Scalar) -> Array:
+        return z * jnp.expm1(_log_kanter(width * jnp.sinh(v), a)) < 40
 
-    step = jax.lax.fori_loop(0, 9, halve, (0 * width, 0 * width + 32))[1] / _NODES
+    step = bisect(matters, 0 * width, 0 * width + 32, max_evaluations=9).high / _NODES
     v = step * jnp.asarray(np.arange(_NODES) + 0.5, width.dtype)
     t = width * jnp.sinh(v)
     log_k = _log_kanter(t, a)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import dot
+from jaxglm.numerics.roots import find_root
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
 
@@ -94,21 +95,14 @@ class Autoregressive(Correlation):
         mean = jnp.sum(products) / count
         target = jnp.log(jnp.clip(mean, 1e-30, _HIGHEST))
 
-        def miss(rate: Scalar) -> Scalar:
-            return jax.nn.logsumexp(-rate * steps, where=follows | ~jnp.any(follows)) - (
-                jnp.log(count) + target
-            )
+        pairs = follows | ~jnp.any(follows)
 
-        def newton(miss, rate: Scalar) -> Scalar:
-            def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-                value, slope = jax.jvp(miss, (state[1],), (jnp.ones_like(rate),))
-                return state[0] + 1, state[1] - value / slope, value
+        def residual(rate: Scalar) -> Scalar:
+            return target + jnp.log(count) - jax.nn.logsumexp(-rate * steps, where=pairs)
 
-            start = (jnp.int32(0), rate, jnp.ones_like(rate))
-            tolerance = epsilon(rate) ** 0.6
-            return jax.lax.while_loop(lambda s: (s[0] < 50) & (s[2] > tolerance), step, start)[1]
-
-        rate = jax.lax.custom_root(miss, 0 * target, newton, lambda f, b: b / f(jnp.ones_like(b)))
+        # The start is exact for equal gaps, and otherwise too low, by Jensen's inequality.
+        start = -target / jnp.mean(steps, where=pairs)
+        rate = find_root(residual, start, 0, epsilon(start) ** 0.6)
         # A negative α has only whole powers, and is read from the nearest neighbours alone.
         nearest = follows & (steps < 1.001)
         negative = jnp.sum(products * nearest) / jnp.maximum(jnp.sum(nearest), 1)

@@ -9,10 +9,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.base import Family
-from jaxglm.families.forms import slope
 from jaxglm.numerics.products import fused_sum
+from jaxglm.numerics.roots import search
 from jaxglm.numerics.shapes import Rows, Scalar
-from jaxglm.numerics.special import HALF_LOG_2PI, epsilon, log_ndtr, polynomial, root
+from jaxglm.numerics.special import (
+    HALF_LOG_2PI,
+    derivative,
+    epsilon,
+    log_ndtr,
+    polynomial,
+    root,
+    with_derivative,
+)
 
 _NODES = 128  # on each side of 0, in the table of an empirical distribution
 
@@ -46,8 +54,8 @@ class FamilyResiduals(AbstractResiduals):
         family: Family, theta: Rows, step: Rows, precision: Rows, span: Rows
     ) -> "FamilyResiduals":
         def cumulants(theta: Scalar, step: Scalar) -> Float[Array, " 2"]:
-            third = slope(slope(slope(lambda u: family.log_partition(theta + u * step))))
-            return jnp.stack(jax.jvp(third, (0 * theta,), (jnp.ones_like(theta),)))
+            second = derivative(derivative(lambda u: family.log_partition(theta + u * step)))
+            return jnp.stack(with_derivative(derivative(second))(0 * theta))
 
         skewness, kurtosis = precision * jax.vmap(cumulants)(theta, step).T.astype(theta.dtype)
         return FamilyResiduals(skewness, kurtosis, span, family, theta, step, precision)
@@ -123,10 +131,10 @@ class Sum(NamedTuple):
     frequency: Rows
 
     def _terms(self, t: Scalar) -> list[Rows]:
-        def with_slope(u: Rows) -> tuple[Rows, Rows]:
+        def along_a(u: Rows) -> tuple[Rows, Rows]:
             return jax.jvp(self.residuals.cgf, (u,), (self.a,))
 
-        (value, first), (_, second) = jax.jvp(with_slope, (t * self.a,), (self.a,))
+        (value, first), (_, second) = jax.jvp(along_a, (t * self.a,), (self.a,))
         return [self.frequency * term for term in (value, first, second)]
 
     def at(self, t: Scalar) -> list[Scalar]:
@@ -158,43 +166,40 @@ def _mills(c: Scalar) -> Scalar:
 def _log_tail(law: Sum, s: Scalar, wanted: Bool[Array, ""]) -> tuple[Scalar, Bool[Array, ""]]:
     """log P(S beyond s), and whether s is inside the range of S. Otherwise, Chernoff's bound."""
     fixed = jax.tree.map(lambda a: jax.lax.stop_gradient(a) if eqx.is_array(a) else a, law)
-    sign, size, tolerance = jnp.sign(s), jax.lax.stop_gradient(jnp.abs(s)), epsilon(s) ** 0.5
+    sign, size = jnp.sign(s), jax.lax.stop_gradient(jnp.abs(s))
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        evaluations, t, low, high, _ = state
-        value, first, second = jax.lax.stop_gradient(fixed.at(sign * t))
-        miss = sign * first - size
-        below = jnp.isfinite(value) & (miss < 0)
-        low, high = jnp.where(below, t, low), jnp.where(below, high, t)
-        newton = t - miss / second
-        found = jnp.isfinite(value) & (jnp.abs(miss) < tolerance * size)
-        inside = (newton > low) & (newton < jnp.minimum(high, 4 * t))
-        following = jnp.where(inside, newton, jnp.where(jnp.isinf(high), 4 * t, (low + high) / 2))
-        return evaluations + 1, jnp.where(found, t, following), low, high, found
-
-    def running(state: tuple[Array, ...]) -> Array:
-        return wanted & ~state[4] & (state[0] < 50) & (state[2] < 1e3 * size)
+    def residual(t: Scalar) -> tuple[Scalar, Scalar]:
+        value, first, second = fixed.at(sign * t)
+        return jnp.where(jnp.isfinite(value), sign * first - size, jnp.inf), second
 
     # The start is where no row's variance has changed by more than a few times.
     rate = jnp.abs(fixed.residuals.skewness) + root(jnp.abs(fixed.residuals.kurtosis))
     first = jnp.minimum(size, 4 / jnp.maximum(jnp.max(jnp.abs(fixed.a) * rate), 1e-30))
-    state = (jnp.int32(0), first, 0 * size, size + jnp.inf, jnp.array(False))
-    _, t, low, _, found = jax.lax.while_loop(running, step, state)
-    t = sign * jnp.where(found, t, low)
-    # One more Newton step, in the open, gives t its derivative.
+    end = search(
+        residual,
+        first,
+        0,
+        tolerance=epsilon(s) ** 0.5 * size,
+        give_up=lambda t, _: t >= 1e3 * size,
+        wanted=wanted,
+        max_evaluations=50,
+    )
+    solved = end.converged
+    t = sign * jnp.where(solved, end.x, end.low)
+    # One more Newton step, outside the search, gives t its derivative.
     _, first, second = law.at(t)
-    t -= jnp.where(found, first - s, 0) / jnp.where(found, second, 1)
+    t -= jnp.where(solved, first - s, 0) / jnp.where(solved, second, 1)
     value, _, second = law.at(t)
     bound = value - t * s
     # On a lattice, the mid-p value has tanh(t h / 2) in place of t h / 2.
     half = jnp.maximum(jnp.abs(t) * law.span(t) / 2, 1e-6)
     v = jnp.abs(t) * root(second) * jnp.tanh(half) / half
-    w, v = (jnp.where(found, a, 1) for a in (root(-2 * bound), v))
+    w, v = (jnp.where(solved, a, 1) for a in (root(-2 * bound), v))
     # Lugannani and Rice's tail is φ(w) (M(w) − 1/w + 1/v), with M Mills' ratio. For a very skewed
     # sum that is negative, and r* is far too small. This form is exact for an inverse Gaussian.
     own, rest = _mills(1 / w), _mills(1 / w - 1 / v)
     factor = jnp.log(jnp.maximum(own - rest, epsilon(s) * own)) - HALF_LOG_2PI
-    return bound + jnp.where(found, jnp.minimum(factor, 0), 0), found
+    return bound + jnp.where(solved, jnp.minimum(factor, 0), 0), solved
 
 
 def log_two_tails(law: Sum, s: Scalar, wanted: Bool[Array, ""]) -> Scalar:
