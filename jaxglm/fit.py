@@ -2,57 +2,38 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxglm.estimation.problem import Estimates, Problem
+from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
-from jaxglm.inference.fitting import attempt, diagnose, differentiable_fit
-from jaxglm.numerics.compiling import host_jit, jit
-from jaxglm.numerics.packing import Joined, Packed, floats_as
-from jaxglm.numerics.precision import evaluating, host_dtype
+from jaxglm.numerics.packing import is_numeric
 from jaxglm.penalties.shrinkage import Penalty
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import cast, place, resolve
-from jaxglm.runtime.arrays import Origin, Placement, as_numpy
+from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.axes import Batch, resolve_batch
+from jaxglm.runtime.chunks import check_chunk_size
 from jaxglm.runtime.devices import (
     Devices,
-    home_of,
     mesh_of_models,
     mesh_of_rows,
-    on_each,
     with_rows_split,
 )
-from jaxglm.runtime.engine import default_chunk_size, filled, scan_chunks
-from jaxglm.runtime.failures import find_faults, raise_first, warn_user
+from jaxglm.runtime.driver import PlacedBatch, delivered, running
+from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_if_too_large
 from jaxglm.runtime.padding import padded, trimmed
-from jaxglm.runtime.passes import fit_in_passes
+from jaxglm.runtime.passes import estimate_many, estimate_one
 from jaxglm.runtime.streamed.choice import is_streamed
 from jaxglm.solvers.objective import AbstractSolver
-
-_traced = jit(differentiable_fit)
-
-
-@partial(host_jit, static_argnums=1)
-def _attempt(packed: Packed[Problem], joined: bool) -> Any:
-    found = attempt(packed.unpack()).estimates
-    return Joined.of(found) if joined else found
-
-
-@host_jit
-def _diagnose(packed: Packed[Problem]) -> Estimates:
-    return diagnose(packed.unpack())
 
 
 def fit(
@@ -128,51 +109,32 @@ def fit_problem(
     """Fit a resolved problem, for a public function that a user has called."""
     placement, mesh = place(problem, problem, dtype), mesh_of_rows(devices)
     refuse_if_too_large(problem, 1, placement.dtype)
-    streamed = mesh is None and is_streamed(problem, placement)
-    if placement.origin == Origin.TRACED:
-        if mesh is not None:
-            raise ValueError("Under a JAX transform, shard X and y yourself in place of devices=.")
-        return Fit.of(_traced(cast(problem, placement)), problem)
-
+    if placement.traced and mesh is not None:
+        raise ValueError("Under a JAX transform, shard X and y yourself in place of devices=.")
     on_host = placement.origin == Origin.HOST
-
-    def whole() -> Packed[Problem]:
-        if mesh is not None:
-            return cast(with_rows_split(problem, placement, mesh), placement)
-        return cast(padded(problem) if on_host else problem, placement)
-
-    with evaluating(placement.dtype), nullcontext() if mesh is None else jax.set_mesh(mesh):
-        if streamed:
+    with running(placement), nullcontext() if mesh is None else jax.set_mesh(mesh):
+        if mesh is None and is_streamed(problem, placement):
             # SciPy's sparse matrices are slow to import.
             from jaxglm.runtime.streamed.fit import fit_streamed
 
-            found = fit_streamed(problem, placement)
+            estimates = fit_streamed(problem, placement)
         else:
-            found = _fit_whole(whole(), problem, placement)
-    result = Fit.of(trimmed(found, problem) if on_host else found, problem)
-    if warn and int(found.status) != Status.CONVERGED:
+            if mesh is not None:
+                laid_out = with_rows_split(problem, placement, mesh)
+            else:
+                laid_out = padded(problem) if on_host else problem
+            estimates = estimate_one(cast(laid_out, placement), problem, placement)
+    result = Fit.of(trimmed(estimates, problem) if on_host else estimates, problem)
+    if warn and not placement.traced and int(estimates.status) != Status.CONVERGED:
         warn_user(f"The fit ended {result.message}")
     return result
 
 
-def _fit_whole(packed: Packed[Problem], problem: Problem, placement: Placement) -> Estimates:
-    on_host = placement.origin == Origin.HOST
-    found = _attempt(packed, on_host)
-    found = found.on_host() if on_host else found
-    status = int(found.status)
-    if status == Status.INVALID:
-        raise_first(problem, placement.dtype, find_faults(packed))
-    if status == Status.CONVERGED or problem.matrix_free:
-        return found
-    with jax.enable_x64(host_dtype() == np.float64):
-        found = _diagnose(packed)
-        return as_numpy(found) if on_host else floats_as(placement.dtype, found)
-
-
-def fit_as_traced(X: Any, y: Any, family: Family, **options: Any) -> Fit:
+def fit_as_traced(X: ArrayLike, y: ArrayLike, family: Family, **options: Any) -> Fit:
     """`fit` as it behaves under a transform, even on concrete data: it never raises for a value."""
     problem = resolve(X, y, family, **options)
-    return Fit.of(_traced(cast(problem, place(problem, problem, None))), problem)
+    placement = place(problem, problem, None)._replace(origin=Origin.TRACED)
+    return Fit.of(estimate_one(cast(problem, placement), problem, placement), problem)
 
 
 def fit_many(
@@ -233,7 +195,7 @@ def fit_many(
 
 
 def fit_batch(
-    batch: Batch,
+    batch: Batch[Problem],
     dtype: DTypeLike | None,
     chunk_size: int | None = None,
     progress: bool | None = None,
@@ -241,14 +203,12 @@ def fit_batch(
     devices: Devices = None,
 ) -> Fit:
     """Fit a resolved batch."""
-    if chunk_size is not None and not (isinstance(chunk_size, int | np.integer) and chunk_size > 0):
-        raise ValueError(f"chunk_size must be a positive integer; got {chunk_size!r}.")
+    check_chunk_size(chunk_size)
     if batch.size == 0:
         raise ValueError("The batch has no models: an argument's first axis has length 0.")
-    problem = batch.packed.unpack()
     one = batch.one()
     try:
-        placement = place(problem, one, dtype)
+        placement = place(batch.packed.unpack(), one, dtype)
     except ValueError as error:
         raise ValueError(
             f"{error} (In a batch of {batch.size}, with the models' axis left out; it comes first.)"
@@ -256,54 +216,28 @@ def fit_batch(
 
     mesh = mesh_of_models(devices)
     refuse_if_too_large(one, batch.size, placement.dtype)
-    if placement.origin == Origin.TRACED:
-        if mesh is not None and not jax.sharding.get_abstract_mesh().empty:
-            raise ValueError("Under both a mesh and a JAX transform, shard y in place of devices=.")
-        chunk_size = chunk_size or default_chunk_size(
-            one, batch.shares("X", "weights", "frequency", "penalty")
+    if placement.traced and mesh is not None and not jax.sharding.get_abstract_mesh().empty:
+        raise ValueError("Under both a mesh and a JAX transform, shard y in place of devices=.")
+    with running(placement):
+        estimates = estimate_many(PlacedBatch(batch, placement, mesh), chunk_size, progress)
+        fits = Fit.of(estimates, _with_parameters_by_model(batch, placement))
+    if warn and not placement.traced and (failed := np.count_nonzero(estimates.status)):
+        warn_user(
+            f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{fits.message}"
         )
-        found = _traced_many(cast(problem, placement), batch.varies, int(chunk_size), mesh)
-        return _assemble(found, batch, jnp)
-
-    with evaluating(placement.dtype):
-        result = _assemble(fit_in_passes(batch, placement, chunk_size, progress, mesh), batch, np)
-        failed = int(np.sum(np.asarray(result.status) != 0))
-        message = result.message if failed else ""
-        if placement.origin == Origin.DEVICE:
-            result = jax.device_put(result, home_of(*batch.packed.leaves))
-    if failed and warn:
-        warn_user(f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{message}")
-    return result
+    return delivered(fits, placement, *batch.packed.leaves)
 
 
-def _assemble(found: Estimates, batch: Batch, xp: Any) -> Fit:
-    """A `Fit` in which the parameters of the family and the link have the models' axis too."""
-    problem, varies = (
-        batch.packed.unpack(),
-        batch.packed.holding(map(np.bool_, batch.varies)).unpack(),
+def _with_parameters_by_model(batch: Batch[Problem], placement: Placement) -> Problem:
+    """The problem with the models' axis on every parameter of its family, link and penalty."""
+    problem, flags, xp = batch.packed.unpack(), batch.flags(), jnp if placement.traced else np
+
+    def spread(leaf: ArrayLike, own: bool) -> ArrayLike:
+        if not is_numeric(leaf) or own:
+            return leaf
+        return xp.broadcast_to(leaf, (batch.size, *np.shape(leaf)))
+
+    parts = ("family", "link", "penalty")
+    return problem._replace(
+        **{k: jax.tree.map(spread, getattr(problem, k), getattr(flags, k)) for k in parts}
     )
-    parts = (problem.family, problem.link, problem.penalty)
-    flags = Packed.of((varies.family, varies.link, varies.penalty)).leaves
-    leaves = (
-        leaf if own else xp.broadcast_to(leaf, (batch.size, *np.shape(leaf)))
-        for leaf, own in zip(Packed.of(parts).leaves, flags, strict=True)
-    )
-    family, link, penalty = Packed.of(parts).holding(leaves).unpack()
-    return Fit.of(found, problem._replace(family=family, link=link, penalty=penalty))
-
-
-@partial(jit, static_argnums=(1, 2, 3))
-def _traced_many(
-    packed: Packed[Problem], varies: tuple[bool, ...], chunk_size: int, mesh: Mesh | None
-) -> Estimates:
-    def chunks(packed: Packed[Problem]) -> Estimates:
-        return scan_chunks(differentiable_fit, packed, varies, chunk_size)
-
-    if mesh is None:
-        return chunks(packed)
-    size = len(packed.leaves[varies.index(True)])
-    leaves = (
-        filled(a, -size % mesh.size) if own else a
-        for a, own in zip(packed.leaves, varies, strict=True)
-    )
-    return jax.tree.map(lambda a: a[:size], on_each(mesh, chunks, varies)(packed.holding(leaves)))

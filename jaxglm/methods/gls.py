@@ -61,10 +61,7 @@ def gls(
                 "V must be positive definite, but it has a zero or negative eigenvalue: "
                 "some combination of the rows would have no variance."
             )
-        given = {name: getattr(problem, name) for name in ("X", "y", "offset")}
-        faults = {
-            k: ~np.isfinite(a).reshape(n, -1).all(1) for k, a in given.items() if a is not None
-        }
+        faults = {k: ~np.isfinite(a).reshape(n, -1).all(1) for k, a in problem.rows.items()}
         raise_first(problem, white.y.dtype, faults)
     fit = fit_problem(problem._replace(X=white.X, y=white.y, offset=None), dtype)
     half = white.half_log_det.astype(fit.aic.dtype)

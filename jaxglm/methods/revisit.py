@@ -1,26 +1,24 @@
 """Going back to the rows of a fit, or of each fit in a batch, which does not keep them."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxglm.estimation.problem import Estimates, Problem
 from jaxglm.inference.fitted import Fitted
-from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import evaluating
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import cast, place, resolve
 from jaxglm.runtime.arrays import Origin, concrete
-from jaxglm.runtime.axes import find_axes
-from jaxglm.runtime.engine import default_chunk_size, scan_chunks
+from jaxglm.runtime.axes import Batch, find_axes
+from jaxglm.runtime.chunks import default_chunk_size
+from jaxglm.runtime.driver import run_in_one_program, run_one, running
 from jaxglm.runtime.padding import padded
 
 
@@ -38,7 +36,7 @@ def revisit(
     kernel: Callable[..., PyTree],
     fit: Fit,
     data: Data,
-    *shared: Any,
+    *shared: object,
     each: PyTree = None,
     by_row: bool = False,
     pad: bool = True,
@@ -59,48 +57,38 @@ def revisit(
     given = data._asdict() | {name: getattr(fit, name) for name in parts}
     problem = resolve(**given, dispersion=1.0, start=fit.coef, in_axes=parts if many else None)
     batch = find_axes(problem, parts) if many else None
-    placement = place(problem, problem if batch is None else batch.one(), fit.deviance.dtype)
-    tail = Packed.of((kernel, shared)), Packed.of((fit._as_fitted(), each))
-
-    if any(isinstance(a, jax.core.Tracer) for part in tail for a in part.leaves):
+    one = problem if batch is None else batch.one()
+    placement, own = place(problem, one, fit.deviance.dtype), Packed.of((fit._as_fitted(), each))
+    if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((own, shared))):
         placement = placement._replace(origin=Origin.TRACED)
-    rows, small = problem.X.shape[-2], pad and not many and placement.origin == Origin.HOST
+    on_host, call = placement.origin == Origin.HOST, (kernel, *shared)
 
-    def run() -> PyTree:
-        packed = Packed.of((cast(padded(problem, True) if small else problem, placement), *tail))
+    with running(placement):
+        small = pad and on_host and not many
+        model = Packed.of((cast(padded(problem, True) if small else problem, placement), own))
         if batch is None:
-            return _one(packed)
-        varies = (*batch.varies, *[False] * len(tail[0].leaves), *[True] * len(tail[1].leaves))
-        return _many(packed, varies, default_chunk_size(batch.one(), False))
-
-    if placement.origin == Origin.TRACED:
-        return run()[0]
-    with evaluating(placement.dtype):
-        found, matches = run()
-    if (matches := concrete(matches)) is not None and not matches.all():
+            results, matches = run_one(_at_estimates, model, placement, *call)
+        else:
+            models = Batch(model, (*batch.varies, *[True] * len(own.leaves)))
+            size = default_chunk_size(one, False)
+            results, matches = run_in_one_program(_at_estimates, models, call, size)
+    if not placement.traced and (known := concrete(matches)) is not None and not known.all():
         raise ValueError(
             "These rows are not those of the fit: give the X, y, offset, weights and frequency "
             "that it was given."
         )
-    if placement.origin != Origin.HOST:
-        return found
-    return jax.tree.map(lambda a: np.array(a)[slice(rows) if small and by_row else ()], found)
+    rows = slice(one.X.shape[0]) if small and by_row else ()
+    return jax.tree.map(lambda a: np.array(a)[rows], results) if on_host else results
 
 
-def _apply(packed: Packed[Any]) -> PyTree:
-    problem: Problem
-    estimates: Estimates
-    problem, (kernel, shared), (estimates, each) = (part.unpack() for part in packed.unpack())
-    fitted = Fitted.of(problem, estimates)
-    found = kernel(fitted, *shared, *([] if each is None else [each]))
-    return jax.tree.map(
-        lambda a: jnp.where(fitted.model.valid, a, jnp.nan), found
-    ), fitted.matches()
-
-
-_one = jit(_apply)
-
-
-@partial(jit, static_argnums=(1, 2))
-def _many(packed: Packed[Any], varies: tuple[bool, ...], chunk_size: int) -> PyTree:
-    return scan_chunks(_apply, packed, varies, chunk_size)
+def _at_estimates(
+    model: tuple[Packed[Problem], Packed[tuple[Estimates, PyTree]]],
+    kernel: Callable[..., PyTree],
+    *shared: object,
+) -> tuple[PyTree, Array]:
+    """The kernel's results, and whether the rows reproduce the fit's statistics."""
+    estimates, each = model[1].unpack()
+    fitted = Fitted.of(model[0].unpack(), estimates)
+    results = kernel(fitted, *shared, *([] if each is None else [each]))
+    valid = fitted.model.valid
+    return jax.tree.map(lambda a: jnp.where(valid, a, jnp.nan), results), fitted.matches()

@@ -26,7 +26,8 @@ class Deferred:
 
 
 # Made once: a small fit asks of every leaf several times.
-_NUMPY, _STRUCTURE, _NUMERIC = np.ndarray | np.generic, int | str, float | Deferred | jax.Array
+_NUMPY, _STRUCTURE = np.ndarray | np.generic, int | str
+_NUMERIC = float | Deferred | jax.Array | jax.ShapeDtypeStruct
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -87,7 +88,7 @@ class Joined(Generic[Tree]):
     @staticmethod
     def of(tree: Tree) -> "Joined[Tree]":
         """Its integers must be small enough for its floats to hold."""
-        leaves, structure = jax.tree.flatten(tree)
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
         kinds, end = [], 0
         for leaf in leaves:
             kinds.append((end, end := end + leaf.size, leaf.shape, leaf.dtype))

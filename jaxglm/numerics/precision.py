@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.core
@@ -15,6 +15,9 @@ from jax.typing import DTypeLike
 from jaxglm.numerics.compiling import jit, permissive, unchecked
 from jaxglm.numerics.packing import Packed, parameter
 from jaxglm.numerics.workarounds import refuse_after_fork
+
+Device = Any  # JAX exports no type that a checker can read
+_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
 
 
 def host_dtype() -> np.dtype:
@@ -39,17 +42,23 @@ def evaluating(dtype: DTypeLike) -> Iterator[None]:
         yield
 
 
-def default_device() -> Any:
+def _chosen_device() -> Device | str | None:
     return jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def in_this_context(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` for another thread, which would otherwise lose this one's precision and device."""
-    device, dtype = default_device(), jax.dtypes.canonicalize_dtype(float)
+def default_device() -> Device:
+    """Where JAX would put a new array."""
+    chosen = _chosen_device()
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
-    def wrapped(*args: Any) -> Any:
+
+def in_this_context(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`fn` for another thread, which would otherwise lose this one's precision and device."""
+    device, dtype = _chosen_device(), jax.dtypes.canonicalize_dtype(float)
+
+    def wrapped(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         with evaluating(dtype), jax.default_device(device):
-            return fn(*args)
+            return fn(*args, **kwargs)
 
     return wrapped
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxglm.estimation.model import is_canonical
-from jaxglm.estimation.problem import Problem
+from jaxglm.estimation.problem import ROW_FIELDS, Problem
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
@@ -201,7 +201,7 @@ def resolve_link(family: Any, link: Any) -> AbstractLink:
 def row_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
     """For each argument that has a value for every row, the shape of that value."""
     layout = problem.layout
-    shapes = dict.fromkeys(("y", "offset", "weights", "frequency", "cluster", "time"), ())
+    shapes = {name: () for name in ROW_FIELDS if name != "X"}
     return shapes | ({"y": layout.response, "offset": layout.predictor} if layout else {})
 
 

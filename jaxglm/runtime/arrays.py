@@ -99,6 +99,10 @@ class Placement(NamedTuple):
             )
         return Placement(origin, chosen)
 
+    @property
+    def traced(self) -> bool:
+        return self.origin == Origin.TRACED
+
     def cast(self, value: Any) -> Any:
         """`value` in the fit's dtype, left where it is."""
         if type(value) is np.ndarray and value.dtype == self.dtype:

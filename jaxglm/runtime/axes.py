@@ -1,60 +1,66 @@
 """Which arguments of a batch are shared, and which have one value for each model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxglm.estimation.problem import Problem
+from jaxglm.estimation.problem import ROW_FIELDS, Problem
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
-from jaxglm.numerics.packing import Packed, is_numeric
+from jaxglm.numerics.packing import Packed, Tree, is_numeric
 from jaxglm.penalties.shrinkage import Ridge
 from jaxglm.runtime.arguments import resolve, row_shapes
 from jaxglm.runtime.devices import indexable
 from jaxglm.runtime.sources import Source
 
 # The number of axes that an argument has for one model.
-_RANKS = {"X": 2, "start": 1, "dispersion": 0} | dict.fromkeys(
-    ("y", "offset", "weights", "frequency", "cluster", "time"), 1
-)
+_RANKS = dict.fromkeys(ROW_FIELDS, 1) | {"X": 2, "start": 1, "dispersion": 0}
 _OBJECTS = ("family", "link", "penalty")
 
 
-class Batch(NamedTuple):
-    """A problem for each of `size` models. A leaf in `varies` has the models on its first axis."""
+class Batch(NamedTuple, Generic[Tree]):
+    """Many models as one pytree. A leaf marked in `varies` has the models on its first axis."""
 
-    packed: Packed[Problem]
+    packed: Packed[Tree]
     varies: tuple[bool, ...]
-    size: int
 
-    def take(self, index: Any) -> Packed[Problem]:
-        """The problems of the models at `index`, which may be a single one."""
-        return self.packed.holding(
-            a[index] if own else a for a, own in zip(self.packed.leaves, self.varies, strict=True)
-        )
+    @property
+    def own(self) -> list[jax.Array]:
+        """The leaves that vary."""
+        return [a for a, own in zip(self.packed.leaves, self.varies, strict=True) if own]
 
-    def part(self, span: slice) -> "Batch":
+    @property
+    def size(self) -> int:
+        return len(self.packed.leaves[self.varies.index(True)])
+
+    def map(self, fn: Callable[[Any], object]) -> "Batch[Tree]":
+        """The batch with `fn` applied to each leaf that varies."""
+        pairs = zip(self.packed.leaves, self.varies, strict=True)
+        return self._replace(packed=self.packed.holding(fn(a) if own else a for a, own in pairs))
+
+    def take(self, model: int) -> Packed[Tree]:
+        return self.map(lambda a: a[model]).packed
+
+    def part(self, span: slice) -> "Batch[Tree]":
         """The batch of the models in `span`. What is on disk stays there."""
-        leaves = (
-            (a.part(span) if isinstance(a, Source) else a[span]) if own else a
-            for a, own in zip(self.packed.leaves, self.varies, strict=True)
-        )
-        return Batch(self.packed.holding(leaves), self.varies, span.stop - span.start)
+        return self.map(lambda a: a.part(span) if isinstance(a, Source) else a[span])
 
-    def one(self) -> Problem:
-        """A problem with the shapes of one model's, and no values of its own."""
-        return self.packed.holding(
-            np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape[1:]) if own else leaf
-            for leaf, own in zip(self.packed.leaves, self.varies, strict=True)
-        ).unpack()
+    def one(self) -> Tree:
+        """A stand-in with the shapes of one model, made without reading any."""
+        blank = self.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape[1:]))
+        return blank.packed.unpack()
+
+    def flags(self) -> Tree:
+        """The pytree with, in place of each array, whether it varies."""
+        return self.packed.holding(map(np.bool_, self.varies)).unpack()
 
     def shares(self, *names: str) -> bool:
         """Whether all models have the same value of each of these arguments, or of their fields."""
-        flags = self.packed.holding(np.bool_(own) for own in self.varies).unpack()
+        flags = self.flags()
         return not any(flag for name in names for flag in Packed.of(attrgetter(name)(flags)).leaves)
 
 
@@ -69,7 +75,7 @@ class _Leaf(NamedTuple):
 
 def resolve_batch(
     X: object, y: object, family: Family, in_axes: Mapping[str, Any] | None = None, **options: Any
-) -> Batch:
+) -> Batch[Problem]:
     """The batch that the arguments of `fit_many` describe."""
     in_axes = {} if in_axes is None else in_axes
     if not isinstance(in_axes, Mapping) or not set(in_axes) <= {*_RANKS, *_OBJECTS}:
@@ -86,7 +92,7 @@ def has_models(problem: Problem, in_axes: Mapping[str, Any]) -> bool:
     return any(leaf.axis is not None for leaf in leaves)
 
 
-def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch:
+def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch[Problem]:
     """Read the batch from the shapes, and from `in_axes` wherever that speaks."""
     leaves = [leaf for name in Problem._fields for leaf in _read(problem, name, in_axes)]
     sizes = {
@@ -113,9 +119,8 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch:
                 "a dict in place of the axis names single fields."
             )
     moved = (_to_front(leaf.value, leaf.axis) for leaf in leaves)
-    return Batch(
-        Packed.of(problem).holding(moved), tuple(leaf.axis is not None for leaf in leaves), size
-    )
+    varies = tuple(leaf.axis is not None for leaf in leaves)
+    return Batch(Packed.of(problem).holding(moved), varies)
 
 
 def _to_front(value: Any, axis: int | None) -> Any:
@@ -129,7 +134,7 @@ def _to_front(value: Any, axis: int | None) -> Any:
 
 
 def _read(problem: Problem, name: str, in_axes: Mapping[str, Any]) -> list[_Leaf]:
-    found = []
+    leaves = []
     stated = in_axes.get(name, ...)
     if isinstance(stated, Mapping) and not set(stated) <= set(
         fields := getattr(getattr(problem, name), "__dict__", ())
@@ -144,14 +149,14 @@ def _read(problem: Problem, name: str, in_axes: Mapping[str, Any]) -> list[_Leaf
         label, shape = f"{name}'s {field}" if field else name, np.shape(value)
         axis = stated.get(field, ...) if isinstance(stated, Mapping) else stated
         if axis is ...:
-            found.append(_Leaf(name, label, value, *_infer(problem, name, field, shape)))
+            leaves.append(_Leaf(name, label, value, *_infer(problem, name, field, shape)))
             continue
         if name in _OBJECTS and not shape and not isinstance(stated, Mapping):
             axis = None
         if axis is not None and not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
             raise ValueError(f"in_axes gives {label} the axis {axis!r}, but its shape is {shape}.")
-        found.append(_Leaf(name, label, value, axis, False))
-    return found
+        leaves.append(_Leaf(name, label, value, axis, False))
+    return leaves
 
 
 def _infer(

@@ -1,7 +1,6 @@
 """Several devices, in one process or many: for the models of a batch, or the rows of one fit."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.core
@@ -10,12 +9,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from jaxglm.estimation.problem import Problem
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.packing import Packed, Tree
+from jaxglm.numerics.precision import Device
 from jaxglm.numerics.products import SHARDED_ROWS
-from jaxglm.runtime.arguments import row_shapes
 from jaxglm.runtime.arrays import Placement
 
-Devices = Sequence[Any] | int | None
+Devices = Sequence[Device] | int | None
 _MODELS = "jaxglm_devices"
 
 
@@ -44,7 +43,7 @@ def mesh_of_rows(devices: Devices) -> Mesh | None:
     return _mesh(devices, SHARDED_ROWS)
 
 
-def indexable(array: Any) -> Any:
+def indexable(array: Tree) -> Tree:
     """An array whose models can be picked one by one, which a mesh's explicit axes forbid."""
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return array
@@ -52,7 +51,7 @@ def indexable(array: Any) -> Any:
     return jax.device_put(array, home_of(array)) if explicit else array
 
 
-def home_of(*leaves: Any) -> Any:
+def home_of(*leaves: object) -> NamedSharding | Device | None:
     """Where results go, so that they can be combined with the first JAX array among `leaves`."""
     first = next((leaf for leaf in leaves if isinstance(leaf, jax.Array)), None)
     if first is None or not first.committed:
@@ -76,28 +75,25 @@ def copied(mesh: Mesh, tree: PyTree) -> PyTree:
     )
 
 
-def gathered(mesh: Mesh, tree: PyTree) -> PyTree:
-    """Within a program, a tree made whole on every device, so that every process can read it."""
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
-
-
 def on_each(
     mesh: Mesh | None, fn: Callable[..., PyTree], varies: tuple[bool, ...]
 ) -> Callable[..., PyTree]:
-    """`fn(packed, *shared)`, with each device running its own share of the models.
+    """`fn(packed, shared)`, with each device running its own share of the models.
 
     The devices exchange nothing while they work, so none waits on another's slow model.
     """
     if mesh is None:
         return fn
 
-    def mapped(packed: Packed[Any], *shared: Any) -> PyTree:
+    def mapped(packed: Packed, shared: Packed) -> PyTree:
         own, whole = PartitionSpec(_MODELS), PartitionSpec()
-        specs = (packed.holding(own if flag else whole for flag in varies), *[whole] * len(shared))
-        found = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)(
-            packed, *shared
-        )
-        return gathered(mesh, found) if mesh.is_multi_process else found
+        specs = (packed.holding(own if flag else whole for flag in varies), whole)
+        sharded = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)
+        results = sharded(packed, shared)
+        if not mesh.is_multi_process:
+            return results
+        # Every process must be able to read every result.
+        return jax.lax.with_sharding_constraint(results, NamedSharding(mesh, whole))
 
     return mapped
 
@@ -109,17 +105,12 @@ def with_rows_split(problem: Problem, placement: Placement, mesh: Mesh) -> Probl
     if total > n and problem.frequency is None:
         problem = problem._replace(frequency=np.ones(n))
 
-    def divided(name: str, array: Any) -> jax.Array:
+    def divided(name: str, array: jax.Array | np.ndarray) -> jax.Array:
         dtype = np.int32 if name == "cluster" else placement.dtype
         if isinstance(array, jax.Array):
-            filled = (
-                jax.numpy.pad(array, [(0, total - n)] + [(0, 0)] * (array.ndim - 1))
-                if total > n
-                else array
-            )
-            return jax.device_put(
-                filled.astype(dtype), NamedSharding(mesh, PartitionSpec(SHARDED_ROWS))
-            )
+            widths = [(0, total - n)] + [(0, 0)] * (array.ndim - 1)
+            filled = jax.numpy.pad(array, widths) if total > n else array
+            return jax.device_put(filled.astype(dtype), NamedSharding(mesh, jax.P(SHARDED_ROWS)))
 
         def read(rows: slice) -> np.ndarray:
             first, end, _ = rows.indices(total)
@@ -128,7 +119,4 @@ def with_rows_split(problem: Problem, placement: Placement, mesh: Mesh) -> Probl
 
         return split(mesh, (total, *array.shape[1:]), read)
 
-    names = ("X", *row_shapes(problem))
-    return problem._replace(
-        **{k: divided(k, a) for k in names if (a := getattr(problem, k)) is not None}
-    )
+    return problem._replace(**{name: divided(name, a) for name, a in problem.rows.items()})

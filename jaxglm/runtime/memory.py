@@ -2,11 +2,11 @@
 
 import math
 import os
-from typing import Any
 
 import numpy as np
 
 from jaxglm.estimation.problem import Problem
+from jaxglm.numerics.precision import Device
 
 
 def host_bytes() -> float:
@@ -16,7 +16,7 @@ def host_bytes() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def free_bytes(device: Any) -> float:
+def free_bytes(device: Device) -> float:
     """What an accelerator has left, if it says."""
     stats = device.memory_stats() or {}
     return stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)

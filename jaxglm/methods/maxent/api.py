@@ -1,9 +1,7 @@
 """`maxent`: the distribution that assumes least, given some of its moments."""
 
 import math
-import warnings
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,20 +9,18 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.estimation.status import Status
 from jaxglm.families.links import as_pytree
-from jaxglm.methods.maxent.density import Constraints, diagnose, maximise_entropy
+from jaxglm.methods.maxent.density import Constraints, Density, diagnose, maximise_entropy
 from jaxglm.methods.maxent.quadrature import Interval
-from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed, is_numeric
-from jaxglm.numerics.precision import evaluating, over_arrays
+from jaxglm.numerics.precision import over_arrays
 from jaxglm.numerics.special import epsilon
-from jaxglm.runtime.arrays import Origin, Placement, as_numbers, as_numpy, concrete
-from jaxglm.runtime.failures import FitWarning
-
-_solve, _diagnose = jit(maximise_entropy), jit(diagnose)
+from jaxglm.runtime.arrays import Placement, as_numbers, concrete
+from jaxglm.runtime.driver import run_one, running
+from jaxglm.runtime.failures import warn_user
 
 _MESSAGES = {
     Status.CONVERGED: "The moments are met.",
@@ -54,7 +50,7 @@ class MaxEnt(eqx.Module):
     _given: Packed[Constraints] = eqx.field(repr=False)
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> Bool[Array, ""]:
         return self.status == Status.CONVERGED.value
 
     @property
@@ -72,22 +68,22 @@ class MaxEnt(eqx.Module):
         return over_arrays(_log_prob, self, (x,), (rank,))
 
 
-def _log_prob(found: MaxEnt, x: Array) -> Array:
-    given = found._given.unpack()
+def _log_prob(density: MaxEnt, x: Array) -> Array:
+    given = density._given.unpack()
     if isinstance(given.support, Interval):
         low, high = given.support.ends()
         inside = (x >= low) & (x <= high)
     else:
         close = jnp.abs(given.support - x) <= 16 * epsilon(given.support) * jnp.abs(x)
         inside = jnp.any(jnp.all(close.reshape(len(close), -1), axis=1))
-    value = jnp.sum(found.theta * (given.statistic(x) - given.moments)) - found.entropy
+    value = jnp.sum(density.theta * (given.statistic(x) - given.moments)) - density.entropy
     return jnp.where(inside | jnp.any(jnp.isnan(x)), value, -jnp.inf)
 
 
 def maxent(
     statistic: Callable[[Array], Array],
     moments: ArrayLike,
-    support: ArrayLike | tuple[Any, Any],
+    support: ArrayLike | tuple[ArrayLike, ArrayLike],
     *,
     dtype: DTypeLike | None = None,
 ) -> MaxEnt:
@@ -118,29 +114,31 @@ def maxent(
     tracers = [const for const in traced.consts if isinstance(const, jax.core.Tracer)]
     placement = Placement.of([*filter(is_numeric, jax.tree.leaves(given)), *tracers], dtype)
 
-    def cast() -> Packed[Constraints]:
+    with running(placement):
         numbers = jax.tree.map(placement.cast, (given.moments, given.support))
-        return Packed.of(Constraints(given.function, *numbers))
-
-    if placement.origin == Origin.TRACED:
-        theta, entropy, status = _solve(cast())
-        return MaxEnt(theta, entropy, status, cast())
-    with evaluating(placement.dtype):
-        packed = cast()
-        found = _solve(packed)
-        if found.status == Status.NOT_CONVERGED:
-            found = _diagnose(packed)
-    if placement.origin == Origin.HOST:
-        found = as_numpy(found)
-    result = MaxEnt(found.theta, found.entropy, found.status, packed)
+        packed = Packed.of(Constraints(given.function, *numbers))
+        density = run_one(_solve, packed, placement)
+        if not placement.traced and density.status == Status.NOT_CONVERGED:
+            density = run_one(_diagnose, packed, placement)
+    result = MaxEnt(density.theta, density.entropy, density.status, packed)
+    if placement.traced:
+        return result
     if result.status == Status.INVALID:
         raise ValueError(f"moments is {np.asarray(given.moments)}. {_MESSAGES[Status.INVALID]}")
     if not result.converged:
-        warnings.warn(f"maxent ended {result.message}", FitWarning, stacklevel=2)
+        warn_user(f"maxent ended {result.message}")
     return result
 
 
-def _support(support: Any) -> Any:
+def _solve(given: Constraints) -> Density:
+    return maximise_entropy(Packed.of(given))
+
+
+def _diagnose(given: Constraints) -> Density:
+    return diagnose(Packed.of(given))
+
+
+def _support(support: ArrayLike | tuple[ArrayLike, ArrayLike]) -> Array | Interval:
     if isinstance(support, tuple) and len(support) == 2 and np.ndim(support[0]) == 0:
         ends = [as_numbers("support", end) for end in support]
         low, high = map(concrete, ends)

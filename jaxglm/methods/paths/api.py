@@ -1,10 +1,9 @@
 """`path` and `cross_validate`: an elastic net at many strengths, for one response or many."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax
@@ -20,29 +19,21 @@ from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.methods.paths.folds import fold_masks, summarise
 from jaxglm.methods.paths.warm_starts import Walk, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.compiling import host_jit, jit, unchecked
+from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import evaluating
 from jaxglm.penalties.shrinkage import ElasticNet
 from jaxglm.result import Fit
-from jaxglm.runtime.arguments import cast, place, resolve
-from jaxglm.runtime.arrays import Origin, Placement, as_numbers, concrete
+from jaxglm.runtime.arguments import place, resolve
+from jaxglm.runtime.arrays import Placement, as_numbers, concrete
 from jaxglm.runtime.axes import Batch, find_axes, has_models
-from jaxglm.runtime.devices import home_of
-from jaxglm.runtime.engine import (
-    Results,
-    collect,
-    default_chunk_size,
-    over_models,
-    progress_bar,
-    scan_chunks,
-    thread_count,
-)
-from jaxglm.runtime.failures import FitWarning
+from jaxglm.runtime.chunks import check_chunk_size, default_chunk_size
+from jaxglm.runtime.driver import PlacedBatch, delivered, progress_bar, run, running
+from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_bytes
-from jaxglm.runtime.passes import chunk_reader, find_basis, shared_design
+from jaxglm.runtime.passes import find_basis, shared_design
 from jaxglm.runtime.sources import Source
 
+_Result = TypeVar("_Result")
 _AXES = {"penalty": {"factors": None}}
 
 
@@ -114,13 +105,8 @@ def path(
     rows = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=True)
-    grid, coef = job.run(_grid_and_coefficients, 1)
-    count = grid.shape[1]
-    leaves = (
-        _repeated(leaf, count) if own else leaf
-        for leaf, own in zip(job.batch.packed.leaves, job.batch.varies, strict=True)
-    )
-    problem = job.batch.packed.holding(leaves).unpack()
+    grid, coef = job.run(coefficients_along, 1)
+    problem = job.batch.map(lambda leaf: _repeated(leaf, grid.shape[1])).packed.unpack()
     fits = job.fit(problem._replace(cov=None, start=coef.reshape(grid.size, -1)), grid.ravel())
     with unchecked():
         fits = jax.tree.map(lambda a: a.reshape(*grid.shape, *a.shape[1:]), fits)
@@ -167,26 +153,25 @@ def cross_validate(
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=False)
     problem = job.batch.packed.unpack()
     masks = fold_masks(folds, key, job.batch)
-    grid, held = job.run(_grid_and_held_out, len(masks), masks)
-    found = summarise(grid, held)
-    chosen = found[f"{refit}_strength"]
-    xp: Any = jnp if isinstance(chosen, jax.Array) else np
+    grid, sums = job.run(_each_fold, len(masks), masks)
+    summary = summarise(grid, sums)
+    chosen = summary[f"{refit}_strength"]
+    xp = jnp if isinstance(chosen, jax.Array) else np
     # A response that could not be validated is refitted all the same, to give it its status.
     fit = job.fit(problem, xp.where(xp.isnan(chosen), grid.max(axis=1), chosen))
-    if (used := concrete(found["folds_used"])) is not None and (short := np.sum(used < len(masks))):
-        warnings.warn(
+    used = concrete(summary["folds_used"])
+    if used is not None and (short := np.sum(used < len(masks))):
+        warn_user(
             f"For {short} of {len(used)} responses, the rows outside some fold have no finite fit. "
-            "Such folds are left out: see `folds_used`.",
-            FitWarning,
-            stacklevel=2,
+            "Such folds are left out: see `folds_used`."
         )
-    return job.finish(CrossValidation(strengths=grid, fit=fit, **found))
+    return job.finish(CrossValidation(strengths=grid, fit=fit, **summary))
 
 
 class _Repeated:
     """Each of an array's rows several times in turn, without the copies."""
 
-    def __init__(self, array: Any, times: int):
+    def __init__(self, array: np.ndarray, times: int):
         self.array, self.times, self.dtype = array, times, array.dtype
         self.shape = (len(array) * times, *array.shape[1:])
 
@@ -194,56 +179,41 @@ class _Repeated:
         return self.array[np.arange(*index.indices(self.shape[0])) // self.times]
 
 
-def _repeated(leaf: Any, times: int) -> Any:
+def _repeated(leaf: np.ndarray, times: int) -> np.ndarray | Source:
     if isinstance(leaf, jax.Array) or leaf.ndim == 1:
         return leaf.repeat(times, axis=0)
     return Source("the repeated responses", _Repeated(leaf, times), thread_safe=True)
 
 
-def _grid(problem: Problem, basis: Basis, given: Array, relative: bool) -> Array:
-    return given * Walk.of(problem, basis).greatest() if relative else given
+def _along_grid(
+    problem: Problem,
+    basis: Basis | None,
+    given: Array,
+    relative: bool,
+    kernel: Callable[..., PyTree],
+    *more: Array,
+) -> tuple[Array, PyTree]:
+    """One response's strengths, and `kernel(problem, basis, strengths, *more)`."""
+    # The warm starts have no derivative: that comes from the fits which follow them.
+    problem, given = jax.lax.stop_gradient(Packed.of((problem, given))).unpack()
+    basis = problem.design.basis(False) if basis is None else basis
+    grid = given * Walk.of(problem, basis).greatest() if relative else given
+    return grid, kernel(problem, basis, grid, *more)
 
 
-def _grid_and_coefficients(problem: Problem, basis: Basis, given: Array, relative: bool) -> PyTree:
-    grid = _grid(problem, basis, given, relative)
-    return grid, coefficients_along(problem, basis, grid)
-
-
-def _grid_and_held_out(
-    problem: Problem, basis: Basis, given: Array, relative: bool, folds: Array
-) -> PyTree:
-    grid = _grid(problem, basis, given, relative)
-    return grid, jax.vmap(partial(held_out, problem, basis, grid))(folds)
-
-
-def _for_one(call: Packed[Any], basis: Basis | None, packed: Packed[Problem]) -> PyTree:
-    problem, (kernel, *more) = packed.unpack(), call.unpack()
-    return kernel(problem, problem.design.basis(False) if basis is None else basis, *more)
-
-
-@partial(host_jit, static_argnums=3)
-def _chunk(
-    call: Packed[Any], basis: Basis | None, packed: Packed[Problem], varies: tuple[bool, ...]
-) -> PyTree:
-    return over_models(partial(_for_one, call, basis), packed, varies)
-
-
-@partial(jit, static_argnums=(2, 3))
-def _traced(
-    call: Packed[Any], packed: Packed[Problem], varies: tuple[bool, ...], size: int
-) -> PyTree:
-    call, packed = jax.lax.stop_gradient((call, packed))
-    return scan_chunks(partial(_for_one, call, None), packed, varies, size)
+def _each_fold(problem: Problem, basis: Basis, grid: Array, folds: Array) -> PyTree:
+    return jax.vmap(partial(held_out, problem, basis, grid))(folds)
 
 
 @dataclass(frozen=True)
 class _Job:
     """The responses as a batch, which for one response has one member."""
 
-    batch: Batch
+    batch: Batch[Problem]
     many: bool
     placement: Placement
-    given: Any
+    given: Array
+    """The strengths or, if `relative`, their ratios to each response's λ_max."""
     relative: bool
     chunk_size: int | None
     progress: bool | None
@@ -258,6 +228,7 @@ class _Job:
         progress: bool | None,
         keeps_coef: bool,
     ) -> "_Job":
+        check_chunk_size(chunk_size)
         if not (many := has_models(problem, _AXES)):
             problem = problem._replace(y=problem.y[None])
         batch = find_axes(problem, _AXES)
@@ -276,31 +247,21 @@ class _Job:
             batch, many, placement._replace(origin=origin), given, relative, chunk_size, progress
         )
 
-    def run(self, kernel: Callable[..., PyTree], lanes: int, *more: Any) -> PyTree:
-        """`kernel(problem, basis, strengths, relative, *more)` for each response."""
-        batch, placement = self.batch, self.placement
-        problem, given = batch.packed.unpack(), placement.cast(self.given)
-        call = Packed.of((kernel, given, self.relative, *more))
-        shared = batch.shares("X") and placement.origin != Origin.TRACED
-        size = self.chunk_size or max(default_chunk_size(batch.one(), shared) // lanes, 1)
-        size = min(size, batch.size)
-        if placement.origin == Origin.TRACED:
-            grid, found = _traced(call, cast(problem, placement), batch.varies, size)
-            return grid if self.relative else jnp.broadcast_to(given, grid.shape), found
-        with evaluating(placement.dtype):
-            first, results = cast(batch.take(0).unpack(), placement), Results(batch.size)
-            design, take = shared_design(batch, first), chunk_reader(batch, first)
+    def run(self, kernel: Callable[..., PyTree], fits: int, *more: np.ndarray) -> PyTree:
+        """`_along_grid` for each response, whose kernel makes `fits` fits at a time."""
+        batch, placement, traced = self.batch, self.placement, self.placement.traced
+        size = default_chunk_size(batch.one(), batch.shares("X") and not traced) // fits
+        size = min(self.chunk_size or max(size, 1), batch.size)
+        with running(placement), progress_bar(batch.size, "path", self.progress, placement) as bar:
+            models, given = PlacedBatch(batch, placement), placement.cast(self.given)
+            design = None if traced else shared_design(models)
             basis = None if design is None else find_basis(design, False)
-            with progress_bar(batch.size, "path", self.progress) as bar:
-                collect(
-                    lambda index: _chunk(call, basis, take(index), batch.varies),
-                    np.arange(batch.size),
-                    size,
-                    thread_count(problem),
-                    results,
-                    lambda _, chunk: bar.update(len(chunk)),
-                )
-        return results.tree
+            shared = (basis, given, self.relative, kernel, *more)
+            grid, results = run(_along_grid, models, *shared, chunk_size=size, bar=bar)
+        # Strengths that the caller gave keep their derivative.
+        return jnp.broadcast_to(
+            given, grid.shape
+        ) if traced and not self.relative else grid, results
 
     def fit(self, problem: Problem, strengths: Array) -> Fit:
         """The batch's own fits, which have the statuses and the derivatives."""
@@ -313,16 +274,16 @@ class _Job:
             fit_problem(batch.take(0).unpack(), dtype, warn=batch.size == 1)
         return fits
 
-    def finish(self, result: Any) -> Any:
-        if self.placement.origin == Origin.DEVICE:
-            with evaluating(self.placement.dtype):
-                result = jax.device_put(result, home_of(*self.batch.packed.leaves))
+    def finish(self, result: _Result) -> _Result:
+        result = delivered(result, self.placement, *self.batch.packed.leaves)
         with unchecked():
             return result if self.many else jax.tree.map(lambda a: a[0], result)
 
 
-def _strengths(strengths: Any, smallest: float | None, n: int, p: int) -> tuple[Any, bool]:
-    """The strengths, or their ratios to the greatest; and which."""
+def _strengths(
+    strengths: int | ArrayLike, smallest: float | None, n: int, p: int
+) -> tuple[Any, bool]:
+    """The strengths, or their ratios to λ_max; and whether they are ratios."""
     if isinstance(strengths, int | np.integer):
         smallest = (1e-3 if n > p else 1e-2) if smallest is None else smallest
         if strengths < 1 or not 0 < smallest <= 1:

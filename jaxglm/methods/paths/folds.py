@@ -6,8 +6,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxglm.estimation.problem import Problem
 from jaxglm.methods.paths.warm_starts import HeldOut
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
@@ -18,7 +19,9 @@ from jaxglm.runtime.memory import refuse_bytes
 _MOST_FOLDS = 1000
 
 
-def fold_masks(folds: Any, key: Any, batch: Batch) -> Bool[np.ndarray, "folds n"]:
+def fold_masks(
+    folds: Any, key: PRNGKeyArray | int, batch: Batch[Problem]
+) -> Bool[np.ndarray, "folds n"]:
     """For each fold, the rows that it holds out."""
     problem = batch.packed.unpack()
     n = problem.X.shape[-2]
@@ -72,13 +75,13 @@ def fold_masks(folds: Any, key: Any, batch: Batch) -> Bool[np.ndarray, "folds n"
 
 @numpy_in_numpy_out
 @jit
-def summarise(strengths: Float[Array, "responses strengths"], held: HeldOut) -> dict[str, Array]:
+def summarise(strengths: Float[Array, "responses strengths"], sums: HeldOut) -> dict[str, Array]:
     """The fields of a `CrossValidation`, from sums with the folds on their second axis."""
-    used = jnp.any(jnp.isfinite(held.deviance), axis=2) & (held.weight > 0)
-    weight, count = jnp.where(used, held.weight, 0)[..., None], jnp.sum(used, axis=1)
+    used = jnp.any(jnp.isfinite(sums.deviance), axis=2) & (sums.weight > 0)
+    weight, count = jnp.where(used, sums.weight, 0)[..., None], jnp.sum(used, axis=1)
     total = jnp.sum(weight, axis=1)
-    deviance, likelihood = (jnp.sum(a, axis=1, where=used[..., None]) / total for a in held[:2])
-    squares = weight * (held.deviance / weight - deviance[:, None]) ** 2
+    deviance, likelihood = (jnp.sum(a, axis=1, where=used[..., None]) / total for a in sums[:2])
+    squares = weight * (sums.deviance / weight - deviance[:, None]) ** 2
     variance = jnp.sum(squares, axis=1, where=used[..., None]) / total / (count[:, None] - 1)
     stderr = jnp.sqrt(variance)
 
@@ -89,5 +92,5 @@ def summarise(strengths: Float[Array, "responses strengths"], held: HeldOut) -> 
     near = deviance <= at_best(deviance) + jnp.nan_to_num(at_best(stderr))
     chosen = (at_best(strengths)[:, 0], jnp.max(strengths, axis=1, where=near, initial=0))
     best, one_se = (jnp.where(jnp.isfinite(at_best(deviance)[:, 0]), a, jnp.nan) for a in chosen)
-    found = {"deviance": deviance, "stderr": stderr, "log_likelihood": likelihood}
-    return found | {"folds_used": count, "best_strength": best, "one_se_strength": one_se}
+    fields = {"deviance": deviance, "stderr": stderr, "log_likelihood": likelihood}
+    return fields | {"folds_used": count, "best_strength": best, "one_se_strength": one_se}

@@ -1,6 +1,5 @@
 """`scan`: many candidate columns, each tested beside the same covariates."""
 
-import warnings
 from typing import Any, Literal
 
 import equinox as eqx
@@ -17,15 +16,15 @@ from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.inference.covariance import SANDWICHES, Covariance
 from jaxglm.methods.scan.missing import Candidates
-from jaxglm.methods.scan.screening import Prepared, Screen, find_null
-from jaxglm.numerics.precision import evaluating
+from jaxglm.methods.scan.screening import Prepared, Screen, prepare
 from jaxglm.penalties.shrinkage import Firth
 from jaxglm.runtime.arguments import cast, check_penalty, resolve
-from jaxglm.runtime.arrays import Origin, Placement, as_numbers, exp
+from jaxglm.runtime.arrays import Placement, as_numbers, exp
 from jaxglm.runtime.axes import find_axes
+from jaxglm.runtime.chunks import check_chunk_size
 from jaxglm.runtime.devices import indexable
-from jaxglm.runtime.engine import progress_bar
-from jaxglm.runtime.failures import FitWarning
+from jaxglm.runtime.driver import delivered, progress_bar, running
+from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_bytes
 from jaxglm.runtime.sources import Source, is_sliceable
 from jaxglm.solvers.objective import AbstractSolver
@@ -74,8 +73,8 @@ def scan(
 ) -> Scan:
     """Test each row of G as one more column of X.
 
-    A candidate that is constant, or collinear with X, gets NaN. A gap in one is filled with its
-    mean over the rows in use.
+    A candidate that is constant, or collinear with X, gets NaN. A missing value in one is replaced
+    by its mean over the rows in use.
 
         hits = jg.scan(covariates, genotypes, cases, jg.Bernoulli()).pvalues < 5e-8
 
@@ -86,7 +85,7 @@ def scan(
         saddlepoint: whether to correct a score test for a finite sample: by t where a dispersion is
             estimated, and by a saddlepoint where the score is skewed, as a rare candidate's is.
             False gives the plain χ² test of `score_test`.
-        missing: the value that marks a gap in G, such as −1 or −9. NaN always does.
+        missing: the value that marks a missing one in G, such as −1 or −9. NaN always does.
         firth: a p-value. Candidates at or below it, and separated ones that have none, are refitted
             with `Firth`, and take that fit's coefficient and its penalised likelihood-ratio test.
 
@@ -109,7 +108,8 @@ def scan(
         in_axes=axes if many else None,
     )
     G = _candidates(G, problem.X.shape)
-    _check(problem, test, firth, missing, chunk_size)
+    _check(problem, test, firth, missing)
+    check_chunk_size(chunk_size)
     tests = np.shape(G)[0] * (len(problem.y) if many else 1)
     # Five results for each, which are copied once as the responses are stacked.
     refuse_bytes(tests * 36 * (1 + many), f"{tests:,} tests", "Take them from jaxglm.scan_blocks.")
@@ -118,44 +118,33 @@ def scan(
     if isinstance(G, jax.Array) and dtype is None:
         leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
         dtype = Placement.of([G, *leaves], None).dtype
-    batch = find_axes(problem, axes) if many else None
-    nulls = (
-        fit_batch(batch, dtype, progress=progress, warn=False)
-        if batch
-        else fit_problem(problem, dtype, False)
-    )
+    if batch := find_axes(problem, axes) if many else None:
+        nulls = fit_batch(batch, dtype, progress=progress, warn=False)
+    else:
+        nulls = fit_problem(problem, dtype, warn=False)
     placement = Placement.of([nulls.status, G], nulls.deviance.dtype)
+    if placement.traced and firth is not None:
+        raise ValueError("Which candidates firth refits depends on values, so it cannot be traced.")
 
-    corrected = bool(saddlepoint) and test == "score"
-
-    def prepare(r: int) -> Prepared:
+    def prepared(r: int) -> Prepared:
         one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
         null = cast(one._replace(family=fit.family), placement)
-        return find_null(null, fit._estimates(), corrected, dispersion is not None)
+        corrected = bool(saddlepoint) and test == "score"
+        return prepare(null, fit._estimates(), corrected, dispersion is not None).unpack()
 
-    responses = range(batch.size if batch else 1)
-    screen = Screen(Candidates(G, missing, placement.dtype), test, chunk_size, firth)
-    if placement.origin == Origin.TRACED:
-        if firth is not None:
-            raise ValueError(
-                "Which candidates firth refits depends on values, so it cannot be traced."
-            )
-        found = [screen.traced(prepare(r)) for r in responses]
-        return Scan(*(jax.tree.map(lambda *rows: jnp.stack(rows), *found) if many else found[0]))
-
-    found = []
-    with (
-        evaluating(placement.dtype),
-        progress_bar(nulls.status.size * len(screen.G), "test", progress) as bar,
-    ):
+    screen = Screen(Candidates(G, missing, placement), test, chunk_size, firth)
+    responses, rows = range(nulls.status.size), []
+    with running(placement), progress_bar(tests, "test", progress, placement) as bar:
         for first in responses[::_TOGETHER]:
-            found += screen.run([prepare(r) for r in responses[first : first + _TOGETHER]], bar)
-        result = Scan(*(jax.tree.map(lambda *rows: np.stack(rows), *found) if many else found[0]))
+            rows += screen.run([prepared(r) for r in responses[first : first + _TOGETHER]], bar)
+    stack = jnp.stack if placement.traced else np.stack
+    result = Scan(*(map(stack, zip(*rows, strict=True)) if many else rows[0]))
+    if not placement.traced:
         _warn(result, test)
-        return jax.device_put(result) if placement.origin == Origin.DEVICE else result
+    return delivered(result, placement)
 
 
-def _candidates(G: Any, shape: tuple[int, ...]) -> Any:
+def _candidates(G: ArrayLike, shape: tuple[int, ...]) -> Any:
     G = Source("G", G) if is_sliceable(G) else indexable(as_numbers("G", G))
     if len(shape) != 2:
         raise ValueError(f"X must have shape (rows, columns); got {shape}.")
@@ -165,9 +154,7 @@ def _candidates(G: Any, shape: tuple[int, ...]) -> Any:
     return G
 
 
-def _check(
-    problem: Problem, test: str, firth: float | None, missing: float | None, size: int | None
-) -> None:
+def _check(problem: Problem, test: str, firth: float | None, missing: float | None) -> None:
     if test not in ("score", "wald", "lr"):
         raise ValueError(f"test must be 'score', 'wald' or 'lr'; got {test!r}.")
     if problem.layout is not None:
@@ -191,8 +178,6 @@ def _check(
         check_penalty(problem._replace(penalty=Firth()))
     if missing is not None and (np.ndim(missing) or np.asarray(missing).dtype.kind not in "iuf"):
         raise ValueError(f"missing must be one number, such as -9; got {missing!r}.")
-    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
-        raise ValueError(f"chunk_size must be a positive integer; got {size!r}.")
 
 
 def _warn(result: Scan, test: str) -> None:
@@ -206,7 +191,5 @@ def _warn(result: Scan, test: str) -> None:
         advice = " A separated candidate has a score or 'lr' test, or use firth=." * bool(
             counts[Status.SEPARATED]
         )
-        message = (
-            f"{counts.sum()} of {result.status.size} tests failed: {listed}; see `status`.{advice}"
-        )
-        warnings.warn(message, FitWarning, stacklevel=3)
+        failed = f"{counts.sum()} of {result.status.size} tests failed"
+        warn_user(f"{failed}: {listed}; see `status`.{advice}")

@@ -2,51 +2,60 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxglm.runtime.sources import plain
+from jaxglm.numerics.packing import Packed
+from jaxglm.runtime.arrays import Placement
+from jaxglm.runtime.axes import Batch
+from jaxglm.runtime.chunks import Index
+from jaxglm.runtime.sources import Source, plain
+
+Candidate = tuple[jax.Array, jax.Array | None]
+"""A row of G, and the code of a missing value in the same dtype; None if it can have none."""
+_Values = np.ndarray | jax.Array
 
 
 @dataclass(frozen=True)
 class Candidates:
     """G, which is sent in its stored dtype wherever JAX has that one, since it is the smallest."""
 
-    values: Any
+    values: _Values | Source
     missing: float | None
-    dtype: np.dtype
-    """That of the fit."""
+    placement: Placement
+    check: bool = True
+    """Whether to refuse values that look like an undeclared code for missing ones."""
+    mesh: None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+    def arrays(self) -> tuple[object, ...]:
+        return (self.values,)
 
     def __len__(self) -> int:
         return len(self.values)
 
-    def read(self, index: Any, check: bool = False) -> tuple[Any, np.ndarray | None]:
-        """Some candidates, and their code in the same dtype; None if they can have no gap."""
-        part = self.values[index]
+    def read(self, index: Index) -> Batch[Candidate]:
+        part, dtype = self.values[index], self.placement.dtype
         part = plain(part) if isinstance(part, np.ndarray) else part
         code = _code_in(part, self.missing)
-        if check and code is None and not isinstance(part, jax.core.Tracer):
+        if self.check and code is None and not isinstance(part, jax.core.Tracer):
             with jax.ensure_compile_time_eval():
                 _refuse_undeclared(part, self.missing)
-        if part.dtype.itemsize > self.dtype.itemsize and isinstance(part, np.ndarray):
+        if part.dtype.itemsize > dtype.itemsize and isinstance(part, np.ndarray):
             # Rounding could turn a value into the code, so the code is matched first.
             with np.errstate(over="ignore"):
-                rounded = part.astype(self.dtype)
+                rounded = part.astype(dtype)
             part, code = rounded if code is None else np.where(part == code, np.nan, rounded), None
         if code is None and jnp.issubdtype(part.dtype, jnp.floating):
             code = np.asarray(np.nan, part.dtype)
-        return part, code
+        return Batch(Packed.of((part, code)), (True,) if code is None else (True, False))
 
 
-def _code_in(part: Any, code: float | None) -> np.ndarray | None:
+def _code_in(part: _Values, code: float | None) -> np.ndarray | None:
     """The code as these candidates hold it, or None if their dtype cannot."""
     dtype = part.dtype
     if code is None:
@@ -55,17 +64,17 @@ def _code_in(part: Any, code: float | None) -> np.ndarray | None:
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return np.asarray(int(code), dtype) if low <= code <= high and code == int(code) else None
     with np.errstate(over="ignore"):
-        held = np.asarray(code).astype(dtype)
+        exact = np.asarray(code).astype(dtype)
         # A mask or a data frame may have widened the values, and with them a rounded code.
         for stored in (np.float32, np.float16) if isinstance(part, np.ndarray) else ():
             rounded = np.asarray(code).astype(stored).astype(dtype)
-            present = np.isfinite(rounded) and rounded != held and np.any(part == rounded)
+            present = np.isfinite(rounded) and rounded != exact and np.any(part == rounded)
             if present and np.array_equal(part.astype(stored), part, equal_nan=True):
                 return rounded
-    return held
+    return exact
 
 
-def _refuse_undeclared(part: Any, missing: float | None) -> None:
+def _refuse_undeclared(part: _Values, missing: float | None) -> None:
     if part.dtype.kind == "b" or (missing is not None and math.isnan(missing)):
         return
     # Cast to an unsigned type, a negative code wraps round.
@@ -78,7 +87,7 @@ def _refuse_undeclared(part: Any, missing: float | None) -> None:
         )
 
 
-def _apparent_code(part: Any) -> np.generic | None:
+def _apparent_code(part: _Values) -> np.generic | None:
     """The one negative value of a candidate that otherwise holds genotypes or dosages, 0 to 2."""
     on_device = isinstance(part, jax.Array)
     low = np.asarray(jnp.nanmin(part, axis=1) if on_device else np.fmin.reduce(part, axis=1))
@@ -86,7 +95,7 @@ def _apparent_code(part: Any) -> np.generic | None:
     if not suspect.any():
         return None
 
-    def stray(values: np.ndarray, low: Any) -> np.ndarray:
+    def stray(values: np.ndarray, low: ArrayLike) -> np.ndarray:
         return (values > 2) | ((values < 0) & (values != low))
 
     # A few columns clear a continuous candidate, for far less than a pass over all.

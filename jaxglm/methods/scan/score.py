@@ -114,18 +114,16 @@ class ScoreTest(NamedTuple):
         return Association.of(chi_square, coef, stderr, status, self.df)
 
     def screen(
-        self, null: Null, sums: Float[Array, "candidates p+2"], squares: Float[Array, " candidates"]
-    ) -> tuple[Association, Bool[Array, " candidates"]]:
-        """The tests from the products with `Null.table`, and Σ w g²; and which need `test`.
-
-        Those are the candidates for which a sum has cancelled, and those in a tail.
-        """
-        score, least = sums[:, 1], epsilon(sums) ** 0.3
-        variance = squares - jnp.sum(sums[:, 2:] ** 2, axis=1)
-        spread = squares - sums[:, 0] ** 2 / jnp.sum(null.w)
+        self, null: Null, sums: Float[Array, " p+2"], squares: Float[Array, ""]
+    ) -> tuple[Association, Bool[Array, ""]]:
+        """The test from a candidate's products with `Null.table`, and Σ w g²; and whether it needs
+        `test`, because a sum has cancelled or the statistic is in a tail."""
+        score, least = sums[1], epsilon(sums) ** 0.3
+        variance = squares - jnp.sum(sums[2:] ** 2)
+        spread = squares - sums[0] ** 2 / jnp.sum(null.w)
         clear = jnp.minimum(variance, spread) > least * squares
         unexplained = 1 - score * (score / variance) / null.pearson(null.score)
-        status = jnp.full(len(sums), null.status)
+        status = null.status
         found = self._from_sums(null, score, variance, unexplained, clear, status)
         again = ~clear
         if self.df is not None:

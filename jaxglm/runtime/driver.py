@@ -1,0 +1,292 @@
+"""The one driver: it runs a kernel, a pure function of one model, on one model or on a batch.
+
+Under a JAX transform a batch is one program that loops over chunks. Otherwise the host reads each
+chunk, hands it to a thread, and collects the results in NumPy. A method looks like this:
+
+    with running(placement):
+        results = run(kernel, PlacedBatch(batch, placement), *shared, chunk_size=size)
+    return delivered(results, placement)
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
+from typing import Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
+from tqdm.auto import tqdm
+
+from jaxglm.estimation.problem import Problem
+from jaxglm.numerics.compiling import host_jit, jit
+from jaxglm.numerics.packing import Joined, Packed
+from jaxglm.numerics.precision import evaluating
+from jaxglm.runtime.arguments import cast
+from jaxglm.runtime.arrays import Origin, Placement
+from jaxglm.runtime.axes import Batch
+from jaxglm.runtime.chunks import Index, in_threads, rounded, thread_count
+from jaxglm.runtime.devices import copied, home_of, on_each, split
+
+Result = TypeVar("Result")
+MODELS = "jaxglm_models"
+"""The name of the `vmap` axis that runs over a chunk."""
+_PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
+
+
+class Chunked(Protocol):
+    """A batch as the driver reads it."""
+
+    @property
+    def placement(self) -> Placement: ...
+    @property
+    def mesh(self) -> Mesh | None: ...
+    @property
+    def arrays(self) -> tuple[object, ...]:
+        """Its arrays as they were given, which may be on disk."""
+        ...
+
+    def __len__(self) -> int: ...
+    def read(self, index: Index) -> Batch:
+        """Some of its models, as a compiled program takes them."""
+        ...
+
+
+class PlacedBatch:
+    """A batch of problems, read in the placement's dtype and divided among any devices.
+
+    What the models share is converted and sent once. The rest stays as it is until it is read.
+    """
+
+    def __init__(self, batch: Batch[Problem], placement: Placement, mesh: Mesh | None = None):
+        self.batch, self.placement, self.mesh = batch, placement, mesh
+        self.arrays = batch.packed.leaves
+        if placement.traced:
+            return
+        self.first = cast(batch.take(0).unpack(), placement)
+        send = jax.device_put if mesh is None else partial(copied, mesh)
+        pairs = zip(self.first.leaves, batch.varies, strict=True)
+        self._sent = [leaf if own else send(leaf) for leaf, own in pairs]
+
+    def __len__(self) -> int:
+        return self.batch.size
+
+    def read(self, index: Index) -> Batch[Problem]:
+        batch = self.batch
+        if self.placement.traced:
+            return batch._replace(packed=cast(batch.packed.unpack(), self.placement))
+        leaves = (
+            _read(whole, index, one.dtype, self.mesh) if own else one
+            for whole, one, own in zip(self.arrays, self._sent, batch.varies, strict=True)
+        )
+        return Batch(self.first.holding(leaves), batch.varies)
+
+
+def _read(
+    array: np.ndarray, index: Index, dtype: np.dtype, mesh: Mesh | None
+) -> np.ndarray | Array:
+    if mesh is not None:
+        models = np.arange(index.start, index.stop) if isinstance(index, slice) else index
+        shape = (len(models), *array.shape[1:])
+        return split(mesh, shape, lambda part: np.asarray(_read(array, models[part], dtype, None)))
+    with np.errstate(over="ignore"):
+        return array[index].astype(dtype, copy=False)
+
+
+def running(placement: Placement) -> AbstractContextManager[None]:
+    """The context for all the functions below, in which concrete data are computed at once."""
+    return nullcontext() if placement.traced else evaluating(placement.dtype)
+
+
+def delivered(results: Result, placement: Placement, *inputs: object) -> Result:
+    """A batch's results as JAX arrays, beside its `inputs`, if it came from JAX arrays."""
+    if placement.origin != Origin.DEVICE:
+        return results
+    with evaluating(placement.dtype):
+        return jax.device_put(results, home_of(*inputs))
+
+
+def progress_bar(total: int, unit: str, progress: bool | None, placement: Placement) -> tqdm:
+    hidden = progress is False or placement.traced
+    return tqdm(total=total, unit=unit, disable=hidden, delay=0 if progress else _PATIENCE)
+
+
+def run_one(
+    kernel: Callable[..., Result], model: Packed, placement: Placement, *shared: object
+) -> Result:
+    """`kernel(model, *shared)`, as NumPy if the model is host data."""
+    more = Packed.of(shared) if shared else None
+    if placement.origin == Origin.HOST:
+        return _one_joined(kernel, model, more).on_host()
+    return (_one_traced if placement.traced else _one_on_device)(kernel, model, more)
+
+
+def run(
+    kernel: Callable[..., Result],
+    batch: Chunked,
+    *shared: object,
+    chunk_size: int,
+    bar: tqdm | None = None,
+) -> Result:
+    """`kernel(model, *shared)` for each model, stacked. `chunk_size` counts one device's models.
+
+    The kernel is part of the key of a compiled program, so define it once, at the top level of a
+    module. Whatever in `shared` is not an array or a float is static.
+    """
+    return run_each(kernel, batch, [shared], chunk_size, bar)[0]
+
+
+def run_each(
+    kernel: Callable[..., Result],
+    batch: Chunked,
+    variants: Sequence[tuple[object, ...]],
+    chunk_size: int,
+    bar: tqdm | None = None,
+) -> list[Result]:
+    """`run` for each of several tuples of shared arguments, from one reading of the batch."""
+    if not batch.placement.traced:
+        return _collect(kernel, batch, variants, np.arange(len(batch)), chunk_size, bar, None)
+    whole = batch.read(slice(None))
+    return [
+        run_in_one_program(kernel, whole, shared, chunk_size, batch.mesh) for shared in variants
+    ]
+
+
+def rerun(
+    kernel: Callable[..., Result],
+    batch: Chunked,
+    *shared: object,
+    where: ArrayLike,
+    into: Result,
+    chunk_size: int,
+    bar: tqdm,
+) -> None:
+    """A later pass on the host, which overwrites the results of the models that `where` marks."""
+    if len(models := np.flatnonzero(where)):
+        bar.update(-len(models))
+        _collect(kernel, batch, [shared], models, chunk_size, bar, [into])
+
+
+def run_in_one_program(
+    kernel: Callable[..., Result],
+    batch: Batch,
+    shared: tuple[object, ...],
+    chunk_size: int,
+    mesh: Mesh | None = None,
+) -> Result:
+    """`run` as it is under a transform: the results stay on the device."""
+    return _all_chunks(kernel, batch.varies, mesh, int(chunk_size), batch.packed, Packed.of(shared))
+
+
+def precompile(
+    kernel: Callable[..., object], batch: Chunked, *shared: object, chunk_size: int
+) -> None:
+    """Compile the program that `run` will need. Of `shared`, the shapes and dtypes suffice."""
+    packed, varies = batch.read(slice(0, rounded(chunk_size, len(batch), batch.mesh)))
+    _chunk.trace(kernel, varies, batch.mesh, packed, Packed.of(shared)).lower().compile()
+
+
+def _collect(
+    kernel: Callable[..., Result],
+    batch: Chunked,
+    variants: Sequence[tuple[object, ...]],
+    models: np.ndarray,
+    chunk_size: int,
+    bar: tqdm | None,
+    results: list[Result] | None,
+) -> list[Result]:
+    mesh, arguments = batch.mesh, [Packed.of(shared) for shared in variants]
+    arguments = arguments if mesh is None else copied(mesh, arguments)
+
+    def work(index: Index) -> list[Result]:
+        packed, varies = batch.read(index)
+        packed = jax.device_put(packed) if len(arguments) > 1 else packed
+        return [_chunk(kernel, varies, mesh, packed, shared) for shared in arguments]
+
+    size, threads = rounded(chunk_size, len(batch), mesh), thread_count(batch.arrays, mesh)
+    with closing(in_threads(work, models, size, threads)) as chunks:
+        for index, count, part in chunks:
+            if results is None:
+                results = jax.tree.map(
+                    lambda a: np.empty((len(batch), *a.shape[1:]), a.dtype), part
+                )
+            for whole, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
+                whole[index] = leaf
+            if bar is not None:
+                bar.update(count * len(arguments))
+    assert results is not None
+    return results
+
+
+def _one(kernel: Callable[..., Result], model: Packed, shared: Packed | None) -> Result:
+    return kernel(model.unpack(), *(shared.unpack() if shared else ()))
+
+
+_one_traced, _one_on_device = jit(_one, static_argnums=0), host_jit(_one, static_argnums=0)
+
+
+@partial(host_jit, static_argnums=0)
+def _one_joined(kernel: Callable[..., Result], model: Packed, shared: Packed | None) -> Joined:
+    return Joined.of(_one(kernel, model, shared))
+
+
+def _vmapped(
+    kernel: Callable[..., Result], varies: tuple[bool, ...], packed: Packed, shared: Packed
+) -> Result:
+    def one(*leaves: Array) -> Result:
+        return kernel(packed.holding(leaves).unpack(), *shared.unpack())
+
+    return jax.vmap(one, [0 if own else None for own in varies], axis_name=MODELS)(*packed.leaves)
+
+
+@partial(host_jit, static_argnums=(0, 1, 2))
+def _chunk(
+    kernel: Callable[..., Result],
+    varies: tuple[bool, ...],
+    mesh: Mesh | None,
+    packed: Packed,
+    shared: Packed,
+) -> Result:
+    return on_each(mesh, partial(_vmapped, kernel, varies), varies)(packed, shared)
+
+
+def _filled(leaf: Array, size: int) -> Array:
+    """An array with its last model repeated up to `size`, to no effect on any derivative."""
+    if not (spare := size - len(leaf)):
+        return leaf
+    return jnp.concatenate([leaf, jnp.repeat(jax.lax.stop_gradient(leaf[-1:]), spare, axis=0)])
+
+
+@partial(jit, static_argnums=(0, 1, 2, 3))
+def _all_chunks(
+    kernel: Callable[..., Result],
+    varies: tuple[bool, ...],
+    mesh: Mesh | None,
+    chunk_size: int,
+    packed: Packed,
+    shared: Packed,
+) -> Result:
+    def loop(packed: Packed, shared: Packed) -> PyTree:
+        batch = Batch(packed, varies)
+        if (size := batch.size) <= chunk_size:
+            return _vmapped(kernel, varies, packed, shared)
+        # Padding copies the data, so a somewhat smaller chunk that divides the batch is better.
+        fewest = -(-size // chunk_size)
+        count = next((k for k in range(fewest, 2 * fewest + 1) if size % k == 0), fewest)
+        each = -(-size // count)
+
+        def step(chunk: list[Array]) -> PyTree:
+            parts = iter(chunk)
+            return _vmapped(kernel, varies, batch.map(lambda _: next(parts)).packed, shared)
+
+        chunks = [_filled(a, count * each).reshape(count, each, *a.shape[1:]) for a in batch.own]
+        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], jax.lax.map(step, chunks))
+
+    if mesh is None:
+        return loop(packed, shared)
+    size = (batch := Batch(packed, varies)).size
+    even = batch.map(lambda a: _filled(a, size + -size % mesh.size))
+    return jax.tree.map(lambda a: a[:size], on_each(mesh, loop, varies)(even.packed, shared))
