@@ -21,6 +21,7 @@ from jaxglm.families.vectors import (
 )
 from jaxglm.fit import fit, fit_many
 from jaxglm.frames.formula import glm
+from jaxglm.inference.hypotheses import Test
 from jaxglm.methods.blocks import fit_blocks, scan_blocks
 from jaxglm.methods.bootstrap import Bootstrap, bootstrap
 from jaxglm.methods.check import FamilyReport, check_family
@@ -43,7 +44,7 @@ from jaxglm.methods.scan.api import Scan, scan
 from jaxglm.penalties.shrinkage import ElasticNet, Firth, Ridge
 from jaxglm.result import Fit
 from jaxglm.runtime.failures import FitWarning
-from jaxglm.runtime.hypotheses import Test, adjust_pvalues
+from jaxglm.runtime.hypotheses import adjust_pvalues
 from jaxglm.solvers.first_order import Optax
 from jaxglm.solvers.newton import IRLS, Newton
 from jaxglm.special import log_expm1

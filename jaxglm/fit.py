@@ -1,6 +1,5 @@
 """`fit` and `fit_many`: one model, or a batch of them."""
 
-from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, Literal
 
@@ -18,9 +17,8 @@ from jaxglm.numerics.packing import is_numeric
 from jaxglm.penalties.shrinkage import Penalty
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import cast, place, resolve
-from jaxglm.runtime.arrays import Origin, Placement
-from jaxglm.runtime.axes import Batch, resolve_batch
-from jaxglm.runtime.chunks import check_chunk_size
+from jaxglm.runtime.arrays import Origin, Placement, check_count
+from jaxglm.runtime.axes import Batch, InAxes, resolve_batch
 from jaxglm.runtime.devices import (
     Devices,
     mesh_of_models,
@@ -153,7 +151,7 @@ def fit_many(
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
     dtype: DTypeLike | None = None,
-    in_axes: Mapping[str, Any] | None = None,
+    in_axes: InAxes | None = None,
     chunk_size: int | None = None,
     devices: Devices = None,
     progress: bool | None = None,
@@ -203,7 +201,7 @@ def fit_batch(
     devices: Devices = None,
 ) -> Fit:
     """Fit a resolved batch."""
-    check_chunk_size(chunk_size)
+    check_count("chunk_size", chunk_size)
     if batch.size == 0:
         raise ValueError("The batch has no models: an argument's first axis has length 0.")
     one = batch.one()

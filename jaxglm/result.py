@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxglm.designs.layout import Layout
 from jaxglm.estimation.problem import BY_COEFFICIENT, Estimates, Problem
@@ -22,19 +22,18 @@ from jaxglm.families.links import AbstractLink
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.covariance import SANDWICHES
 from jaxglm.inference.estimability import Undetermined
+from jaxglm.inference.hypotheses import Test, wald_intervals, wald_log_pvalues
+from jaxglm.inference.predictions import Predictor
 from jaxglm.inference.predictive import Predictive
-from jaxglm.numerics.compiling import jit, unchecked
+from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out
+from jaxglm.numerics.precision import exp, namespace
 from jaxglm.numerics.products import dot
 from jaxglm.penalties.shrinkage import Penalty
-from jaxglm.runtime.arrays import as_numbers, exp, tail_of
+from jaxglm.runtime.arrays import as_numbers, tail_of
 from jaxglm.runtime.heldout import HeldOut
-from jaxglm.runtime.hypotheses import Test, wald_intervals, wald_log_pvalues
-from jaxglm.runtime.layouts import holds_designs, joined
-from jaxglm.runtime.padding import padded_rows
-from jaxglm.runtime.predictions import Predictor, predict
-from jaxglm.runtime.sources import Source, is_sliceable
+from jaxglm.runtime.hypotheses import wald_test
+from jaxglm.runtime.predictions import predict_rows
 from jaxglm.stored import migrated
 
 
@@ -98,7 +97,7 @@ class Fit(eqx.Module):
     correlation: Float[Array, "*models"] | None
     """A GEE's working correlation: a number, or a matrix if it is unstructured."""
     cov_slope: Float[Array, "*models k k"] | None = eqx.field(repr=False)
-    """The slope of `_covariance` in an α that Cox–Reid estimated."""
+    """The derivative of `_covariance` in an α that Cox–Reid estimated."""
     moderation: Moderation | None
     _covariance: Float[Array, "*models k k"] | None = eqx.field(repr=False)
     """That of γ, where `coef` is `_basis` times γ. It holds for every estimable function."""
@@ -139,23 +138,24 @@ class Fit(eqx.Module):
             name: getattr(self, _PRIVATE.get(name, name), None) for name in Estimates._fields
         }
         fields["alpha"] = getattr(self.family, "alpha", None) if self._alpha_method else None
-        return Estimates(**fields | {name: self._flat(fields[name]) for name in BY_COEFFICIENT})
+        fields |= {name: self._flat(fields[name]) for name in BY_COEFFICIENT}
+        return Estimates(**fields)
 
     def _as_fitted(self) -> Estimates:
         """The estimates, with α as it was before any moderation. The deviance is at that α."""
-        held = self._estimates()
-        if self.moderation is None or held.alpha is None:
-            return held
-        ratio, mean = self.moderation.ratio, held.mean_response + (self.moderation.ratio == 1)
-        return held._replace(alpha=(held.alpha / ratio + (1 / ratio - 1) / mean).clip(0))
+        estimates = self._estimates()
+        if self.moderation is None or estimates.alpha is None:
+            return estimates
+        ratio, mean = self.moderation.ratio, estimates.mean_response + (self.moderation.ratio == 1)
+        return estimates._replace(alpha=(estimates.alpha / ratio + (1 / ratio - 1) / mean).clip(0))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrated(state))
 
-    def _flat(self, values: Any) -> Any:
+    def _flat(self, values: PyTree) -> Array:
         return values if self._layout is None else self._layout.flat(values)
 
-    def _shaped(self, flat: Any) -> Any:
+    def _shaped(self, flat: Array) -> PyTree:
         return flat if self._layout is None else self._layout.shaped(flat)
 
     @property
@@ -167,7 +167,7 @@ class Fit(eqx.Module):
         if self._covariance is None or (T := self._basis) is None:
             return None
         stderr = self._flat(self.stderr)
-        xp: Any = jnp if isinstance(stderr, jax.Array) else np
+        xp = namespace(stderr)
         times, unknown = dot if xp is jnp else np.matmul, xp.isnan(stderr)
         with np.errstate(all="ignore"), unchecked():
             # NaN is put in last, where it spoils no derivative.
@@ -194,8 +194,8 @@ class Fit(eqx.Module):
     @property
     def bic(self) -> Float[Array, "*models"]:
         """Schwarz's criterion, which counts the parameters that `aic` does."""
-        log = jnp.log if isinstance(self.nobs, jax.Array) else np.log
-        return self.aic + (self.aic / 2 + self.log_likelihood) * (log(self.nobs) - 2)
+        parameters = self.aic / 2 + self.log_likelihood
+        return self.aic + parameters * (namespace(self.nobs).log(self.nobs) - 2)
 
     @property
     def message(self) -> str:
@@ -234,7 +234,7 @@ class Fit(eqx.Module):
         otherwise infinite, for a z test.
         """
         _, stderr, df = self._tested
-        xp = jnp if isinstance(stderr, jax.Array) else np
+        xp = namespace(stderr)
         df = xp.full_like(stderr, np.inf) if df is None else df
         return self._shaped(xp.where(xp.isnan(stderr), np.nan, df))
 
@@ -246,7 +246,7 @@ class Fit(eqx.Module):
     def _refuse_if_robust(self, test: str) -> None:
         if self._robust:
             raise ValueError(
-                f"{test} trusts the model's variance, but this fit has a robust covariance. Test "
+                f"{test} is model-based, but this fit has a robust covariance. Test "
                 "with its `wald`, or fit without cov= and cluster=."
             )
 
@@ -258,22 +258,25 @@ class Fit(eqx.Module):
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*models p 2"]:
         """Wald intervals, from the same distribution as `pvalues`."""
-        ends = wald_intervals(*self._tested, tail_of(level))
-        stack = jnp.stack if isinstance(ends[0], jax.Array) else np.stack
-        return jax.tree.map(lambda *pair: stack(pair, axis=-1), *map(self._shaped, ends))
+        return self._intervals(*wald_intervals(*self._tested, tail_of(level)))
+
+    def _intervals(self, low: Array, high: Array) -> PyTree:
+        """Flat ends in the shape of `coef`, with a last axis of 2."""
+        stack = namespace(low).stack
+        return jax.tree.map(lambda *pair: stack(pair, -1), self._shaped(low), self._shaped(high))
 
     def linear_predictor(
         self, X: ArrayLike, offset: ArrayLike | None = None
     ) -> Float[Array, "*models n"]:
         """η = X β + offset. For a batch, each of X and offset is shared or has the models' axis."""
-        return self._predict(Predictor.linear, X, offset)
+        return predict_rows(Predictor.linear, self._predictor(), X, offset)
 
     def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> Float[Array, "*models n"]:
         """The mean at each row of X, which is (n, p). No offset means an offset of 0.
 
         It is NaN where the data do not determine it, as in a cell of two factors that had no rows.
         """
-        return self._predict(Predictor.mean, X, offset)
+        return predict_rows(Predictor.mean, self._predictor(), X, offset)
 
     def predict_interval(
         self,
@@ -292,12 +295,12 @@ class Fit(eqx.Module):
             raise ValueError(f"kind must be 'mean' or 'observation'; got {kind!r}.")
         if kind == "observation" and not isinstance(self.family, Normal):
             raise ValueError(
-                "Only a Normal has a closed interval for an observation. For another family, take "
-                "quantiles of family.sample."
+                "Prediction intervals are available only for the Normal family. For another, take "
+                "quantiles of the draws from this fit's `sample`."
             )
         noise = 1 / as_numbers("weights", weights) if kind == "observation" else None
         self._require_cov()
-        return self._predict(Predictor.interval, X, offset, tail_of(level), noise)
+        return predict_rows(Predictor.interval, self._predictor(), X, offset, tail_of(level), noise)
 
     def log_prob(
         self,
@@ -354,16 +357,7 @@ class Fit(eqx.Module):
             fit.wald([0, 1, -1]).pvalues
         """
         self._require_cov()
-        L, target, size = as_numbers("contrast", contrast), as_numbers("value", value), self._size
-        layout = self._layout
-        if layout and layout.predictor and not layout.widths and L.ndim > 1 and L.shape[-1] != size:
-            L = layout.flat(L)
-        if L.ndim not in (1, 2) or L.shape[-1] != size or target.shape not in ((), L.shape[:-1]):
-            raise ValueError(
-                f"contrast must have shape ({size},) or (hypotheses, {size}), and value one "
-                f"number for each hypothesis; got {np.shape(contrast)} and {target.shape}."
-            )
-        return _wald(self._predictor(), self._flat(self.aliased), L, target)
+        return wald_test(self._predictor(), self._flat(self.aliased), contrast, value)
 
     def _ignoring(self, *causes: Literal["aliasing", "separation"]) -> "Fit":
         """The fit that takes `coef` as it stands along the directions that these leave open."""
@@ -374,65 +368,14 @@ class Fit(eqx.Module):
         if self._covariance is None:
             raise ValueError("This fit has no covariance: it was made with cov=None.")
 
-    @property
-    def _size(self) -> int:
-        return self._flat(self.coef).shape[-1]
-
     def _predictor(self) -> Predictor:
-        df, parts = (
-            self.df_dispersion if self._uses_t else None,
-            Packed.of((self.family, self.link)),
-        )
-        open_: Any = self._undetermined
-        directions = [
-            a for a in (open_.aliasing, open_.separation, open_.variance) if a is not None
-        ]
-        if all(isinstance(a, np.ndarray) and not a.any() for a in directions):
-            open_ = None
-        numbers = (self._covariance, self._basis, open_, df, self._satterthwaite, self.dispersion)
-        return Predictor(self._flat(self.coef), *numbers, self.mean_response, parts, self._layout)
-
-    def _predict(self, method: Callable[..., Array], X: Any, offset: Any, *more: Any) -> Array:
-        if is_sliceable(X) and len(X.shape) == 2 and self.status.ndim == 0:
-            source, step = Source("X", X), max(2**22 // X.shape[1], 1)
-            spans = [slice(k, k + step) for k in range(0, max(len(source), 1), step)]
-            if len(spans) > 1 and not any(map(np.ndim, more)):
-                offsets = [None if offset is None else offset[span] for span in spans]
-                parts = zip(spans, offsets, strict=True)
-                return np.concatenate(
-                    [self._predict(method, source[s], o, *more) for s, o in parts]
-                )  # pyright: ignore[reportReturnType]
-        X, offset = self._rows_given(np.asarray(Source("X", X)) if is_sliceable(X) else X, offset)
-        if self.status.ndim or holds_jax((self, X, offset, more)) or any(map(np.ndim, more)):
-            return predict(method, self._predictor(), X, offset, *more)
-        return predict(method, self._predictor(), padded_rows(X), padded_rows(offset), *more)[
-            : len(X)
-        ]
-
-    def _rows_given(self, X: Any, offset: Any) -> tuple[Array, Array | None]:
-        """X and offset as arrays whose shapes suit them."""
-        coef, layout = self._flat(self.coef), self._layout
-        *models, p = coef.shape
-        if layout is not None and layout.widths:
-            X, widths = joined(X) if holds_designs(X) else (X, None)
-            if widths != layout.widths:
-                raise ValueError(f"X must be a tuple of designs with {layout.widths} columns.")
-        elif layout is not None:
-            p //= layout.predictors
-        X, each = as_numbers("X", X), layout.predictor if layout else ()
-        if X.ndim < 2 or X.shape[-1] != p or list(X.shape[:-2]) not in ([], models):
-            either = f" or {(*models, 'rows', p)}" if models else ""
-            raise ValueError(
-                f"X must have shape ('rows', {p}){either}; got {X.shape}.".replace("'", "")
-            )
-        if offset is not None:
-            offset, n = as_numbers("offset", offset), X.shape[-2]
-            if offset.shape not in ((n, *each), (*models, n, *each)):
-                raise ValueError(
-                    f"offset must have shape {(n, *each)}, for each of X's {n} rows; "
-                    f"got shape {offset.shape}."
-                )
-        return X, offset
+        df, undetermined = self.df_dispersion if self._uses_t else None, self._undetermined
+        directions = (undetermined.aliasing, undetermined.separation, undetermined.variance)
+        if all(a is None or (isinstance(a, np.ndarray) and not a.any()) for a in directions):
+            undetermined = None
+        covariance = (self._covariance, self._basis, undetermined, df, self._satterthwaite)
+        rest = (self.dispersion, self.mean_response, Packed.of((self.family, self.link)))
+        return Predictor(self._flat(self.coef), *covariance, *rest, self._layout)
 
     def __repr__(self) -> str:
         return eqx.tree_pformat(self, short_arrays=False)
@@ -445,7 +388,7 @@ class Fit(eqx.Module):
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: Any) -> "Fit":
+    def __getitem__(self, index: ArrayLike | slice | list | tuple) -> "Fit":
         models = len(self)
         if isinstance(index, tuple) and len(index) > self.status.ndim:
             raise IndexError("A Fit is indexed by model alone.")
@@ -458,12 +401,3 @@ class Fit(eqx.Module):
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[i] for i in range(len(self)))
-
-
-@numpy_in_numpy_out
-@jit
-def _wald(predictor: Predictor, aliased: Array, L: Array, value: Array) -> Test:
-    test = Predictor.wald
-    for _ in predictor.coef.shape[:-1]:
-        test = jax.vmap(test, (0, 0, None, None))
-    return test(predictor, aliased, L, value)

@@ -7,11 +7,11 @@ import pandas as pd
 
 from jaxglm.frames.encoding import Term
 from jaxglm.frames.study import Study
+from jaxglm.inference.hypotheses import Test
 from jaxglm.methods.comparisons import compare
 from jaxglm.methods.diagnostics import firth_test
 from jaxglm.penalties.shrinkage import Firth
 from jaxglm.result import Fit
-from jaxglm.runtime.hypotheses import Test
 
 
 def analysis_of_deviance(study: Study, fit: Fit, kind: str, predictors: list[Any]) -> pd.DataFrame:

@@ -9,9 +9,10 @@ import pandas as pd
 from jaxglm.frames.probes import jumps
 from jaxglm.frames.study import Study
 from jaxglm.frames.tables import as_column, is_text, levels_of
+from jaxglm.inference.predictions import Predictor
 from jaxglm.result import Fit
 from jaxglm.runtime.hypotheses import wald_table
-from jaxglm.runtime.predictions import Predictor, predict
+from jaxglm.runtime.predictions import predict
 
 
 def marginal_effects(study: Study, fit: Fit, level: float, outcomes: list[Any]) -> pd.DataFrame:

@@ -11,8 +11,9 @@ from jaxglm.frames.constraints import contrast_of
 from jaxglm.frames.effects import marginal_effects
 from jaxglm.frames.named import NamedFit
 from jaxglm.frames.summary import Summary, summarise
+from jaxglm.inference.hypotheses import Test
 from jaxglm.methods import diagnostics
-from jaxglm.runtime.hypotheses import Test, adjust_pvalues
+from jaxglm.runtime.hypotheses import adjust_pvalues
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

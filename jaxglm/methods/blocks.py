@@ -1,17 +1,18 @@
-"""A batch's results a block at a time, so that they need not all be held, or all be lost."""
+"""A batch's results a block at a time, to bound memory and to survive an interruption."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxglm.families.base import Family
 from jaxglm.fit import fit_batch, fit_many
 from jaxglm.methods.scan.api import Scan, scan
 from jaxglm.result import Fit
-from jaxglm.runtime.arrays import as_numbers
+from jaxglm.runtime.arrays import as_lazy
 from jaxglm.runtime.axes import resolve_batch
-from jaxglm.runtime.sources import Source, is_sliceable
+from jaxglm.runtime.sources import Source
 
 
 def _spans(total: int, block: int, first: int) -> list[slice]:
@@ -21,7 +22,13 @@ def _spans(total: int, block: int, first: int) -> list[slice]:
 
 
 def fit_blocks(
-    X: Any, y: Any, family: Family, *, block: int = 16_384, first: int = 0, **options: Any
+    X: ArrayLike,
+    y: ArrayLike,
+    family: Family,
+    *,
+    block: int = 16_384,
+    first: int = 0,
+    **options: Any,
 ) -> Iterator[tuple[slice, Fit]]:
     """`fit_many`, as a slice of the models and their fits for each block in turn.
 
@@ -39,26 +46,18 @@ def fit_blocks(
 
 
 def scan_blocks(
-    X: Any,
-    G: Any,
-    y: Any,
+    X: ArrayLike,
+    G: ArrayLike,
+    y: ArrayLike,
     family: Family,
-    test: Any = "score",
+    test: Literal["score", "wald", "lr"] = "score",
     *,
     block: int = 65_536,
     first: int = 0,
     **options: Any,
 ) -> Iterator[tuple[slice, Scan]]:
     """`scan`, as a slice of the candidates and their tests for each block in turn."""
-    held = Source("G", G) if is_sliceable(G) else as_numbers("G", G)
-
-    def part(span: slice) -> Any:
-        return held.part(span) if isinstance(held, Source) else held[span]
-
-    return (
-        (
-            span,
-            scan(X, part(span), y, family, test, **options),
-        )
-        for span in _spans(len(held), block, first)
-    )
+    whole = as_lazy("G", G)
+    part: Callable[[slice], Any] = whole.part if isinstance(whole, Source) else whole.__getitem__
+    spans = _spans(len(whole), block, first)
+    return ((span, scan(X, part(span), y, family, test, **options)) for span in spans)

@@ -3,8 +3,6 @@
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -14,7 +12,7 @@ from jaxglm.estimation.problem import Estimates
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
 from jaxglm.fit import fit, fit_batch, fit_problem
-from jaxglm.numerics.precision import numpy_in_numpy_out
+from jaxglm.numerics.precision import holds_tracer, numpy_in_numpy_out
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve
 from jaxglm.runtime.arrays import as_codes, concrete, generator, tail_of
@@ -24,7 +22,7 @@ from jaxglm.runtime.sources import Source
 
 
 class Bootstrap(eqx.Module):
-    """A fit, and a batch of refits. What a refit does not determine is left out below."""
+    """A fit, and a batch of refits. The summaries skip what a refit does not determine."""
 
     fit: Fit
     fits: Fit
@@ -48,9 +46,7 @@ class Bootstrap(eqx.Module):
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "p 2"]:
         """Percentile intervals."""
-        ends = _percentiles(self._flat, tail_of(level))
-        stack = jnp.stack if isinstance(ends, jax.Array) else np.stack
-        return jax.tree.map(lambda *pair: stack(pair, axis=-1), *map(self.fit._shaped, ends))
+        return self.fit._intervals(*_percentiles(self._flat, tail_of(level)))
 
 
 @numpy_in_numpy_out
@@ -86,7 +82,13 @@ class _Resamples:
 
     dtype = np.dtype("float32")
 
-    def __init__(self, replicates: int, key: Any, frequency: np.ndarray, units: np.ndarray | None):
+    def __init__(
+        self,
+        replicates: int,
+        key: PRNGKeyArray | int,
+        frequency: np.ndarray,
+        units: np.ndarray | None,
+    ):
         self.shape, self.key = (replicates, len(frequency)), key
         self.frequency, self.units = frequency, units
 
@@ -127,10 +129,7 @@ def bootstrap(
         raise ValueError(f"replicates must be a whole number of at least 2; got {replicates!r}.")
     if unknown := options.keys() - (fit.__kwdefaults__ or {}).keys():
         raise TypeError(f"bootstrap has no option {min(unknown)!r}.")
-    if any(
-        isinstance(a, jax.core.Tracer)
-        for a in (key, cluster, *map(options.get, ("weights", "frequency")))
-    ):
+    if holds_tracer((key, cluster, options.get("weights"), options.get("frequency"))):
         raise ValueError(
             "key, cluster, weights and frequency decide the draws, so they cannot be traced."
         )
@@ -150,13 +149,13 @@ def bootstrap(
     resamples = _Resamples(replicates, key, frequency, units)
     options["frequency"] = Source("frequency", resamples, thread_safe=True)
     options["cov"] = options.get("cov") if cluster is None else None
-    shared = dict.fromkeys(("y", "family", "link", "penalty"))
+    shared = {"y": None, "family": None, "link": None, "penalty": None}
     batch = resolve_batch(X, y, problem.family, shared, **options)
     refits = fit_batch(batch, dtype, chunk_size, progress, warn=False, devices=devices)
     result = Bootstrap(whole, refits)
     if (draws := concrete(result._flat)) is not None:
-        gaps = np.isnan(draws) & ~np.asarray(whole._flat(whole.aliased))
-        if gone := int(gaps.any(axis=1).sum()):
+        missing = np.isnan(draws) & ~np.asarray(whole._flat(whole.aliased))
+        if gone := int(missing.any(axis=1).sum()):
             warn_user(
                 f"{gone} of {replicates} refits failed or lost a column. They are left out for the "
                 "coefficients that they do not determine."

@@ -3,22 +3,16 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxglm.estimation.problem import Estimates
-from jaxglm.estimation.status import Status
 from jaxglm.families.vectors import MultivariateNormal
-from jaxglm.inference.likelihood import ratio_as_f
-from jaxglm.numerics.compiling import jit
+from jaxglm.inference.comparisons import likelihood_ratio
+from jaxglm.inference.hypotheses import Test
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import numpy_in_numpy_out
-from jaxglm.numerics.special import epsilon
 from jaxglm.penalties.shrinkage import Firth
 from jaxglm.result import Fit
 from jaxglm.runtime.arrays import concrete
-from jaxglm.runtime.hypotheses import Test, test_of
 
 _REFUSALS = {
     "rows": "are not on the same rows: their numbers of rows, weights or responses differ",
@@ -52,7 +46,7 @@ def lr_test(full: Fit | Any, reduced: Fit | Any) -> Test:
 
 
 def compare(full: Fit, reduced: Fit, largest: Fit) -> tuple[Test, dict[str, Array]]:
-    """The test, at the dispersion of `largest`; and the signs that the fits do not suit one."""
+    """The test, at the dispersion of `largest`; and the signs that the fits are not nested."""
     estimates = full._as_fitted()
     if not isinstance(full.family, MultivariateNormal):
         estimates = estimates._replace(
@@ -60,7 +54,8 @@ def compare(full: Fit, reduced: Fit, largest: Fit) -> tuple[Test, dict[str, Arra
         )
     ratio = 1.0 if largest.moderation is None else largest.moderation.ratio
     extra = 0.0 if largest.moderation is None else largest.moderation.df_prior
-    return _compare(estimates, reduced._as_fitted(), ratio, extra, Packed.of(_basis_of(full)))
+    how = Packed.of(_statistic_of(full))
+    return likelihood_ratio(estimates, reduced._as_fitted(), ratio, extra, how)
 
 
 def _check(full: Fit, reduced: Fit) -> None:
@@ -92,73 +87,8 @@ def _check(full: Fit, reduced: Fit) -> None:
             raise ValueError(f"The two fits are not nested: they differ in their {name}.")
 
 
-def _basis_of(fit: Fit) -> tuple[str, bool]:
+def _statistic_of(fit: Fit) -> tuple[str, bool]:
     """What to compare, and whether by F."""
     if isinstance(fit.family, MultivariateNormal) and fit._uses_t:
         return "wilks", True
     return fit._alpha_method or "deviance", fit._uses_t
-
-
-@numpy_in_numpy_out
-@jit
-def _compare(
-    full: Estimates, reduced: Estimates, ratio: Array, df_prior: Array, how: Packed[Any]
-) -> tuple[Test, dict[str, Array]]:
-    basis, uses_f = how.unpack()
-    eps, df = epsilon(full.deviance), full.df_model - reduced.df_model
-    usable = (full.status <= Status.BOUNDARY) & (reduced.status <= Status.BOUNDARY)
-
-    def gap(a: Array, b: Array) -> Array:
-        known = jnp.isfinite(a - b)
-        return jnp.where(known, jnp.where(known, a, 0) - jnp.where(known, b, 0), jnp.nan)
-
-    gain = 2 * gap(full.log_likelihood, reduced.log_likelihood)
-    size, denominator = jnp.abs(full.log_likelihood), full.df_dispersion if uses_f else None
-    signs = None
-    if basis == "wilks":
-        statistic, denominator = _rao(
-            gain / full.nobs, full.dispersion.shape[-1], df, full.df_resid
-        )
-        gain = statistic * df
-    elif basis == "cox_reid":
-        drop = gap(reduced.deviance, full.deviance)
-        gain = ratio_as_f(gain, drop, full.nobs, full.df_resid + df) / ratio
-        gain, denominator = jnp.where(gain < 0, 0, gain), full.df_resid + df_prior
-        # The adjustment can buy a larger α with this much of the full model's likelihood.
-        assert full.alpha is not None
-        assert reduced.alpha is not None
-        least = 1 / jnp.maximum(full.nobs * full.mean_response, 1)
-        spent = full.df_model * jnp.log((full.alpha + least) / (reduced.alpha + least))
-        signs = 2 * gap(full.log_likelihood, reduced.log_likelihood) + 2 * df + 2
-        signs += jnp.maximum(spent, 0)
-    elif basis == "deviance":
-        has_deviance = ~jnp.isnan(full.deviance)
-        known = (full.dispersion > 0) & (denominator is None or denominator > 0)
-        scale = jnp.where(known, full.dispersion, 1)
-        drop = jnp.where(known, gap(reduced.deviance, full.deviance) / scale, jnp.nan)
-        gain = jnp.where(has_deviance, drop, gain)
-        size = jnp.where(has_deviance, full.deviance / scale, size)
-
-    def differ(a: Array, b: Array, floor: Array | float) -> Array:
-        return jnp.abs(a - b) > eps**0.5 * (jnp.abs(a) + floor)
-
-    spread = jnp.sqrt(jnp.nan_to_num(full.pearson) / full.nobs) if uses_f else 0
-    faults = {
-        "rows": differ(full.nobs, reduced.nobs, 0)
-        | differ(full.mean_response, reduced.mean_response, 1e-3 * spread),
-        "rank": df < 0.5,
-        "loss": (gain if signs is None else signs) < -(1e-6 + eps**0.6 * size),
-    }
-    good = usable & ~faults["rows"] & ~faults["rank"] & ~faults["loss"]
-    test = test_of(jnp.where(good, jnp.maximum(gain, 0), jnp.nan), df, denominator)
-    return test, faults | {"usable": usable}
-
-
-def _rao(log_ratio: Array, k: int, df: Array, df_resid: Array) -> tuple[Array, Array]:
-    """Rao's F for Wilks' Λ = exp(−log_ratio) with k responses, and its denominator's freedom."""
-    q = df / k
-    room = k**2 + q**2 - 5
-    power = jnp.where(room > 0, jnp.sqrt((df**2 - 4) / jnp.where(room > 0, room, 1)), 1)
-    power = jnp.where(power > 1, power, 1)
-    denominator = (df_resid - (k - q + 1) / 2) * power - (df - 2) / 2
-    return jnp.expm1(log_ratio / power) * denominator / df, denominator

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxglm.families.vectors import MultivariateNormal
 from jaxglm.inference import residuals as rows
 from jaxglm.inference.fitted import Fitted, dispersion_score, score_statistic
+from jaxglm.inference.hypotheses import Test, test_of
 from jaxglm.inference.profile import profile_end, robust_inflation
 from jaxglm.inference.quantiles import SERVED
 from jaxglm.inference.residuals import Influence
@@ -22,7 +23,6 @@ from jaxglm.numerics.tails import critical_value, log_gamma_tails
 from jaxglm.penalties.shrinkage import Firth, Shrinkage
 from jaxglm.result import Fit
 from jaxglm.runtime.arrays import as_numbers, tail_of
-from jaxglm.runtime.hypotheses import Test, test_of
 
 
 def _one_statistic(fit: Fit, what: str) -> None:

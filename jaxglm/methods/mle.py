@@ -1,13 +1,11 @@
 """`mle`: one distribution for independent samples."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
@@ -32,7 +30,7 @@ class MLE(eqx.Module):
     status: Int[Array, ""]
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> Bool[Array, ""]:
         return self.status == Status.CONVERGED.value
 
 
@@ -78,6 +76,5 @@ def _to_natural(
     eta = jnp.where(ok, coef[0], 0.5)
     J = jnp.atleast_2d(jax.jacfwd(theta)(eta))
     cov = dot(J, dot(jnp.where(ok, cov, 0), J.T)).reshape(2 * eta.shape)
-    return jnp.where(ok, theta(eta), jax.lax.stop_gradient(theta(coef[0]))), jnp.where(
-        ok, cov, jnp.nan
-    )
+    failed = jax.lax.stop_gradient(theta(coef[0]))
+    return jnp.where(ok, theta(eta), failed), jnp.where(ok, cov, jnp.nan)

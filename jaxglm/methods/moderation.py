@@ -34,52 +34,51 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
     from jaxglm.methods.variance_prior import variance_prior
 
     _check(fits)
-    held: Any = jax.tree.map(np.asarray, fits)
-    df, mean = held.df_dispersion.astype(float), held.mean_response.astype(float)
+    host: Any = jax.tree.map(np.asarray, fits)
+    df, mean = host.df_dispersion.astype(float), host.mean_response.astype(float)
     # A model that fits exactly is shrunk like any other, but the log of 0 would ruin the prior.
-    exact = (df == 0) & (held._alpha_method is None) & (held.dispersion >= 0)
-    df = np.where(exact, held.df_resid, df)
+    exact = (df == 0) & (host._alpha_method is None) & (host.dispersion >= 0)
+    df = np.where(exact, host.df_resid, df)
     with np.errstate(all="ignore"):
-        own = _own_variances(held, mean)
-        usable = (held.status <= Status.SEPARATED) & (df > 0) & np.isfinite(own)
+        own = _own_variances(host, mean)
+        usable = (host.status <= Status.SEPARATED) & (df > 0) & np.isfinite(own)
         if np.sum(usable & ~exact) < 3:
             raise ValueError("Moderating needs at least 3 models with residual degrees of freedom.")
-        found: Any = variance_prior(own, df, _covariate(trend, mean, usable), usable & ~exact)
-        prior, df_prior = found
+        prior, df_prior = variance_prior(own, df, _covariate(trend, mean, usable), usable & ~exact)
         shrunk = np.where(usable, (df_prior * prior + df * own) / (df_prior + df), np.nan)
         changes: dict[str, Any] = {"df_dispersion": np.where(usable, df + df_prior, df)}
-        if held._alpha_method is None:
+        if host._alpha_method is None:
             changes["dispersion"] = shrunk
-            ratio: Any = shrunk / own
-            cov = held._covariance * ratio[:, None, None]
+            ratio = shrunk / own
+            cov = host._covariance * ratio[:, None, None]
         else:
-            alpha = held.family.alpha
+            alpha = host.family.alpha
             new = np.where(usable, (shrunk - 1 / mean).clip(0), alpha)
             ratio = np.where(usable, (new + 1 / mean) / (alpha + 1 / mean), 1)
-            cov = held._covariance + (new - alpha)[:, None, None] * held.cov_slope
+            cov = host._covariance + (new - alpha)[:, None, None] * host.cov_slope
             prior = (prior - 1 / mean).clip(0)
-            changes["_parts"] = Packed.of((held.family.with_alpha(new), held.link, held.penalty))
-        variances = np.sum((held._basis @ np.nan_to_num(cov)) * held._basis, axis=2)
+            changes["_parts"] = Packed.of((host.family.with_alpha(new), host.link, host.penalty))
+        variances = np.sum((host._basis @ np.nan_to_num(cov)) * host._basis, axis=2)
         variances[~np.isfinite(ratio)] = np.nan
-        stderr = held._shaped(variances**0.5 + 0 * held._flat(held.stderr))
+        stderr = host._shaped(variances**0.5 + 0 * host._flat(host.stderr))
     changes |= {"_covariance": cov, "stderr": stderr}
-    changes["moderation"] = Moderation(prior, df_prior, ratio)
-    dtype, on_device = held.deviance.dtype, isinstance(fits.status, jax.Array)
+    changes["moderation"] = Moderation._make((prior, df_prior, ratio))
+    dtype, on_device = host.deviance.dtype, isinstance(fits.status, jax.Array)
     changes = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, changes)
-    result = dataclasses.replace(held, **changes)
+    result = dataclasses.replace(host, **changes)
     return jax.device_put(result) if on_device else result
 
 
-def _own_variances(held: Any, mean: Any) -> Any:
+def _own_variances(host: Any, mean: np.ndarray) -> np.ndarray:
     """The dispersions; for an estimated α, the squared coefficients of variation."""
-    if held._alpha_method is None:
-        return held.dispersion.astype(float)
+    if host._alpha_method is None:
+        return host.dispersion.astype(float)
     # At α = 0, Pearson's φ tells how far below the Poisson's it is.
-    alpha, phi = held.family.alpha, held.pearson / held.df_dispersion
+    alpha, phi = host.family.alpha, host.pearson / host.df_dispersion
     return (alpha + 1 / mean) * np.where(alpha > 0, 1, phi.clip(None, 1))
 
 
-def _check(fits: Any) -> None:
+def _check(fits: object) -> None:
     if not isinstance(fits, Fit) or fits.status.ndim != 1:
         raise TypeError("moderate takes a batch of fits, from fit_many.")
     if isinstance(fits.status, jax.core.Tracer):
@@ -95,7 +94,7 @@ def _check(fits: Any) -> None:
         raise ValueError(f"moderate rescales the model's own covariance, but cov is {fits._cov!r}.")
 
 
-def _covariate(trend: Any, mean: np.ndarray, usable: np.ndarray) -> np.ndarray | None:
+def _covariate(trend: ArrayLike | bool, mean: np.ndarray, usable: np.ndarray) -> np.ndarray | None:
     if trend is False:
         return None
     if trend is True:

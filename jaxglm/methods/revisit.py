@@ -1,4 +1,4 @@
-"""Going back to the rows of a fit, or of each fit in a batch, which does not keep them."""
+"""Diagnostics that need a fit's data, which the `Fit` does not keep and the user gives again."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 from jaxglm.estimation.problem import Estimates, Problem
 from jaxglm.inference.fitted import Fitted
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import holds_tracer
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import cast, place, resolve
 from jaxglm.runtime.arrays import Origin, concrete
@@ -59,7 +60,7 @@ def revisit(
     batch = find_axes(problem, parts) if many else None
     one = problem if batch is None else batch.one()
     placement, own = place(problem, one, fit.deviance.dtype), Packed.of((fit._as_fitted(), each))
-    if any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((own, shared))):
+    if holds_tracer((own, shared)):
         placement = placement._replace(origin=Origin.TRACED)
     on_host, call = placement.origin == Origin.HOST, (kernel, *shared)
 

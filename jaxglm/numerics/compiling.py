@@ -16,6 +16,7 @@ import jax
 import jax.core
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.stages import Wrapped
 from jaxtyping import PyTree
 
 from jaxglm.numerics.packing import Packed
@@ -66,7 +67,7 @@ def _mappings_are_scarce() -> bool:
 
 @dataclasses.dataclass(slots=True)
 class _Program:
-    jitted: Any
+    jitted: Wrapped
     last_use: int
 
 
@@ -83,7 +84,7 @@ class _Programs:
         self._dropped: set[int] = set()
         self._clock, self._lock = itertools.count(), threading.Lock()
 
-    def get(self, structure: Hashable, shapes: Hashable, make: Callable[[], Any]) -> Any:
+    def get(self, structure: Hashable, shapes: Hashable, make: Callable[[], Wrapped]) -> Wrapped:
         key = structure, shapes
         if (program := self._kept.get(key)) is None:
             with self._lock:
@@ -112,14 +113,14 @@ class _Programs:
 
     def _drop(self, key: tuple[Hashable, Hashable]) -> None:
         self._dropped.add(hash(key))
-        self._kept.pop(key).jitted.clear_cache()
+        self._kept.pop(key).jitted.clear_cache()  # pyright: ignore[reportAttributeAccessIssue]
 
 
 _PROGRAMS = _Programs()
 _DEFINITIONS: dict[int, int] = {}
 
 
-def _numbers(value: Any) -> Iterator[Hashable]:
+def _numbers(value: object) -> Iterator[Hashable]:
     """The operations of a jaxpr and every constant in it."""
     if isinstance(value, ClosedJaxpr):
         value = [*value.consts, value.jaxpr.eqns]
@@ -152,22 +153,22 @@ class jit:
         self,
         fn: Callable[..., PyTree],
         static_argnums: int | tuple[int, ...] = (),
-        compiler_options: dict[str, Any] | None = None,
+        compiler_options: dict[str, bool] | None = None,
     ):
         functools.update_wrapper(self, fn)
         self._fn, self._options = fn, compiler_options
         self._static = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> PyTree:
         jitted, leaves = self._find(args)
         with unchecked():
             return jitted(*leaves)
 
-    def trace(self, *args: Any) -> jax.stages.Traced:
+    def trace(self, *args: object) -> jax.stages.Traced:
         jitted, leaves = self._find(args)
         return jitted.trace(*leaves)
 
-    def _find(self, args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+    def _find(self, args: tuple[object, ...]) -> tuple[Wrapped, list[object]]:
         refuse_after_fork()
         static = tuple([args[k] for k in self._static])
         leaves, tree = jax.tree.flatten([a for k, a in enumerate(args) if k not in self._static])
@@ -175,7 +176,7 @@ class jit:
         jitted = _PROGRAMS.get((self, static, tree), shapes, lambda: self._make(static, tree))
         return jitted, leaves
 
-    def _make(self, static: tuple[Any, ...], tree: Any) -> Any:
+    def _make(self, static: tuple[object, ...], tree: PyTree) -> Wrapped:
         def of_leaves(*leaves: jax.Array) -> PyTree:
             args = tree.unflatten(leaves)
             for position, value in sorted(zip(self._static, static, strict=True)):

@@ -1,12 +1,14 @@
 """Pytrees as they enter and leave compiled programs."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 Tree = TypeVar("Tree")
 
@@ -30,60 +32,49 @@ _NUMPY, _STRUCTURE = np.ndarray | np.generic, int | str
 _NUMERIC = float | Deferred | jax.Array | jax.ShapeDtypeStruct
 
 
-def is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: PyTree) -> bool:
     """Whether a leaf is an array or a float. Integers, strings and functions are structure."""
     if isinstance(leaf, _NUMPY):
         return leaf.dtype.kind in "biuf"
     return not isinstance(leaf, _STRUCTURE) and isinstance(leaf, _NUMERIC)
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclass(eq=False, slots=True)
 class Packed(Generic[Tree]):
     """A pytree whose numeric leaves stay leaves, and whose other leaves have become static."""
 
-    __slots__ = ("leaves", "static")
-
-    def __init__(self, leaves: Iterable[Any], static: tuple[Any, tuple[Any, ...]]):
-        self.leaves, self.static = tuple(leaves), static
+    leaves: tuple[Any, ...]
+    static: tuple[PyTree, tuple[object, ...]] = field(metadata={"static": True})
 
     @staticmethod
     def of(tree: Tree) -> "Packed[Tree]":
         leaves, structure = jax.tree.flatten(tree)
         others = tuple(None if is_numeric(leaf) else leaf for leaf in leaves)
-        return Packed(
-            (a for a, other in zip(leaves, others, strict=True) if other is None),
-            (structure, others),
-        )
+        numeric = [a for a, other in zip(leaves, others, strict=True) if other is None]
+        return Packed(tuple(numeric), (structure, others))
 
     def unpack(self) -> Tree:
         structure, others = self.static
         leaves = iter(self.leaves)
         return structure.unflatten([next(leaves) if other is None else other for other in others])
 
-    def holding(self, leaves: Iterable[Any]) -> "Packed[Tree]":
+    def holding(self, leaves: Iterable[object]) -> "Packed[Tree]":
         """The same structure around other leaves."""
-        return Packed(leaves, self.static)
+        return Packed(tuple(leaves), self.static)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # As the tree itself: a pickled structure would depend on the version of JAX.
         return Packed.of, (self.unpack(),)
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
-        return self.leaves, self.static
 
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "Packed[Tree]":
-        return cls(leaves, static)
-
-
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclass(eq=False, slots=True)
 class Joined(Generic[Tree]):
-    """A pytree of small arrays as one array, since each that leaves a program has its price."""
+    """A pytree of small arrays as one array, since each output of a program costs host time."""
 
-    __slots__ = ("static", "values")
-
-    def __init__(self, values: Any, static: tuple[Any, tuple[Any, ...]]):
-        self.values, self.static = values, static
+    values: jax.Array
+    static: tuple[PyTree, tuple[tuple, ...]] = field(metadata={"static": True})
 
     @staticmethod
     def of(tree: Tree) -> "Joined[Tree]":
@@ -103,16 +94,8 @@ class Joined(Generic[Tree]):
             leaves.append(leaf if dtype is values.dtype else leaf.astype(dtype))
         return structure.unflatten(leaves)
 
-    def tree_flatten(self) -> tuple[tuple[Any], Any]:
-        return (self.values,), self.static
 
-    @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Iterable[Any]) -> "Joined[Tree]":
-        (values,) = leaves
-        return cls(values, static)
-
-
-def parameter(value: Any) -> Any:
+def parameter(value: object) -> Any:
     """A number as a float and a sequence as a NumPy array, so that no value is static."""
     if value is None or isinstance(value, jax.Array):
         return value
@@ -123,7 +106,7 @@ def parameter(value: Any) -> Any:
 def floats_as(dtype: DTypeLike, tree: Tree) -> Tree:
     """A pytree with its floating arrays in another dtype."""
 
-    def cast(a: Any) -> Any:
+    def cast(a: jax.Array) -> jax.Array:
         floating = hasattr(a, "astype") and jnp.issubdtype(a.dtype, jnp.floating)
         return a.astype(dtype) if floating else a
 

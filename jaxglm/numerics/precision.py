@@ -4,20 +4,23 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
 from jaxglm.numerics.compiling import jit, permissive, unchecked
 from jaxglm.numerics.packing import Packed, parameter
 from jaxglm.numerics.workarounds import refuse_after_fork
 
 Device = Any  # JAX exports no type that a checker can read
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def host_dtype() -> np.dtype:
@@ -63,23 +66,36 @@ def in_this_context(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
     return wrapped
 
 
-def holds_jax(tree: Any) -> bool:
+def holds_jax(tree: PyTree) -> bool:
     """Whether any leaf is a JAX array or a tracer."""
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
 
 
-def as_floats(*values: Any) -> list[jax.Array]:
+def holds_tracer(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(array: object) -> ModuleType:
+    """`jax.numpy` for a JAX array, and NumPy for host data, which so keeps its precision."""
+    return jnp if isinstance(array, jax.Array) else np
+
+
+def exp(log: jax.Array) -> jax.Array:
+    return namespace(log).exp(log)
+
+
+def as_floats(*values: ArrayLike) -> list[jax.Array]:
     """The values as arrays of one floating dtype, of at least 32 bits."""
     arrays = [jnp.asarray(value) for value in values]
     dtype = jnp.promote_types(jnp.result_type(float, *arrays), jnp.float32)
     return [array.astype(dtype) for array in arrays]
 
 
-def numpy_in_numpy_out(fn: Callable[..., Any]) -> Callable[..., Any]:
+def numpy_in_numpy_out(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Run a JAX function on host data in float64 and return NumPy; on JAX arrays, as it is."""
 
     @functools.wraps(fn)
-    def wrapped(*args: Any) -> Any:
+    def wrapped(*args: object) -> PyTree:
         if holds_jax(args):
             return fn(*args)
         with evaluating(host_dtype()):
@@ -89,8 +105,8 @@ def numpy_in_numpy_out(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def over_arrays(
-    fn: Callable[..., Any], owner: Any, arguments: Sequence[Any], ranks: Sequence[int]
-) -> Any:
+    fn: Callable[..., PyTree], owner: object, arguments: Sequence[object], ranks: Sequence[int]
+) -> PyTree:
     """`fn(owner, *arguments)`, written for arguments of these ranks, over any leading axes."""
     arrays = (a if holds_jax(a) else parameter(a) for a in arguments)
     return _over_arrays(Packed.of((fn, owner, *ranks)), *arrays)
@@ -98,7 +114,7 @@ def over_arrays(
 
 @numpy_in_numpy_out
 @jit
-def _over_arrays(packed: Packed[Any], *arguments: Any) -> Any:
+def _over_arrays(packed: Packed, *arguments: jax.Array) -> PyTree:
     fn, owner, *ranks = packed.unpack()
     arrays = as_floats(*arguments)
     cores = [a.shape[a.ndim - rank :] for a, rank in zip(arrays, ranks, strict=True)]
@@ -112,5 +128,14 @@ def _over_arrays(packed: Packed[Any], *arguments: Any) -> Any:
         a if axis is None else jnp.broadcast_to(a, batch + core).reshape(math.prod(batch), *core)
         for a, axis, core in zip(arrays, axes, cores, strict=True)
     )
-    found = jax.vmap(functools.partial(fn, owner), axes)(*flat)
-    return found.reshape(batch + found.shape[1:])
+    values = jax.vmap(functools.partial(fn, owner), axes)(*flat)
+    return values.reshape(batch + values.shape[1:])
+
+
+def over_axes(
+    fn: Callable[..., _Result], count: int, in_axes: PyTree = 0
+) -> Callable[..., _Result]:
+    """`fn` under `jax.vmap`, once for each of `count` leading axes."""
+    for _ in range(count):
+        fn = jax.vmap(fn, in_axes)
+    return fn

@@ -47,9 +47,8 @@ def resolve(
 
     `options` are other fields of `Problem`. `in_axes` is None for one model.
     """
-    given = Problem(
-        **dict.fromkeys(Problem._fields) | dict(options, X=X, y=y, family=family, cov=cov)
-    )
+    blank: dict[str, Any] = dict.fromkeys(Problem._fields)
+    given = Problem(**blank | options)._replace(X=X, y=y, family=family, cov=cov)
     link = resolve_link(given.family, given.link)
     for name, kind, example in (
         ("penalty", Penalty, "Ridge(0.1)"),

@@ -1,6 +1,7 @@
 """Users' arrays as numbers, and the dtype and the place in which they are fitted."""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,20 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxglm.numerics.packing import Deferred
-from jaxglm.numerics.precision import host_dtype
-from jaxglm.runtime.sources import plain, read_whole
+from jaxglm.numerics.packing import Deferred, Tree
+from jaxglm.numerics.precision import holds_tracer, host_dtype
+from jaxglm.runtime.sources import Source, is_sliceable, plain, read_whole
 
 
 def as_numbers(name: str, value: Any) -> Any:
-    """A real array, NumPy's or JAX's, not copied if it is one already. Gaps become NaN."""
+    """A real NumPy or JAX array, not copied if it is one already. A missing value is NaN."""
     if isinstance(value, Deferred):
         return value
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
         return value
-    if isinstance(value, list | tuple) and any(
-        isinstance(item, jax.core.Tracer) for item in jax.tree.leaves(value)
-    ):
+    if isinstance(value, list | tuple) and holds_tracer(value):
         value = jnp.asarray(value)
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray().")
@@ -34,7 +33,7 @@ def as_numbers(name: str, value: Any) -> Any:
             value = np.ma.filled(value.astype(float), np.nan)
         array = value if isinstance(value, jax.Array) else plain(np.asarray(value))
         if array.dtype == object:
-            # A frame with nullable or mixed columns. Only it knows its own marker for a gap.
+            # A frame with nullable or mixed columns, which has its own marker for missing values.
             frame: Any = value
             items = (
                 frame.to_numpy(object, na_value=np.nan)
@@ -71,21 +70,16 @@ class Placement(NamedTuple):
     dtype: np.dtype
 
     @staticmethod
-    def of(leaves: list[Any], dtype: DTypeLike | None) -> "Placement":
+    def of(leaves: Sequence[object], dtype: DTypeLike | None) -> "Placement":
         arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in arrays)
         origin = Origin.TRACED if traced else Origin.DEVICE if arrays else Origin.HOST
         if dtype is None and origin == Origin.HOST:
             return Placement(origin, host_dtype())
         if dtype is None:
-            floats = [
-                leaf
-                for leaf in leaves
-                if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-            ]
-            return Placement(
-                origin, np.dtype(jnp.promote_types(jnp.result_type(float, *floats), jnp.float32))
-            )
+            floats = [a for a in leaves if jnp.issubdtype(getattr(a, "dtype", int), jnp.floating)]
+            widest = jnp.promote_types(jnp.result_type(float, *floats), jnp.float32)
+            return Placement(origin, np.dtype(widest))
         try:
             chosen = np.dtype(dtype)
         except TypeError:
@@ -113,21 +107,21 @@ class Placement(NamedTuple):
             return np.asarray(value, self.dtype)
 
 
-def as_numpy(tree: Any) -> Any:
+def as_numpy(tree: Tree) -> Tree:
     """A tree of arrays as NumPy's arrays and scalars."""
     return jax.tree.map(lambda a: np.array(a)[()], tree)
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def concrete(value: object) -> np.ndarray | None:
     """An array's values, if it is given and not traced."""
     return None if value is None or isinstance(value, jax.core.Tracer) else np.asarray(value)
 
 
 def as_codes(name: str, ids: Any) -> Any:
-    """Labels of any kind as integers from 0 along the last axis, in order. A gap becomes −1."""
+    """Labels of any kind as integers from 0 along the last axis, in order; −1 where missing."""
     if isinstance(ids, jax.core.Tracer):
 
-        def ranks(ids: Any) -> Any:
+        def ranks(ids: jax.Array) -> jax.Array:
             codes = jnp.unique(ids, size=len(ids), return_inverse=True)[1]
             return jnp.where(jnp.isnan(ids), -1, codes)
 
@@ -154,19 +148,24 @@ def as_codes(name: str, ids: Any) -> Any:
     return codes
 
 
-def exp(log: Any) -> Any:
-    """exp, of NumPy's or JAX's arrays as they are."""
-    return jnp.exp(log) if isinstance(log, jax.Array) else np.exp(log)
+def as_lazy(name: str, value: object) -> Any:
+    """`as_numbers`, except that an array on disk, or a sparse one, stays unread."""
+    return Source(name, value) if is_sliceable(value) else as_numbers(name, value)
 
 
-def tail_of(level: Any) -> Any:
+def check_count(name: str, value: int | None) -> None:
+    if value is not None and not (isinstance(value, int | np.integer) and value > 0):
+        raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+
+
+def tail_of(level: float) -> float:
     """1 − level, for a confidence level."""
     if not isinstance(level, jax.core.Tracer) and not (np.ndim(level) == 0 and 0 < level < 1):
         raise ValueError(f"level must be one number between 0 and 1, such as 0.95; got {level!r}.")
     return 1 - level
 
 
-def generator(key: Any, *stream: int) -> np.random.Generator:
+def generator(key: jax.Array | int, *stream: int) -> np.random.Generator:
     """NumPy's random numbers, from a seed or a JAX key that is not traced."""
     seed = [key] if isinstance(key, int | np.integer) else np.ravel(jax.random.key_data(key))
     return np.random.default_rng([*stream, *map(int, seed)])

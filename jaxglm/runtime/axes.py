@@ -5,13 +5,14 @@ from operator import attrgetter
 from typing import Any, Generic, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxglm.estimation.problem import ROW_FIELDS, Problem
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.numerics.packing import Packed, Tree, is_numeric
+from jaxglm.numerics.precision import namespace
 from jaxglm.penalties.shrinkage import Ridge
 from jaxglm.runtime.arguments import resolve, row_shapes
 from jaxglm.runtime.devices import indexable
@@ -20,6 +21,9 @@ from jaxglm.runtime.sources import Source
 # The number of axes that an argument has for one model.
 _RANKS = dict.fromkeys(ROW_FIELDS, 1) | {"X": 2, "start": 1, "dispersion": 0}
 _OBJECTS = ("family", "link", "penalty")
+
+InAxes = Mapping[str, int | Mapping[str, int | None] | None]
+"""By argument, the axis of models; for a family, link or penalty it may be given by field."""
 
 
 class Batch(NamedTuple, Generic[Tree]):
@@ -67,14 +71,14 @@ class Batch(NamedTuple, Generic[Tree]):
 class _Leaf(NamedTuple):
     argument: str
     label: str
-    value: Any
+    value: ArrayLike
     axis: int | None
-    open: bool
+    ambiguous: bool
     """Whether its shape could be read either way, were its first axis as long as the batch."""
 
 
 def resolve_batch(
-    X: object, y: object, family: Family, in_axes: Mapping[str, Any] | None = None, **options: Any
+    X: object, y: object, family: Family, in_axes: InAxes | None = None, **options: Any
 ) -> Batch[Problem]:
     """The batch that the arguments of `fit_many` describe."""
     in_axes = {} if in_axes is None else in_axes
@@ -86,14 +90,14 @@ def resolve_batch(
     return find_axes(resolve(X, y, family, in_axes=in_axes, **options), in_axes)
 
 
-def has_models(problem: Problem, in_axes: Mapping[str, Any]) -> bool:
+def has_models(problem: Problem, in_axes: InAxes) -> bool:
     """Whether any argument has an axis of models."""
     leaves = (leaf for name in Problem._fields for leaf in _read(problem, name, in_axes))
     return any(leaf.axis is not None for leaf in leaves)
 
 
-def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch[Problem]:
-    """Read the batch from the shapes, and from `in_axes` wherever that speaks."""
+def find_axes(problem: Problem, in_axes: InAxes) -> Batch[Problem]:
+    """The batch, with each axis of models from `in_axes` or else inferred from the shapes."""
     leaves = [leaf for name in Problem._fields for leaf in _read(problem, name, in_axes)]
     sizes = {
         leaf.label: np.shape(leaf.value)[leaf.axis] for leaf in leaves if leaf.axis is not None
@@ -110,7 +114,7 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch[Problem]:
         )
     size = next(iter(sizes.values()))
     for leaf in leaves:
-        if leaf.open and np.shape(leaf.value)[:1] == (size,):
+        if leaf.ambiguous and np.shape(leaf.value)[:1] == (size,):
             raise ValueError(
                 f"{leaf.label} has shape {np.shape(leaf.value)}, which could be shared or hold one "
                 f"value for each of the {size} models. Say which, "
@@ -123,17 +127,14 @@ def find_axes(problem: Problem, in_axes: Mapping[str, Any]) -> Batch[Problem]:
     return Batch(Packed.of(problem).holding(moved), varies)
 
 
-def _to_front(value: Any, axis: int | None) -> Any:
+def _to_front(value: ArrayLike, axis: int | None) -> ArrayLike | Source:
     if isinstance(value, Source):
         return np.asarray(value) if axis is None else value.along(axis)
     value = value if axis is None else indexable(value)
-    if not axis:
-        return value
-    xp: Any = jnp if isinstance(value, jax.Array) else np
-    return xp.moveaxis(value, axis, 0)
+    return namespace(value).moveaxis(value, axis, 0) if axis else value
 
 
-def _read(problem: Problem, name: str, in_axes: Mapping[str, Any]) -> list[_Leaf]:
+def _read(problem: Problem, name: str, in_axes: InAxes) -> list[_Leaf]:
     leaves = []
     stated = in_axes.get(name, ...)
     if isinstance(stated, Mapping) and not set(stated) <= set(

@@ -62,11 +62,6 @@ def rounded(chunk_size: int, models: int, mesh: Mesh | None = None) -> int:
     return min(int(chunk_size), 1 << ((models - 1) // devices).bit_length()) * devices
 
 
-def check_chunk_size(size: int | None) -> None:
-    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
-        raise ValueError(f"chunk_size must be a positive integer; got {size!r}.")
-
-
 def thread_count(arrays: tuple[object, ...], mesh: Mesh | None) -> int:
     """One thread for each core. For accelerators, one to compute while two read and transfer."""
     if mesh is not None and mesh.is_multi_process:

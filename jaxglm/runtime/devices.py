@@ -9,7 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from jaxglm.estimation.problem import Problem
-from jaxglm.numerics.packing import Packed, Tree
+from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import Device
 from jaxglm.numerics.products import SHARDED_ROWS
 from jaxglm.runtime.arrays import Placement
@@ -43,7 +43,7 @@ def mesh_of_rows(devices: Devices) -> Mesh | None:
     return _mesh(devices, SHARDED_ROWS)
 
 
-def indexable(array: Tree) -> Tree:
+def indexable(array: PyTree) -> PyTree:
     """An array whose models can be picked one by one, which a mesh's explicit axes forbid."""
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return array

@@ -3,10 +3,10 @@
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.numerics.compiling import jit
@@ -66,14 +66,14 @@ def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
     return faults if mesh.empty else jax.lax.with_sharding_constraint(faults, jax.P())
 
 
-def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, Any]) -> None:
+def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, ArrayLike]) -> None:
     """Raise for the first fault, if there is one, naming its argument and its first bad row."""
     for name, rule in _RULES.items():
         if name not in faults or not np.any(bad := np.asarray(faults[name])):
             continue
         row, value = int(np.argmax(bad)), getattr(problem, name, None)
         if name == "family":
-            value = ", ".join(f"{field}={held}" for field, held in vars(value).items())
+            value = ", ".join(f"{field}={number}" for field, number in vars(value).items())
         elif bad.ndim and value is not None:
             value = np.array2string(np.asarray(value[row]), threshold=12)
         family, ids = problem.family, "cluster" if problem.working is None else "groups"

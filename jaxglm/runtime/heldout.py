@@ -1,22 +1,24 @@
 """Rows that a fit has not seen, scored or drawn at their η, for one model or for a batch."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.designs.layout import Layout, forms_of
 from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.families.links import AbstractLink
+from jaxglm.inference.heldout import draw_rows, score_rows
 from jaxglm.inference.predictive import Predictive
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out
-from jaxglm.runtime.arrays import as_numbers, concrete
+from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_axes
+from jaxglm.runtime.arrays import as_numbers, check_count, concrete
 
 
 class HeldOut(NamedTuple):
@@ -33,7 +35,7 @@ class HeldOut(NamedTuple):
         """The models' axes, and that of the rows."""
         return self.eta.shape[: self.eta.ndim - len(self.layout.predictor if self.layout else ())]
 
-    def _checked(self, name: str, value: Any, each: tuple[int, ...]) -> Array:
+    def _checked(self, name: str, value: ArrayLike, each: tuple[int, ...]) -> Array:
         array, whole = as_numbers(name, value), (*self._rows, *each)
         if array.shape not in (shared := (self._rows[-1], *each), whole):
             either = f" or {whole}" * (whole != shared)
@@ -43,7 +45,7 @@ class HeldOut(NamedTuple):
             )
         return array
 
-    def _weights(self, weights: Any) -> Array:
+    def _weights(self, weights: ArrayLike | None) -> Array:
         if weights is None:
             return np.ones(self._rows[-1], self.eta.dtype)  # pyright: ignore[reportReturnType]
         weights = self._checked("weights", weights, ())
@@ -52,13 +54,15 @@ class HeldOut(NamedTuple):
         return weights
 
     def score(
-        self, method: Callable[..., Array], y: Any, weights: Any
+        self, method: Callable[..., Array], y: ArrayLike, weights: ArrayLike | None
     ) -> Float[Array, "*models n"]:
         """A method of `Predictive` for each row. It is 0 where the weight is."""
         y = self._checked("y", y, self.layout.response if self.layout else ())
         return _score(Packed.of(method), self, y, self._weights(weights))
 
-    def sample(self, key: PRNGKeyArray | int, weights: Any, replicates: int | None) -> Array:
+    def sample(
+        self, key: PRNGKeyArray | int, weights: ArrayLike | None, replicates: int | None
+    ) -> Array:
         """A response for each row, with any axis of replicates before that of the rows."""
         family = self.parts.unpack()[0]
         fixed = not (family.has_dispersion or family.weights_are_precisions)
@@ -67,10 +71,7 @@ class HeldOut(NamedTuple):
                 f"A {type(family).__name__} has no dispersion for weights to divide, so it cannot "
                 "be sampled with them. Give an exposure as an offset, and trials to a Binomial."
             )
-        if not (
-            replicates is None or (isinstance(replicates, int | np.integer) and replicates > 0)
-        ):
-            raise ValueError(f"replicates must be a positive integer; got {replicates!r}.")
+        check_count("replicates", replicates)
         copies = () if replicates is None else (int(replicates),)
         return _sample(Packed.of(copies), self, key, self._weights(weights))
 
@@ -79,46 +80,29 @@ class HeldOut(NamedTuple):
         forms = forms_of(family, self.layout, self.eta.dtype, y)
         return Predictive(family, forms, link, self.dispersion.astype(self.eta.dtype))
 
-    def _over_models(self, fn: Callable[..., Array], *arrays: Array) -> Array:
-        for _ in self._rows[:-1]:
-            fn = jax.vmap(fn)
-        return fn(self, *arrays)
+
+@numpy_in_numpy_out
+@jit
+def _score(method: Packed[Callable[..., Array]], rows: HeldOut, y: Array, weights: Array) -> Array:
+    eta, y, weights = as_floats(rows.eta, y, weights)
+    y = jnp.broadcast_to(y, rows._rows + (rows.layout.response if rows.layout else ()))
+
+    def one(rows: HeldOut, y: Array, weights: Array) -> Array:
+        return score_rows(method.unpack(), rows._predictive, y, rows.eta, weights)
+
+    each = over_axes(one, len(rows._rows) - 1)
+    return each(rows._replace(eta=eta), y, jnp.broadcast_to(weights, rows._rows))
 
 
 @numpy_in_numpy_out
 @jit
-def _score(method: Packed[Callable[..., Array]], held: HeldOut, y: Array, weights: Array) -> Array:
-    eta, y, weights = as_floats(held.eta, y, weights)
-    response = held.layout.response if held.layout else ()
-
-    def one(held: HeldOut, y: Array, weights: Array) -> Array:
-        if not len(y):
-            return weights
-        used = weights != 0
-        # A removed row takes the values of one in use, so that it puts no NaN in a derivative.
-        rows = jnp.where(used, jnp.arange(len(used)), jnp.argmax(used))
-        y, eta, weights = y[rows], held.eta[rows], jnp.where(used, weights, 1)
-        predictive = held._predictive(y[0])
-        found = jax.vmap(lambda *row: method.unpack()(predictive, *row))(y, eta, weights)
-        return jnp.where(used, jnp.where(weights > 0, found, jnp.nan), 0)
-
-    y, weights = jnp.broadcast_to(y, held._rows + response), jnp.broadcast_to(weights, held._rows)
-    return held._replace(eta=eta)._over_models(one, y, weights)
-
-
-@numpy_in_numpy_out
-@jit
-def _sample(copies: Packed[tuple[int, ...]], held: HeldOut, key: Array, weights: Array) -> Array:
+def _sample(copies: Packed[tuple[int, ...]], rows: HeldOut, key: Array, weights: Array) -> Array:
     key = key if key.ndim or jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.key(key)
-    *models, n = held._rows
+    *models, n = rows._rows
 
-    def one(held: HeldOut, keys: Array, weights: Array) -> Array:
-        draw = jax.vmap(held._predictive().draw)
-        for _ in copies.unpack():
-            draw = jax.vmap(draw, (0, None, None))
-        return draw(keys, held.eta, weights)
+    def one(rows: HeldOut, keys: Array, weights: Array) -> Array:
+        return draw_rows(rows._predictive(), keys, rows.eta, weights, len(copies.unpack()))
 
     keys = jax.random.split(key, (*models, *copies.unpack(), n))
-    return held._over_models(
-        one, keys, jnp.broadcast_to(weights.astype(held.eta.dtype), held._rows)
-    )
+    weights = jnp.broadcast_to(weights.astype(rows.eta.dtype), rows._rows)
+    return over_axes(one, len(models))(rows, keys, weights)

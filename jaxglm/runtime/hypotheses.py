@@ -1,83 +1,51 @@
-"""The result of a test, and the adjustment of many."""
+"""Tests as users ask for them: a contrast, a table of estimates, and adjusted p-values."""
 
-from typing import Any, Literal
+from typing import Literal
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from jaxglm.inference.hypotheses import Test, wald_intervals, wald_log_pvalues
 from jaxglm.inference.multiple import METHODS, adjusted
+from jaxglm.inference.predictions import Predictor
 from jaxglm.numerics.compiling import jit
-from jaxglm.numerics.precision import numpy_in_numpy_out
-from jaxglm.numerics.tails import critical_value, log_two_sided, log_upper_tail
-from jaxglm.runtime.arrays import as_numbers, concrete, exp, tail_of
+from jaxglm.numerics.precision import exp, numpy_in_numpy_out, over_axes
+from jaxglm.runtime.arrays import as_numbers, concrete, tail_of
+
+_Values = np.ndarray | Array
 
 
-class Test(eqx.Module):
-    """One test, or one for each model of a batch. Where there is none, its numbers are NaN."""
-
-    statistic: Float[Array, "*models"]
-    """χ², or F where `df_denominator` is given."""
-    df: Float[Array, "*models"]
-    df_denominator: Float[Array, "*models"] | None
-    log_pvalues: Float[Array, "*models"]
-    estimate: Float[Array, "*models q"] | None = None
-    """What was tested, if it has an estimate: a contrast, or a dispersion."""
-    stderr: Float[Array, "*models q"] | None = None
-
-    __test__ = False  # for pytest, which would collect it from a user's test module
-
-    @property
-    def pvalues(self) -> Float[Array, "*models"]:
-        return exp(self.log_pvalues)
-
-    def __repr__(self) -> str:
-        shown: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None}
-        shown = {k.removeprefix("log_"): self.pvalues if "pv" in k else v for k, v in shown.items()}
-        return f"Test({', '.join(f'{name}={value}' for name, value in shown.items())})"
-
-
-def test_of(chi_square: Array, df: Array, df_denominator: Array | None, **more: Array) -> Test:
-    """The test of a χ² statistic, which is turned into an F if there is a denominator."""
-    known = ~jnp.isnan(chi_square) & (df > 0)
-    statistic = jnp.where(known, chi_square, 1)
-    if df_denominator is not None:
-        statistic /= jnp.where(known, df, 1)
-    log = log_upper_tail(statistic, df, df_denominator)
-    statistic, log = (jnp.where(known, a, jnp.nan) for a in (statistic, log))
-    return Test(statistic, df, df_denominator, log, **more)
-
-
-def wald_table(estimate: Any, stderr: Any, df: Any, level: float, name: str) -> dict[str, Any]:
+def wald_table(
+    estimate: _Values, stderr: _Values, df: _Values | None, level: float, name: str
+) -> dict[str, _Values]:
     """The columns of a table of estimates, with their tests and intervals. `df` broadcasts."""
     low, high = wald_intervals(estimate, stderr, df, tail_of(level))
     with np.errstate(all="ignore"):
-        tests = {
-            "statistic": estimate / stderr,
-            "pvalue": exp(wald_log_pvalues(estimate, stderr, df)),
-        }
-    return {name: estimate, "stderr": stderr, **tests, "low": low, "high": high}
+        statistic, pvalue = estimate / stderr, exp(wald_log_pvalues(estimate, stderr, df))
+    tests = {"stderr": stderr, "statistic": statistic, "pvalue": pvalue}
+    return {name: estimate, **tests, "low": low, "high": high}
+
+
+def wald_test(predictor: Predictor, aliased: Array, contrast: ArrayLike, value: ArrayLike) -> Test:
+    """`Fit.wald`."""
+    L, target = as_numbers("contrast", contrast), as_numbers("value", value)
+    layout, size = predictor.layout, predictor.coef.shape[-1]
+    if layout and layout.predictor and not layout.widths and L.ndim > 1 and L.shape[-1] != size:
+        L = layout.flat(L)
+    if L.ndim not in (1, 2) or L.shape[-1] != size or target.shape not in ((), L.shape[:-1]):
+        raise ValueError(
+            f"contrast must have shape ({size},) or (hypotheses, {size}), and value one "
+            f"number for each hypothesis; got {np.shape(contrast)} and {target.shape}."
+        )
+    return _wald(predictor, aliased, L, target)
 
 
 @numpy_in_numpy_out
 @jit
-def wald_log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
-    good = stderr > 0
-    statistic = jnp.where(good, coef, 0) / jnp.where(good, stderr, 1)
-    return log_two_sided(jnp.where(good, statistic, jnp.nan), df)
-
-
-@numpy_in_numpy_out
-@jit
-def wald_intervals(
-    coef: Array, stderr: Array, df: Array | None, tail: Array
-) -> tuple[Array, Array]:
-    known = ~jnp.isnan(stderr)
-    critical = critical_value(jnp.asarray(tail, coef.dtype), df)
-    half = jnp.where(known, critical, 0) * jnp.where(known, stderr, 0)
-    return jnp.where(known, coef - half, jnp.nan), jnp.where(known, coef + half, jnp.nan)
+def _wald(predictor: Predictor, aliased: Array, L: Array, value: Array) -> Test:
+    return over_axes(lambda one, a: one.wald(a, L, value), aliased.ndim - 1)(predictor, aliased)
 
 
 def adjust_pvalues(
@@ -85,7 +53,7 @@ def adjust_pvalues(
 ) -> Array:
     """p-values adjusted for their number along `axis`, as by R's `p.adjust`. NaN is not counted.
 
-    "BH" and "BY" bound the false discovery rate, and the others the chance of any false one.
+    "BH" and "BY" bound the false discovery rate, and the others the family-wise error rate.
 
         hits = jg.adjust_pvalues(fits.pvalues[:, 1]) < 0.05
     """

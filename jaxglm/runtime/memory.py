@@ -1,4 +1,4 @@
-"""The memory that there is, and the refusal of what cannot fit."""
+"""How much memory there is, and the refusal of work that would need more."""
 
 import math
 import os
@@ -23,7 +23,7 @@ def free_bytes(device: Device) -> float:
 
 
 def refuse_bytes(size: float, what: str, remedy: str) -> None:
-    """Raise at once if `what` cannot be held, where the system would end the process later."""
+    """Raise at once if `what` will not fit in memory; the system would kill the process later."""
     if size > (limit := host_bytes()):
         raise MemoryError(
             f"{what} would take {size / 1e9:,.0f} GB of memory, "
@@ -32,7 +32,7 @@ def refuse_bytes(size: float, what: str, remedy: str) -> None:
 
 
 def refuse_if_too_large(one: Problem, models: int, dtype: np.dtype) -> None:
-    """Raise at once if the results of these models, or the work on one, cannot be held."""
+    """Raise at once if the results of these models, or the work on one, will not fit in memory."""
     size = len(one.layout.columns(one.p)) if one.layout else one.p
     squares = 0 if one.cov is None else 2 + (one.alpha_method == "cox_reid")
     if one.cov == "CR2" and one.grouping is not None and one.grouping.small:

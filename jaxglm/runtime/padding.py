@@ -4,10 +4,9 @@ Compiling takes thousands of times as long as a small fit. The rows added have w
 columns added are zeros, which are aliased.
 """
 
-from typing import Any
-
 import equinox as eqx
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxglm.estimation.problem import BY_COEFFICIENT, Estimates, Problem
 from jaxglm.penalties.shrinkage import Shrinkage, default_factors
@@ -21,20 +20,24 @@ def _bucket(size: int, least: int) -> int:
 
 
 def _rows(n: int) -> int:
-    """Steps of four while a fit takes next to no time, then of two, then less."""
+    """n rounded up: by a factor of up to 4 while a fit is very fast, then 2, then 1.5."""
     if n <= 4096:
         return next(rows for rows in (256, 1024, 4096) if n <= rows)
     whole = _bucket(n, 1)
     return whole // 4 * 3 if 2**15 < n <= whole // 4 * 3 else whole
 
 
+def _pad(value: ArrayLike, *shape: int) -> np.ndarray:
+    whole = np.zeros(shape)
+    whole[tuple(map(slice, np.shape(value)))] = value
+    return whole
+
+
 def padded_rows(array: np.ndarray | None) -> np.ndarray | None:
     """A small array with zeros after its last row."""
     if array is None or len(array) > 2**15:
         return array
-    return np.pad(
-        array.astype(float), [(0, _rows(len(array)) - len(array))] + [(0, 0)] * (array.ndim - 1)
-    )
+    return _pad(array, _rows(len(array)), *array.shape[1:])
 
 
 def padded(problem: Problem, keep_columns: bool = False) -> Problem:
@@ -47,26 +50,15 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
     if rows * columns > 8 * room:
         return problem
 
-    def pad(value: Any, *shape: int) -> np.ndarray:
-        whole = np.zeros(shape)
-        whole[tuple(map(slice, np.shape(value)))] = value
-        return whole
-
     penalty = problem.penalty
     if isinstance(penalty, Shrinkage) and not several:
         # The default factors are spelt out, or they would penalise the added columns into use.
         factors = penalty.factors
         if factors is None:
-            given = [
-                factor != 0 for factor in (problem.weights, problem.frequency) if factor is not None
-            ]
+            given = [a != 0 for a in (problem.weights, problem.frequency) if a is not None]
             factors = default_factors(problem.X, np.all([np.ones(n), *given], axis=0))
-        penalty = eqx.tree_at(
-            lambda a: a.factors,
-            penalty,
-            pad(factors, *[columns] * factors.ndim),
-            is_leaf=lambda a: a is None,
-        )
+        factors = _pad(factors, *[columns] * factors.ndim)
+        penalty = eqx.tree_at(lambda a: a.factors, penalty, factors, is_leaf=lambda a: a is None)
     defaults = {"weights": 1.0, "frequency": 1.0, "offset": 0.0}
     changes = {}
     for name, each in row_shapes(problem).items():
@@ -78,25 +70,25 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
         changes["grouping"] = problem.grouping._replace(size=_bucket(problem.grouping.size, 16))
     start = problem.start
     return problem._replace(
-        X=pad(problem.X, rows, columns),
-        start=start if start is None or several else pad(start, columns * m),
+        X=_pad(problem.X, rows, columns),
+        start=start if start is None or several else _pad(start, columns * m),
         penalty=penalty,
         **changes,
     )
 
 
-def trimmed(found: Estimates, problem: Problem) -> Estimates:
+def trimmed(estimates: Estimates, problem: Problem) -> Estimates:
     """The estimates without those of the added columns."""
     size = len(problem.layout.columns(problem.p)) if problem.layout else problem.p
-    kept = {name: getattr(found, name)[:size] for name in BY_COEFFICIENT}
-    if found.basis is not None:
-        k = found.basis.shape[1] * size // len(found.basis)
-        kept["basis"] = found.basis[:size, :k]
+    kept = {name: getattr(estimates, name)[:size] for name in BY_COEFFICIENT}
+    if estimates.basis is not None:
+        k = estimates.basis.shape[1] * size // len(estimates.basis)
+        kept["basis"] = estimates.basis[:size, :k]
         for name in ("cov", "cov_slope"):
-            kept[name] = None if (square := getattr(found, name)) is None else square[:k, :k]
-    kept["undetermined"] = found.undetermined._make(
-        None if a is None else a[..., :size] for a in found.undetermined
+            kept[name] = None if (square := getattr(estimates, name)) is None else square[:k, :k]
+    kept["undetermined"] = estimates.undetermined._make(
+        None if a is None else a[..., :size] for a in estimates.undetermined
     )
-    if (clusters := found.satterthwaite) is not None and problem.grouping is not None:
+    if (clusters := estimates.satterthwaite) is not None and problem.grouping is not None:
         kept["satterthwaite"] = clusters.first(problem.grouping.size, size)
-    return found._replace(**kept)
+    return estimates._replace(**kept)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxglm.numerics.packing import Deferred
 from jaxglm.runtime.memory import refuse_bytes
@@ -56,14 +57,12 @@ class Source(Deferred):
 
     def part(self, span: slice) -> "Source":
         """The indices in `span`, still unread."""
-        found = copy.copy(self)
-        found.origin, found.shape = (
-            self.origin + span.start,
-            (span.stop - span.start, *self.shape[1:]),
-        )
-        return found
+        part = copy.copy(self)
+        part.origin += span.start
+        part.shape = (span.stop - span.start, *self.shape[1:])
+        return part
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         refuse_bytes(
             math.prod(self.shape) * np.dtype(dtype or self.dtype).itemsize,
             f"{self.name}, which this call must read whole,",
@@ -71,10 +70,10 @@ class Source(Deferred):
         )
         return np.asarray(self[:], dtype)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: int | slice | np.ndarray) -> np.ndarray:
         if isinstance(index, slice):
             return self._read(*index.indices(self.shape[0])[:2])
-        if np.ndim(index) == 0:
+        if isinstance(index, int | np.integer):
             return self._read(index, index + 1)[0]
         # Slices are all that every source has, so scattered indices are read as runs.
         distinct, inverse = np.unique(index, return_inverse=True)
@@ -124,7 +123,7 @@ def _loaded(part: Any) -> np.ndarray:
     part = part.todense() if hasattr(part, "todense") else part
     if not isinstance(part, np.memmap):
         return np.asanyarray(part)
-    held, mapping = np.array(part), getattr(part, "_mmap", None)
+    loaded, mapping = np.array(part), getattr(part, "_mmap", None)
     # Pages once read would count as this process's memory. Those of a private map hold its edits.
     if mapping is not None and part.mode != "c" and hasattr(mmap, "MADV_DONTNEED") and part.size:
         origin = np.frombuffer(mapping, np.uint8).ctypes.data
@@ -132,4 +131,4 @@ def _loaded(part: Any) -> np.ndarray:
         # Reading a page maps its neighbours too, among them some that were released before.
         low = max(low - low % mmap.PAGESIZE - _NEIGHBOURS, 0)
         mapping.madvise(mmap.MADV_DONTNEED, low, min(high + _NEIGHBOURS, len(mapping)) - low)
-    return held
+    return loaded

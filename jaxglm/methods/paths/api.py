@@ -21,12 +21,13 @@ from jaxglm.methods.paths.warm_starts import Walk, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import namespace
 from jaxglm.penalties.shrinkage import ElasticNet
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import place, resolve
-from jaxglm.runtime.arrays import Placement, as_numbers, concrete
+from jaxglm.runtime.arrays import Placement, as_numbers, check_count, concrete
 from jaxglm.runtime.axes import Batch, find_axes, has_models
-from jaxglm.runtime.chunks import check_chunk_size, default_chunk_size
+from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import PlacedBatch, delivered, progress_bar, run, running
 from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_bytes
@@ -102,7 +103,7 @@ def path(
     The other arguments are those of `ElasticNet` and `fit_many`.
     """
     penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
-    rows = {"offset": offset, "weights": weights, "frequency": frequency}
+    rows: dict[str, Any] = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=True)
     grid, coef = job.run(coefficients_along, 1)
@@ -148,7 +149,7 @@ def cross_validate(
     if refit not in ("best", "one_se"):
         raise ValueError(f"refit must be 'best' or 'one_se'; got {refit!r}.")
     penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
-    rows = {"offset": offset, "weights": weights, "frequency": frequency}
+    rows: dict[str, Any] = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=False)
     problem = job.batch.packed.unpack()
@@ -156,7 +157,7 @@ def cross_validate(
     grid, sums = job.run(_each_fold, len(masks), masks)
     summary = summarise(grid, sums)
     chosen = summary[f"{refit}_strength"]
-    xp = jnp if isinstance(chosen, jax.Array) else np
+    xp = namespace(chosen)
     # A response that could not be validated is refitted all the same, to give it its status.
     fit = job.fit(problem, xp.where(xp.isnan(chosen), grid.max(axis=1), chosen))
     used = concrete(summary["folds_used"])
@@ -228,7 +229,7 @@ class _Job:
         progress: bool | None,
         keeps_coef: bool,
     ) -> "_Job":
-        check_chunk_size(chunk_size)
+        check_count("chunk_size", chunk_size)
         if not (many := has_models(problem, _AXES)):
             problem = problem._replace(y=problem.y[None])
         batch = find_axes(problem, _AXES)
@@ -291,12 +292,8 @@ def _strengths(
                 "There must be at least one strength, and smallest must lie in (0, 1]."
             )
         return np.geomspace(1, smallest, strengths), True
-    strengths = as_numbers("strengths", strengths)
-    known = concrete(strengths)
-    if (
-        strengths.ndim != 1
-        or not strengths.size
-        or (known is not None and not np.all((known >= 0) & (known < np.inf)))
-    ):
+    given = as_numbers("strengths", strengths)
+    valid = (known := concrete(given)) is None or np.all((known >= 0) & (known < np.inf))
+    if given.ndim != 1 or not given.size or not valid:
         raise ValueError("strengths must be a count, or a list of finite strengths of at least 0.")
-    return strengths, False
+    return given, False

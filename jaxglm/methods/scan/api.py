@@ -1,10 +1,9 @@
 """`scan`: many candidate columns, each tested beside the same covariates."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
@@ -17,16 +16,16 @@ from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.inference.covariance import SANDWICHES, Covariance
 from jaxglm.methods.scan.missing import Candidates
 from jaxglm.methods.scan.screening import Prepared, Screen, prepare
+from jaxglm.numerics.precision import exp, namespace
 from jaxglm.penalties.shrinkage import Firth
 from jaxglm.runtime.arguments import cast, check_penalty, resolve
-from jaxglm.runtime.arrays import Placement, as_numbers, exp
+from jaxglm.runtime.arrays import Placement, as_lazy, check_count
 from jaxglm.runtime.axes import find_axes
-from jaxglm.runtime.chunks import check_chunk_size
 from jaxglm.runtime.devices import indexable
 from jaxglm.runtime.driver import delivered, progress_bar, running
 from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_bytes
-from jaxglm.runtime.sources import Source, is_sliceable
+from jaxglm.runtime.sources import Source
 from jaxglm.solvers.objective import AbstractSolver
 
 _TOGETHER = 64  # how many responses share one reading of the candidates
@@ -107,22 +106,22 @@ def scan(
         start=start,
         in_axes=axes if many else None,
     )
-    G = _candidates(G, problem.X.shape)
+    values = _candidates(G, problem.X.shape)
     _check(problem, test, firth, missing)
-    check_chunk_size(chunk_size)
-    tests = np.shape(G)[0] * (len(problem.y) if many else 1)
+    check_count("chunk_size", chunk_size)
+    tests = len(values) * (len(problem.y) if many else 1)
     # Five results for each, which are copied once as the responses are stacked.
     refuse_bytes(tests * 36 * (1 + many), f"{tests:,} tests", "Take them from jaxglm.scan_blocks.")
     if isinstance(problem.X, Source):
         problem = problem._replace(X=np.asarray(problem.X))
-    if isinstance(G, jax.Array) and dtype is None:
+    if isinstance(values, jax.Array) and dtype is None:
         leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
-        dtype = Placement.of([G, *leaves], None).dtype
+        dtype = Placement.of([values, *leaves], None).dtype
     if batch := find_axes(problem, axes) if many else None:
         nulls = fit_batch(batch, dtype, progress=progress, warn=False)
     else:
         nulls = fit_problem(problem, dtype, warn=False)
-    placement = Placement.of([nulls.status, G], nulls.deviance.dtype)
+    placement = Placement.of([nulls.status, values], nulls.deviance.dtype)
     if placement.traced and firth is not None:
         raise ValueError("Which candidates firth refits depends on values, so it cannot be traced.")
 
@@ -132,20 +131,20 @@ def scan(
         corrected = bool(saddlepoint) and test == "score"
         return prepare(null, fit._estimates(), corrected, dispersion is not None).unpack()
 
-    screen = Screen(Candidates(G, missing, placement), test, chunk_size, firth)
+    screen = Screen(Candidates(values, missing, placement), test, chunk_size, firth)
     responses, rows = range(nulls.status.size), []
     with running(placement), progress_bar(tests, "test", progress, placement) as bar:
         for first in responses[::_TOGETHER]:
             rows += screen.run([prepared(r) for r in responses[first : first + _TOGETHER]], bar)
-    stack = jnp.stack if placement.traced else np.stack
+    stack = namespace(rows[0].status).stack
     result = Scan(*(map(stack, zip(*rows, strict=True)) if many else rows[0]))
     if not placement.traced:
         _warn(result, test)
     return delivered(result, placement)
 
 
-def _candidates(G: ArrayLike, shape: tuple[int, ...]) -> Any:
-    G = Source("G", G) if is_sliceable(G) else indexable(as_numbers("G", G))
+def _candidates(given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray | Array | Source:
+    G = indexable(as_lazy("G", given))
     if len(shape) != 2:
         raise ValueError(f"X must have shape (rows, columns); got {shape}.")
     if len(G.shape) != 2 or G.shape[1] != shape[0] or not G.shape[0]:

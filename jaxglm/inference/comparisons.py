@@ -1,0 +1,87 @@
+"""The likelihood-ratio test of two nested fits, from their estimates."""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxglm.estimation.problem import Estimates
+from jaxglm.estimation.status import Status
+from jaxglm.inference.hypotheses import Test, test_of
+from jaxglm.inference.likelihood import ratio_as_f
+from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import numpy_in_numpy_out
+from jaxglm.numerics.special import epsilon
+
+
+@numpy_in_numpy_out
+@jit
+def likelihood_ratio(
+    full: Estimates,
+    reduced: Estimates,
+    ratio: Array,
+    df_prior: Array,
+    how: Packed[tuple[str, bool]],
+) -> tuple[Test, dict[str, Array]]:
+    """The test, and for each pair of fits the signs that they are not nested.
+
+    `ratio` and `df_prior` are a moderation's. `how` holds the statistic, which is "deviance",
+    "wilks" or the method that estimated α, and whether to refer it to F.
+    """
+    kind, uses_f = how.unpack()
+    eps, df = epsilon(full.deviance), full.df_model - reduced.df_model
+    usable = (full.status <= Status.BOUNDARY) & (reduced.status <= Status.BOUNDARY)
+
+    def minus(a: Array, b: Array) -> Array:
+        known = jnp.isfinite(a - b)
+        return jnp.where(known, jnp.where(known, a, 0) - jnp.where(known, b, 0), jnp.nan)
+
+    gain = 2 * minus(full.log_likelihood, reduced.log_likelihood)
+    size, denominator = jnp.abs(full.log_likelihood), full.df_dispersion if uses_f else None
+    signs = None
+    if kind == "wilks":
+        statistic, denominator = _rao(
+            gain / full.nobs, full.dispersion.shape[-1], df, full.df_resid
+        )
+        gain = statistic * df
+    elif kind == "cox_reid":
+        drop = minus(reduced.deviance, full.deviance)
+        gain = ratio_as_f(gain, drop, full.nobs, full.df_resid + df) / ratio
+        gain, denominator = jnp.where(gain < 0, 0, gain), full.df_resid + df_prior
+        # The adjustment can buy a larger α with this much of the full model's likelihood.
+        assert full.alpha is not None
+        assert reduced.alpha is not None
+        least = 1 / jnp.maximum(full.nobs * full.mean_response, 1)
+        spent = full.df_model * jnp.log((full.alpha + least) / (reduced.alpha + least))
+        signs = 2 * minus(full.log_likelihood, reduced.log_likelihood) + 2 * df + 2
+        signs += jnp.maximum(spent, 0)
+    elif kind == "deviance":
+        has_deviance = ~jnp.isnan(full.deviance)
+        known = (full.dispersion > 0) & (denominator is None or denominator > 0)
+        scale = jnp.where(known, full.dispersion, 1)
+        drop = jnp.where(known, minus(reduced.deviance, full.deviance) / scale, jnp.nan)
+        gain = jnp.where(has_deviance, drop, gain)
+        size = jnp.where(has_deviance, full.deviance / scale, size)
+
+    def differ(a: Array, b: Array, floor: Array | float) -> Array:
+        return jnp.abs(a - b) > eps**0.5 * (jnp.abs(a) + floor)
+
+    spread = jnp.sqrt(jnp.nan_to_num(full.pearson) / full.nobs) if uses_f else 0
+    faults = {
+        "rows": differ(full.nobs, reduced.nobs, 0)
+        | differ(full.mean_response, reduced.mean_response, 1e-3 * spread),
+        "rank": df < 0.5,
+        "loss": (gain if signs is None else signs) < -(1e-6 + eps**0.6 * size),
+    }
+    good = usable & ~faults["rows"] & ~faults["rank"] & ~faults["loss"]
+    test = test_of(jnp.where(good, jnp.maximum(gain, 0), jnp.nan), df, denominator)
+    return test, faults | {"usable": usable}
+
+
+def _rao(log_ratio: Array, k: int, df: Array, df_resid: Array) -> tuple[Array, Array]:
+    """Rao's F for Wilks' Λ = exp(−log_ratio) with k responses, and its denominator df."""
+    q = df / k
+    room = k**2 + q**2 - 5
+    power = jnp.where(room > 0, jnp.sqrt((df**2 - 4) / jnp.where(room > 0, room, 1)), 1)
+    power = jnp.where(power > 1, power, 1)
+    denominator = (df_resid - (k - q + 1) / 2) * power - (df - 2) / 2
+    return jnp.expm1(log_ratio / power) * denominator / df, denominator

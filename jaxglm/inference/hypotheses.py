@@ -1,0 +1,63 @@
+"""The result of a test, and the Wald test and interval of each coefficient."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.precision import exp, numpy_in_numpy_out
+from jaxglm.numerics.tails import critical_value, log_two_sided, log_upper_tail
+
+
+class Test(eqx.Module):
+    """One test, or one for each model of a batch. Where there is none, its numbers are NaN."""
+
+    statistic: Float[Array, "*models"]
+    """χ², or F where `df_denominator` is given."""
+    df: Float[Array, "*models"]
+    df_denominator: Float[Array, "*models"] | None
+    log_pvalues: Float[Array, "*models"]
+    estimate: Float[Array, "*models q"] | None = None
+    """What was tested, if it has an estimate: a contrast, or a dispersion."""
+    stderr: Float[Array, "*models q"] | None = None
+
+    __test__ = False  # for pytest, which would collect it from a user's test module
+
+    @property
+    def pvalues(self) -> Float[Array, "*models"]:
+        return exp(self.log_pvalues)
+
+    def __repr__(self) -> str:
+        shown = {k: v for k, v in vars(self).items() if v is not None}
+        shown = {k.removeprefix("log_"): self.pvalues if "pv" in k else v for k, v in shown.items()}
+        return f"Test({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+def test_of(chi_square: Array, df: Array, df_denominator: Array | None, **more: Array) -> Test:
+    """The test of a χ² statistic, which is turned into an F if there is a denominator."""
+    known = ~jnp.isnan(chi_square) & (df > 0)
+    statistic = jnp.where(known, chi_square, 1)
+    if df_denominator is not None:
+        statistic /= jnp.where(known, df, 1)
+    log = log_upper_tail(statistic, df, df_denominator)
+    statistic, log = (jnp.where(known, a, jnp.nan) for a in (statistic, log))
+    return Test(statistic, df, df_denominator, log, **more)
+
+
+@numpy_in_numpy_out
+@jit
+def wald_log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
+    good = stderr > 0
+    statistic = jnp.where(good, coef, 0) / jnp.where(good, stderr, 1)
+    return log_two_sided(jnp.where(good, statistic, jnp.nan), df)
+
+
+@numpy_in_numpy_out
+@jit
+def wald_intervals(
+    coef: Array, stderr: Array, df: Array | None, tail: Array
+) -> tuple[Array, Array]:
+    known = ~jnp.isnan(stderr)
+    critical = critical_value(jnp.asarray(tail, coef.dtype), df)
+    half = jnp.where(known, critical, 0) * jnp.where(known, stderr, 0)
+    return jnp.where(known, coef - half, jnp.nan), jnp.where(known, coef + half, jnp.nan)
