@@ -1,5 +1,6 @@
 """Families as distributions: densities, draws, divergences, `mle` and `check_family`."""
 
+import itertools
 import re
 
 import jax
@@ -9,9 +10,21 @@ import numpy as np
 import pytest
 from jax.scipy.special import gammaln
 from scipy import integrate, optimize, stats
-from support import FAMILIES, VECTORS, OwnBernoulli, OwnPoissonWithMeasure, ZeroTruncated, draw
+from support import (
+    FAMILIES,
+    VECTORS,
+    FromAlone,
+    OwnBernoulli,
+    OwnGamma,
+    OwnPoisson,
+    OwnPoissonWithMeasure,
+    ZeroTruncated,
+    draw,
+    exhaustive,
+)
 
 import jaxglm as jg
+from jaxglm.inference.quantiles import has_quantiles, why_no_quantiles
 
 every_vector = pytest.mark.parametrize("known", VECTORS.values(), ids=VECTORS)
 
@@ -237,3 +250,124 @@ def test_building_blocks_to_third_order(name, exact, points, x64):
         got = jax.jit(jax.vmap(fn))(jnp.array(points, float))
         np.testing.assert_allclose(got, want, rtol=10.0 ** (order - 11), atol=1e-70)
         fn = jax.grad(fn)
+
+
+class OwnGammaWithMeasure(OwnGamma):
+    has_dispersion = True
+
+    def log_base_measure(self, y, dispersion):
+        shape = 1 / dispersion
+        return shape * jnp.log(shape) + (shape - 1) * jnp.log(y) - gammaln(shape)
+
+
+class TruncatedWithMeasure(ZeroTruncated):
+    log_base_measure = OwnPoissonWithMeasure.log_base_measure
+
+
+class OwnBinomial(OwnBernoulli):
+    weights_are_precisions = True
+
+    def log_base_measure(self, y, dispersion):
+        n = 1 / dispersion
+        return gammaln(n + 1) - gammaln(n * y + 1) - gammaln(n * (1 - y) + 1)
+
+
+class DensityOf(FromAlone):
+    def log_base_measure(self, y, dispersion):
+        return self.inner.log_base_measure(y, dispersion)
+
+
+class TruncatedLaw:
+    def __init__(self, mean):
+        rate = optimize.brentq(lambda r: r / -np.expm1(-r) - mean, 1e-9, mean + 1, xtol=1e-15)
+        self.law, self.rest = stats.poisson(rate), -np.expm1(-rate)
+
+    def ppf(self, q):
+        return np.maximum(self.law.ppf(1 - self.rest + q * self.rest), 1)
+
+    def cdf(self, y):
+        return np.array([self.law.pmf(np.arange(1, k + 1)).sum() for k in y]) / self.rest
+
+    def sf(self, y):
+        return self.law.sf(y) / self.rest
+
+
+# A family; its law at a mean and a dispersion; the spacing of its lattice; means; dispersions.
+DERIVED = {
+    "poisson": (
+        OwnPoissonWithMeasure(),
+        lambda m, _: stats.poisson(m),
+        1,
+        [1e-4, 2, 70, 1e3, 1e6],
+        [1, 0.5],
+    ),
+    "gamma": (OwnGammaWithMeasure(), FAMILIES["gamma"].law, 0, [1e-5, 1, 1e7], [1e-3, 0.3, 1, 10]),
+    "truncated": (TruncatedWithMeasure(), lambda m, _: TruncatedLaw(m), 1, [1.01, 3, 200], [1]),
+    "binomial": (
+        OwnBinomial(),
+        lambda m, phi: stats.binom(round(1 / phi), m),
+        "φ",
+        [1e-3, 0.4, 0.97],
+        [1, 1 / 7, 1 / 97, 1e-4],
+    ),
+    "pareto": (Pareto(), lambda m, _: stats.pareto(1 / m), 0, [0.01, 0.5, 2], [1]),
+    "normal": (DensityOf(jg.Normal()), FAMILIES["normal"].law, 0, [-3e2, 0, 2], [0.1, 1, 1e4]),
+    "overdispersed": (
+        DensityOf(jg.NegativeBinomial(2.0)),
+        lambda m, _: stats.nbinom(0.5, 1 / (1 + 2 * m)),
+        1,
+        [0.1, 30, 1e5],
+        [1],
+    ),
+}
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", [*list(DERIVED)[:3], *map(exhaustive, list(DERIVED)[3:])])
+def test_a_distribution_function_follows_from_the_density(name):
+    family, law_of, spacing, means, dispersions = DERIVED[name]
+    rows, want = [], []
+    for mean, phi in itertools.product(means, dispersions):
+        law = law_of(mean, phi)
+        y = law.ppf(np.array([1e-9, 0.01, 0.3, 0.5, 0.8, 1 - 1e-4, 1 - 1e-11]))
+        rows.append(np.broadcast_arrays(y * phi if spacing == "φ" else y, mean, phi))
+        want.append([[law.cdf(t), law.sf(t)] for t in (y, y - bool(spacing))])
+    got = jax.jit(jax.vmap(family.log_tails))(*np.concatenate(rows, axis=1))
+    np.testing.assert_allclose(np.exp(got), np.concatenate(want, axis=2), rtol=1e-6, atol=1e-29)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("x64")
+def test_a_derived_distribution_finds_its_atom():
+    y, mean, phi = np.array([0, 0.01, 0.7, 3, 20]), np.full(5, 1.3), np.full(5, 0.8)
+    got, want = (
+        jax.jit(jax.vmap(family.log_tails))(y, mean, phi)
+        for family in (DensityOf(jg.Tweedie(1.5)), jg.Tweedie(1.5))
+    )
+    np.testing.assert_allclose(np.exp(got), np.exp(want), rtol=1e-6, atol=1e-29)
+    # At power 1, y / φ is a Poisson count.
+    at, below = jg.Tweedie(1.0).log_tails(*map(jnp.asarray, (1.5, 1.0, 0.5)))
+    np.testing.assert_allclose(np.exp([at[0], below[0]]), stats.poisson(2).cdf([3, 2]))
+
+
+def test_own_families_have_quantile_residuals_or_the_reason_why_not():
+    class Unnormalised(OwnPoissonWithMeasure):
+        def log_base_measure(self, y, dispersion):
+            return -gammaln(y + 2)
+
+    rng = np.random.default_rng(0)
+    X = np.c_[np.ones(40), rng.normal(size=40)]
+    y, weights = rng.poisson(np.exp(X @ [1, 1])), np.arange(40) % 3
+
+    def residuals(family):
+        fit = jg.fit(X, y, family, link="log", weights=weights)
+        return jg.residuals(fit, X, y, "quantile", weights=weights)
+
+    np.testing.assert_allclose(residuals(OwnPoissonWithMeasure()), residuals(jg.Poisson()), 1e-6)
+    with pytest.raises(ValueError, match="neither sums to 1"):
+        residuals(Unnormalised())
+    with pytest.raises(ValueError, match="Add the method log_base_measure"):
+        residuals(OwnPoisson())
+    assert "quasi-likelihood" in why_no_quantiles(jg.Quasi(jnp.square))
+    assert has_quantiles(OwnPoissonWithMeasure())
+    assert not has_quantiles(Unnormalised())

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxglm.families.distribution import Derivation
 from jaxglm.families.forms import Derived, Flag, Forms, slope
 from jaxglm.families.links import LINKS, AbstractLink, NaturalLink
 from jaxglm.families.ranks import has_scalar_response, theta_rank
@@ -21,6 +22,7 @@ from jaxglm.numerics.pickling import HoldsFunctions
 from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_arrays
 from jaxglm.numerics.shapes import Scalar, Vector
 from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.tails import Tails
 
 
 class Family(eqx.Module, HoldsFunctions):
@@ -78,6 +80,15 @@ class Family(eqx.Module, HoldsFunctions):
     def log_base_measure(self, y: Array, dispersion: Scalar) -> Scalar:
         """c(y, φ). Without it a likelihood is NaN, never off by a constant."""
         return jnp.full((), jnp.nan, y.dtype)
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        """The distribution function, for quantile residuals. `dispersion` is φ / weight.
+
+        It gives (log P(Y ≤ y), log P(Y > y)) and (log P(Y < y), log P(Y ≥ y)), which are equal for
+        a continuous y. By default the density is summed or integrated, which needs
+        `log_base_measure`, and the result is NaN where the density's total is not 1.
+        """
+        return Derivation(self, y).log_tails(y, mean, dispersion)
 
     def valid_parameters(self) -> Flag:
         """Whether the fields hold values that the family allows."""

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.distribution import power_variance_tails
 from jaxglm.families.forms import Flag
 from jaxglm.families.links import MeanLink
 from jaxglm.numerics import tweedie
 from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_poisson_peak
+from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_ndtr, log_poisson_peak
+from jaxglm.numerics.tails import Tails, at_and_below, log_gamma_tails, log_poisson_tails
 
 
 class Normal(ClosedFormFamily):
@@ -42,6 +44,11 @@ class Normal(ClosedFormFamily):
 
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         return 2 * self._loss(y, eta, link)
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        z = (y - mean) / jnp.sqrt(dispersion)
+        tails = log_ndtr(z), log_ndtr(-z)
+        return tails, tails
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         return mean + jnp.sqrt(dispersion) * jax.random.normal(key, mean.shape, mean.dtype)
@@ -75,6 +82,10 @@ class _Scale(_Positive):
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         log_ratio = jnp.log(y) - link.log_mean(eta)
         return 2 * (expm1(log_ratio) - log_ratio)
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        tails = log_gamma_tails(1 / dispersion, y / (mean * dispersion))
+        return tails, tails
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         return mean * dispersion * jax.random.gamma(key, 1 / dispersion, dtype=mean.dtype)
@@ -113,6 +124,9 @@ class InverseGaussian(_Positive):
 
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         return (y * jnp.exp(-link.log_mean(eta)) - 1) ** 2 / y
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        return power_variance_tails(self, 3, y, mean, dispersion)
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         # The two values with a given deviance, chosen at random (Michael, Schucany and Haas, 1976).
@@ -162,6 +176,11 @@ class Tweedie(_Positive):
         lattice = jnp.where(whole, log_poisson_peak(count), jnp.nan)
         peak = jnp.where(power == 1, lattice, tweedie.log_peak(log_xi, power) - log)
         return jnp.where(y == 0, 0, peak)
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        counts = at_and_below(log_poisson_tails, y / dispersion, mean / dispersion)
+        sizes = power_variance_tails(self, jnp.asarray(self.power, y.dtype), y, mean, dispersion)
+        return jax.tree.map(lambda a, b: jnp.where(self.power == 1, a, b), counts, sizes)
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         power = jnp.asarray(self.power, mean.dtype)

@@ -15,6 +15,13 @@ from jaxglm.numerics import draws
 from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import log1p_remainder, log_poisson_peak, softpluses, xlogx
+from jaxglm.numerics.tails import (
+    Tails,
+    at_and_below,
+    log_binomial_tails,
+    log_negative_binomial_tails,
+    log_poisson_tails,
+)
 
 
 class _Proportion(ClosedFormFamily):
@@ -43,6 +50,9 @@ class Bernoulli(_Proportion):
     def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return self.row_conjugate(y)
 
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        return at_and_below(log_binomial_tails, y, mean, 1.0)
+
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         return jax.random.bernoulli(key, mean, mode="high")
 
@@ -63,6 +73,10 @@ class Binomial(_Proportion):
         # The slope of x log x at 0 is taken as 0 here and in the deviance, whose x has no trials.
         at_edge = jnp.where(y == 0, y, 0) + jnp.where(y == 1, 1 - y, 0)
         return peak - xlogx(trials) * at_edge
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        trials = jnp.round(1 / dispersion)
+        return at_and_below(log_binomial_tails, y * trials, mean, trials)
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         trials = jnp.round(1 / dispersion)
@@ -99,6 +113,9 @@ class Poisson(ClosedFormFamily):
 
     def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         return 2 * _half_poisson_deviance(y, link.mean(eta), link.log_mean(eta))
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        return at_and_below(log_poisson_tails, y, mean)
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         return draws.poisson(key, mean)
@@ -224,6 +241,10 @@ class NegativeBinomial(ClosedFormFamily):
         log = jnp.log(ratio)
         counts = _half_poisson_deviance(y, mean * ratio, link.log_mean(eta) + log)
         return 2 * (counts + alpha * gap * gap * log1p_remainder(alpha * gap, log))
+
+    def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
+        self._require_alpha()
+        return at_and_below(log_negative_binomial_tails, y, mean, self.alpha)
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         first, second = jax.random.split(key)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from jaxglm.frames.effects import compared_levels
-from jaxglm.inference.quantiles import SERVED
+from jaxglm.inference.quantiles import has_quantiles
 from jaxglm.result import Fit
 from jaxglm.runtime.hypotheses import adjust_pvalues
 
@@ -45,7 +45,7 @@ def diagnostics(model: Any) -> Figure:
     """Four plots of a `Model`'s residuals: quantile residuals, if the family has them."""
     fit = model.fit
     scaled = fit.family.has_dispersion or fit.dispersion == 1
-    quantile = isinstance(fit.family, SERVED) and scaled
+    quantile = has_quantiles(fit.family) and scaled
     table = model.influence().reset_index(names="label", drop=model._study.index.nlevels > 1)
     kind = "quantile" if quantile else "pearson"
     residuals = model.residuals(kind).to_numpy() / (1 if quantile else np.sqrt(fit.dispersion))

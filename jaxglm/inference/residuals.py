@@ -42,7 +42,9 @@ def _scalar(fitted: Fitted, kind: str, uniform: Rows | None) -> Rows:
         assert uniform is not None
         one = jax.vmap(quantile_residual, (None, 0, 0, None, 0, 0))
         dispersion = fitted.estimates.dispersion
-        return one(model.problem.family, model.y, fitted.means, dispersion, model.prior, uniform)
+        return one(
+            model.problem.family, model.response, fitted.means, dispersion, model.prior, uniform
+        )
     if kind == "working":
         return gap / jax.vmap(slope(lambda eta: model.forms.row_mean(eta, link)))(eta)
     _, score, w = model.terms_at(eta, True)

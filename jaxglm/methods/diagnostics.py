@@ -15,14 +15,14 @@ from jaxglm.inference import residuals as rows
 from jaxglm.inference.fitted import Fitted, dispersion_score, score_statistic
 from jaxglm.inference.hypotheses import Test, test_of
 from jaxglm.inference.profile import profile_end, robust_inflation
-from jaxglm.inference.quantiles import SERVED
+from jaxglm.inference.quantiles import derives_tails, why_no_quantiles
 from jaxglm.inference.residuals import Influence
 from jaxglm.inference.restricted import penalised_drop
 from jaxglm.methods.revisit import Data, revisit
 from jaxglm.numerics.tails import critical_value, log_gamma_tails
 from jaxglm.penalties.shrinkage import Firth, Shrinkage
 from jaxglm.result import Fit
-from jaxglm.runtime.arrays import as_numbers, tail_of
+from jaxglm.runtime.arrays import as_numbers, concrete, tail_of
 
 
 def _one_statistic(fit: Fit, what: str) -> None:
@@ -101,17 +101,23 @@ def residuals(
         return revisit(
             rows.residuals, fit, Data(X, y, offset, weights, frequency), kind, by_row=True
         )
-    if isinstance(fit, Fit) and not isinstance(fit.family, SERVED):
-        raise ValueError(
-            f"{type(fit.family).__name__} has no distribution function to take quantiles of."
-        )
+    if isinstance(fit, Fit) and (reason := why_no_quantiles(fit.family)):
+        raise ValueError(f"{type(fit.family).__name__} has no distribution function: {reason}.")
     with jax.core.eval_context() if isinstance(key, int | np.integer) else contextlib.nullcontext():
         key = jax.random.key(key) if isinstance(key, int | np.integer) else key
         keys = jax.random.key_data(jax.random.split(key, np.shape(fit.status)))
     keys = keys if isinstance(keys, jax.core.Tracer) else np.asarray(keys)
-    return revisit(
-        _quantile_residuals, fit, Data(X, y, offset, weights, frequency), each=keys, by_row=True
-    )
+    data = Data(X, y, offset, weights, frequency)
+    result = revisit(_quantile_residuals, fit, data, each=keys, by_row=True)
+    if derives_tails(fit.family) and (values := concrete(result)) is not None:
+        regular = np.asarray(fit.converged) & (np.asarray(fit.dispersion) > 0)
+        if np.isnan(values).all() and regular.any():
+            raise ValueError(
+                f"The density of {type(fit.family).__name__} neither sums to 1 over a lattice nor "
+                "integrates to 1 over an interval. Check log_base_measure with check_family, "
+                "or add the method log_tails(y, mean, dispersion)."
+            )
+    return result
 
 
 def _quantile_residuals(fitted: Fitted, key: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Tails of the normal, t, gamma and beta distributions, as logarithms that do not underflow.
+"""Tails of the common distributions, as logarithms that do not underflow.
 
 `df=None` means the normal in place of t, and χ² in place of F.
 """
@@ -25,6 +25,9 @@ from jaxglm.numerics.special import (
     where,
 )
 
+Tails = tuple[Values, Values]
+"""The logs of a lower and an upper tail, whose probabilities sum to 1."""
+
 # Gauss–Legendre nodes and weights on (0, 1), for each of the panels of the integral below.
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(12)
 _NODES, _WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
@@ -46,9 +49,9 @@ def _log_t_tail(t: Values, df: Values) -> Values:
     """
     x = t / jnp.sqrt(df)
     big = x > 1
-    ratio = jnp.where(big, 1 / jnp.where(big, x, 1), x)
-    log_cosh = jnp.log1p(ratio**2) / 2 + jnp.log(jnp.where(big, x, 1))
-    tanh = jnp.where(big, 1, ratio) / jnp.sqrt(1 + ratio**2)
+    ratio = where(big, 1 / where(big, x, 1), x)
+    log_cosh = jnp.log1p(ratio**2) / 2 + jnp.log(where(big, x, 1))
+    tanh = where(big, 1, ratio) / jnp.sqrt(1 + ratio**2)
     width = jax.lax.stop_gradient(1 / jnp.minimum(df * tanh + jnp.sqrt(df * (1 - tanh**2)), df))
     nodes, weights = _rule(t)
     v = width[..., None] * nodes
@@ -75,13 +78,10 @@ def _log_t_tail(t: Values, df: Values) -> Values:
 def log_two_sided(statistic: Values, df: Values | None) -> Values:
     """The log of the two-sided p-value; NaN where the statistic is."""
     good = jnp.isfinite(statistic) & (True if df is None else df > 0)
-    size = jnp.abs(jnp.where(good, statistic, 1))
-    if df is None:
-        tail = math.log(2) + log_ndtr(-size)
-    else:
-        tail = _log_t_tail(size, jnp.where(good, df, 1))
+    size = jnp.abs(where(good, statistic, 1))
+    tail = math.log(2) + log_ndtr(-size) if df is None else _log_t_tail(size, where(good, df, 1))
     endless = jnp.isinf(statistic) & (True if df is None else df > 0)
-    return jnp.where(good, jnp.minimum(tail, 0), jnp.where(endless, -jnp.inf, jnp.nan))
+    return where(good, jnp.minimum(tail, 0), where(endless, -jnp.inf, jnp.nan))
 
 
 @jax.jit
@@ -114,9 +114,16 @@ def normal_quantile(log_p: Scalar) -> Scalar:
     return where(far, -size, jax.scipy.special.ndtri(jnp.exp(where(far, -1, log_p))))
 
 
+def from_one_tail(log_tail: Values, is_upper: Array) -> Tails:
+    """Both tails, from the one that is known accurately."""
+    known = jnp.minimum(log_tail, -1e-30)
+    other = log1mexp(known)
+    return where(is_upper, other, known), where(is_upper, known, other)
+
+
 def _both_tails(
     log_density: Values, fall: Callable[[Array], Array], slope: Values, rate: Values
-) -> tuple[Values, Values]:
+) -> Tails:
     """The logs of the lower and the upper tail of a log-concave density, at a point.
 
     The tail away from the mode is integrated as t's is. `fall(v)` is how far the log-density drops
@@ -124,10 +131,10 @@ def _both_tails(
     """
     nodes, weights = _rule(slope)
     width = jax.lax.stop_gradient(1 / rate)
-    drops = fall(jnp.where(slope > 0, -width, width)[..., None] * nodes)
-    far = jnp.minimum(log_density + jnp.log(width * jnp.sum(weights * jnp.exp(-drops), -1)), -1e-30)
-    near = log1mexp(far)
-    return jnp.where(slope > 0, far, near), jnp.where(slope > 0, near, far)
+    drops = fall(where(slope > 0, -width, width)[..., None] * nodes)
+    return from_one_tail(
+        log_density + jnp.log(width * jnp.sum(weights * jnp.exp(-drops), -1)), slope <= 0
+    )
 
 
 def _shortfall(a: Values, log_x: Values) -> Values:
@@ -136,7 +143,7 @@ def _shortfall(a: Values, log_x: Values) -> Values:
     return a * (expm1(gap) - gap)
 
 
-def log_gamma_tails(a: Values, x: Values) -> tuple[Values, Values]:
+def log_gamma_tails(a: Values, x: Values) -> Tails:
     """log P(G ≤ x) and log P(G > x), for G a gamma of shape a > 0 and a finite x > 0."""
     a, x = jnp.broadcast_arrays(a, x)
     log_density = log_poisson_peak(a) + jnp.log(a) - _shortfall(a, jnp.log(x))
@@ -146,10 +153,10 @@ def log_gamma_tails(a: Values, x: Values) -> tuple[Values, Values]:
         v = jnp.minimum(v, 40)
         return x[..., None] * (expm1(v) - v) - (a - x)[..., None] * v
 
-    return _both_tails(log_density, fall, a - x, jnp.where(a > x, jnp.minimum(rate, a), rate))
+    return _both_tails(log_density, fall, a - x, where(a > x, jnp.minimum(rate, a), rate))
 
 
-def log_beta_tails(a: Values, b: Values, logit: Values) -> tuple[Values, Values]:
+def log_beta_tails(a: Values, b: Values, logit: Values) -> Tails:
     """log P(B ≤ x) and log P(B > x), for B a beta of shapes a, b > 0 and x of a finite logit."""
     a, b, logit = jnp.broadcast_arrays(a, b, logit)
     (p, q), (minus_log_q, minus_log_p), total = sigmoids(logit), softpluses(logit), a + b
@@ -157,16 +164,50 @@ def log_beta_tails(a: Values, b: Values, logit: Values) -> tuple[Values, Values]
     log_density += jnp.log(a / total * b) - _shortfall(a, jnp.log(total) - minus_log_p)
     log_density -= _shortfall(b, jnp.log(total) - minus_log_q)
     slope = a * q - b * p
-    rate = jnp.minimum(jnp.abs(slope) + jnp.sqrt(total * p * q), jnp.where(slope > 0, a, b))
+    rate = jnp.minimum(jnp.abs(slope) + jnp.sqrt(total * p * q), where(slope > 0, a, b))
 
     def fall(v: Array) -> Array:
         # Written from the nearer end of (0, 1), in a form that overflows in neither direction.
-        share, v = jnp.minimum(p, q)[..., None], jnp.where((logit > 0)[..., None], -v, v)
+        share, v = jnp.minimum(p, q)[..., None], where((logit > 0)[..., None], -v, v)
         short = jnp.minimum(v, 60)
         growth = jnp.log1p(share * expm1(short)) + (v - short) * (share > 1e-26)
-        return total[..., None] * growth - jnp.where(logit > 0, b, a)[..., None] * v
+        return total[..., None] * growth - where(logit > 0, b, a)[..., None] * v
 
     return _both_tails(log_density, fall, slope, rate)
+
+
+def log_poisson_tails(count: Values, mean: Values) -> Tails:
+    """log P(Y ≤ count) and log P(Y > count), for a Poisson."""
+    upper, lower = log_gamma_tails(count + 1, jnp.maximum(mean, 1e-30))
+    return lower, upper
+
+
+def log_negative_binomial_tails(count: Values, mean: Values, alpha: Values) -> Tails:
+    """The same for the variance μ + α μ², with α ≥ 0."""
+    spread = alpha * jnp.maximum(mean, count + 1) > 1e-9
+    alpha = where(spread, alpha, 1).astype(mean.dtype)
+    upper, lower = log_beta_tails(count + 1, 1 / alpha, jnp.log(alpha * jnp.maximum(mean, 1e-30)))
+    poisson = log_poisson_tails(count, mean)
+    return where(spread, lower, poisson[0]), where(spread, upper, poisson[1])
+
+
+def log_binomial_tails(count: Values, p: Values, trials: Values | float) -> Tails:
+    """The same for the successes in some trials."""
+    logit = jnp.clip(jnp.log(p) - jnp.log1p(-p), -70, 70)
+    upper, lower = log_beta_tails(count + 1, jnp.maximum(trials - count, 1), logit)
+    return where(count < trials, lower, 0), where(count < trials, upper, -np.inf)
+
+
+def at_and_below(
+    tails: Callable[..., Tails], count: Values, *parameters: Values | float
+) -> tuple[Tails, Tails]:
+    """`tails(k, *parameters)` for k the nearest whole count, and for the one below it."""
+
+    def at(k: Values) -> Tails:
+        lower, upper = tails(jnp.maximum(k, 0), *parameters)
+        return where(k < 0, -np.inf, lower), where(k < 0, 0, upper)
+
+    return at(jnp.round(count)), at(jnp.round(count) - 1)
 
 
 @jax.jit
@@ -174,10 +215,10 @@ def log_upper_tail(statistic: Values, df: Values, denominator_df: Values | None)
     """The log of the p-value of a χ² statistic, or of an F; NaN where any argument is."""
     known = (statistic >= 0) & (df > 0) & (True if denominator_df is None else denominator_df > 0)
     good = known & (statistic > 0) & (statistic < jnp.inf)
-    x, a = jnp.where(good, statistic, 1), jnp.where(good, df, 1) / 2
+    x, a = where(good, statistic, 1), where(good, df, 1) / 2
     if denominator_df is None:
         tail = log_gamma_tails(a, x / 2)[1]
     else:
-        b = jnp.where(good, jnp.minimum(denominator_df, 1e12), 1) / 2
+        b = where(good, jnp.minimum(denominator_df, 1e12), 1) / 2
         tail = log_beta_tails(a, b, jnp.log(x) + jnp.log(a / b))[1]
-    return jnp.where(good, tail, jnp.where(known, jnp.where(statistic > 0, -jnp.inf, 0), jnp.nan))
+    return where(good, tail, where(known, where(statistic > 0, -jnp.inf, 0), jnp.nan))
