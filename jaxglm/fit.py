@@ -19,12 +19,7 @@ from jaxglm.result import Fit
 from jaxglm.runtime.arguments import cast, place, resolve
 from jaxglm.runtime.arrays import Origin, Placement, check_count
 from jaxglm.runtime.axes import Batch, InAxes, resolve_batch
-from jaxglm.runtime.devices import (
-    Devices,
-    mesh_of_models,
-    mesh_of_rows,
-    with_rows_split,
-)
+from jaxglm.runtime.devices import Devices, mesh_of_models, mesh_of_rows, with_rows_split
 from jaxglm.runtime.driver import PlacedBatch, delivered, running
 from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_if_too_large
@@ -104,7 +99,7 @@ def fit(
 def fit_problem(
     problem: Problem, dtype: DTypeLike | None, warn: bool = True, devices: Devices = None
 ) -> Fit:
-    """Fit a resolved problem, for a public function that a user has called."""
+    """Fit a resolved problem."""
     placement, mesh = place(problem, problem, dtype), mesh_of_rows(devices)
     refuse_if_too_large(problem, 1, placement.dtype)
     if placement.traced and mesh is not None:
@@ -117,11 +112,9 @@ def fit_problem(
 
             estimates = fit_streamed(problem, placement)
         else:
-            if mesh is not None:
-                laid_out = with_rows_split(problem, placement, mesh)
-            else:
-                laid_out = padded(problem) if on_host else problem
-            estimates = estimate_one(cast(laid_out, placement), problem, placement)
+            rows = padded(problem) if on_host and mesh is None else problem
+            rows = rows if mesh is None else with_rows_split(rows, placement, mesh)
+            estimates = estimate_one(cast(rows, placement), problem, placement)
     result = Fit.of(trimmed(estimates, problem) if on_host else estimates, problem)
     if warn and not placement.traced and int(estimates.status) != Status.CONVERGED:
         warn_user(f"The fit ended {result.message}")

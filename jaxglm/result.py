@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -134,7 +134,7 @@ class Fit(eqx.Module):
         return fit
 
     def _estimates(self) -> Estimates:
-        fields: dict[str, Any] = {
+        fields: dict[str, PyTree] = {
             name: getattr(self, _PRIVATE.get(name, name), None) for name in Estimates._fields
         }
         fields["alpha"] = getattr(self.family, "alpha", None) if self._alpha_method else None
@@ -149,7 +149,7 @@ class Fit(eqx.Module):
         ratio, mean = self.moderation.ratio, estimates.mean_response + (self.moderation.ratio == 1)
         return estimates._replace(alpha=(estimates.alpha / ratio + (1 / ratio - 1) / mean).clip(0))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, PyTree]) -> None:
         vars(self).update(migrated(state))
 
     def _flat(self, values: PyTree) -> Array:
@@ -401,3 +401,10 @@ class Fit(eqx.Module):
 
     def __iter__(self) -> Iterator["Fit"]:
         return (self[i] for i in range(len(self)))
+
+
+class HasFit(Protocol):
+    """A result that wraps a `Fit`, such as a `Model`."""
+
+    @property
+    def fit(self) -> Fit: ...

@@ -137,6 +137,17 @@ def test_progress_is_shown_when_asked(capsys):
     assert "50/50" in capsys.readouterr().err
 
 
+def test_a_later_pass_leaves_the_bar_full_and_the_warning_at_the_caller(capsys):
+    counts = np.where(np.arange(50)[:, None] == 7, 0, Y)
+    with pytest.warns(jg.FitWarning, match="1 of 50") as caught:
+        fits = jg.fit_many(X, counts, jg.Poisson(), progress=True)
+    assert fits.status[7] == jg.Status.SEPARATED
+    assert "50/50" in capsys.readouterr().err.split("\r")[-1]
+    with pytest.warns(jg.FitWarning) as by_block:
+        list(jg.fit_blocks(X, counts, jg.Poisson()))
+    assert {warning.filename for warning in (*caught, *by_block)} == {__file__}
+
+
 def test_large_chunks_on_threads_finish():
     """Batched LAPACK on two threads hangs at this size on jaxlib 0.10."""
     X, Y = draw("counts", 20, p=10, models=6000)

@@ -7,27 +7,26 @@ from jaxglm.estimation.problem import Estimates
 from jaxglm.estimation.status import Status
 from jaxglm.inference.hypotheses import Test, test_of
 from jaxglm.inference.likelihood import ratio_as_f
-from jaxglm.numerics.compiling import jit
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.special import epsilon
 
 
 @numpy_in_numpy_out
-@jit
+@filter_jit
 def likelihood_ratio(
     full: Estimates,
     reduced: Estimates,
     ratio: Array,
     df_prior: Array,
-    how: Packed[tuple[str, bool]],
+    kind: str,
+    uses_f: bool,
 ) -> tuple[Test, dict[str, Array]]:
     """The test, and for each pair of fits the signs that they are not nested.
 
-    `ratio` and `df_prior` are a moderation's. `how` holds the statistic, which is "deviance",
-    "wilks" or the method that estimated α, and whether to refer it to F.
+    `ratio` and `df_prior` are a moderation's. `kind` is "deviance", "wilks", or the method that
+    estimated α.
     """
-    kind, uses_f = how.unpack()
     eps, df = epsilon(full.deviance), full.df_model - reduced.df_model
     usable = (full.status <= Status.BOUNDARY) & (reduced.status <= Status.BOUNDARY)
 

@@ -1,10 +1,11 @@
 """A batch's results a block at a time, to bound memory and to survive an interruption."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from jaxglm.families.base import Family
 from jaxglm.fit import fit_batch, fit_many
@@ -58,6 +59,9 @@ def scan_blocks(
 ) -> Iterator[tuple[slice, Scan]]:
     """`scan`, as a slice of the candidates and their tests for each block in turn."""
     whole = as_lazy("G", G)
-    part: Callable[[slice], Any] = whole.part if isinstance(whole, Source) else whole.__getitem__
+
+    def part(span: slice) -> PyTree:
+        return whole.part(span) if isinstance(whole, Source) else whole[span]
+
     spans = _spans(len(whole), block, first)
     return ((span, scan(X, part(span), y, family, test, **options)) for span in spans)

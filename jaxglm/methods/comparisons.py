@@ -1,7 +1,5 @@
 """`lr_test`: two nested fits compared."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jaxtyping import Array
@@ -11,7 +9,7 @@ from jaxglm.inference.comparisons import likelihood_ratio
 from jaxglm.inference.hypotheses import Test
 from jaxglm.numerics.packing import Packed
 from jaxglm.penalties.shrinkage import Firth
-from jaxglm.result import Fit
+from jaxglm.result import Fit, HasFit
 from jaxglm.runtime.arrays import concrete
 
 _REFUSALS = {
@@ -21,7 +19,7 @@ _REFUSALS = {
 }
 
 
-def lr_test(full: Fit | Any, reduced: Fit | Any) -> Test:
+def lr_test(full: Fit | HasFit, reduced: Fit | HasFit) -> Test:
     """The likelihood-ratio test of a model against one nested in it; batches go pair by pair.
 
     The statistic is χ², or F where the full fit estimated a dispersion. Separated fits have a
@@ -34,12 +32,14 @@ def lr_test(full: Fit | Any, reduced: Fit | Any) -> Test:
             is so of every pair; others like them are NaN.
     """
     full, reduced = (getattr(a, "fit", a) for a in (full, reduced))
+    if not (isinstance(full, Fit) and isinstance(reduced, Fit)):
+        raise TypeError("lr_test compares two results of jaxglm.fit, fit_many or glm.")
     _check(full, reduced)
     test, faults = compare(full, reduced, full)
     faults = {name: concrete(fault) for name, fault in faults.items()}
     if (usable := faults.pop("usable")) is not None and usable.any():
         for name, reason in _REFUSALS.items():
-            # In a batch, a better fit by more than chance in a tenth of the pairs is no accident.
+            # A few pairs can reach different optima, but not a tenth of a nested batch.
             if np.mean(np.asarray(faults[name])[usable]) > (0.1 if name == "loss" else 0.999):
                 raise ValueError(f"The two fits {reason}.")
     return test
@@ -54,13 +54,10 @@ def compare(full: Fit, reduced: Fit, largest: Fit) -> tuple[Test, dict[str, Arra
         )
     ratio = 1.0 if largest.moderation is None else largest.moderation.ratio
     extra = 0.0 if largest.moderation is None else largest.moderation.df_prior
-    how = Packed.of(_statistic_of(full))
-    return likelihood_ratio(estimates, reduced._as_fitted(), ratio, extra, how)
+    return likelihood_ratio(estimates, reduced._as_fitted(), ratio, extra, *_statistic_of(full))
 
 
 def _check(full: Fit, reduced: Fit) -> None:
-    if not (isinstance(full, Fit) and isinstance(reduced, Fit)):
-        raise TypeError("lr_test compares two results of jaxglm.fit, fit_many or glm.")
     if full.status.shape != reduced.status.shape:
         raise ValueError(
             f"The batches differ in shape: {full.status.shape} and {reduced.status.shape}."

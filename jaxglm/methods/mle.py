@@ -12,8 +12,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.families.links import AbstractLink, NaturalLink
 from jaxglm.fit import fit_problem
-from jaxglm.numerics.compiling import jit
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.products import dot
 from jaxglm.runtime.arguments import resolve
@@ -55,18 +54,15 @@ def mle(
     intercept = np.ones((len(y), 1), bool)
     problem = resolve(intercept, y, family, link=link, weights=weights, dispersion=1.0)
     fit = fit_problem(problem, dtype)
-    parts = Packed.of((fit.family, fit.link))
-    theta, cov = _to_natural(parts, fit.coef, fit.cov, fit.converged)
+    theta, cov = _to_natural(fit.family, fit.link, fit.coef, fit.cov, fit.converged)
     return MLE(theta, cov, fit.log_likelihood, fit.status)
 
 
 @numpy_in_numpy_out
-@jit
+@filter_jit
 def _to_natural(
-    parts: Packed[tuple[Family, AbstractLink]], coef: Array, cov: Array, ok: Array
+    family: Family, link: AbstractLink, coef: Array, cov: Array, ok: Array
 ) -> tuple[Array, Array]:
-    family, link = parts.unpack()
-
     def theta(eta: Array) -> Array:
         if isinstance(link, NaturalLink):
             return link.natural(eta)

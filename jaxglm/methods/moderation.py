@@ -1,20 +1,24 @@
 """`moderate`: dispersions or shapes shrunk across a batch."""
 
 import dataclasses
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.core
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from jaxglm.estimation.status import Status
 from jaxglm.numerics.packing import Packed
-from jaxglm.result import Fit, Moderation
+from jaxglm.numerics.precision import holds_jax
+from jaxglm.result import Fit, HasFit, Moderation
 from jaxglm.runtime.arrays import as_numbers
 
+_Fits = TypeVar("_Fits", bound=Fit | HasFit)
 
-def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
+
+def moderate(fits: _Fits, trend: ArrayLike | bool = True) -> _Fits:
     """Shrink each model's dispersion, or estimated α, towards a trend that the batch shares.
 
     With few rows a model's own estimate is noisy, and its tests weak. The result is the same batch
@@ -34,7 +38,7 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
     from jaxglm.methods.variance_prior import variance_prior
 
     _check(fits)
-    host: Any = jax.tree.map(np.asarray, fits)
+    host: PyTree = jax.tree.map(np.asarray, fits)
     df, mean = host.df_dispersion.astype(float), host.mean_response.astype(float)
     # A model that fits exactly is shrunk like any other, but the log of 0 would ruin the prior.
     exact = (df == 0) & (host._alpha_method is None) & (host.dispersion >= 0)
@@ -46,7 +50,7 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
             raise ValueError("Moderating needs at least 3 models with residual degrees of freedom.")
         prior, df_prior = variance_prior(own, df, _covariate(trend, mean, usable), usable & ~exact)
         shrunk = np.where(usable, (df_prior * prior + df * own) / (df_prior + df), np.nan)
-        changes: dict[str, Any] = {"df_dispersion": np.where(usable, df + df_prior, df)}
+        changes: dict[str, PyTree] = {"df_dispersion": np.where(usable, df + df_prior, df)}
         if host._alpha_method is None:
             changes["dispersion"] = shrunk
             ratio = shrunk / own
@@ -63,13 +67,13 @@ def moderate(fits: Fit | Any, trend: ArrayLike | bool = True) -> Any:
         stderr = host._shaped(variances**0.5 + 0 * host._flat(host.stderr))
     changes |= {"_covariance": cov, "stderr": stderr}
     changes["moderation"] = Moderation._make((prior, df_prior, ratio))
-    dtype, on_device = host.deviance.dtype, isinstance(fits.status, jax.Array)
+    dtype, on_device = host.deviance.dtype, holds_jax(fits)
     changes = jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, changes)
     result = dataclasses.replace(host, **changes)
     return jax.device_put(result) if on_device else result
 
 
-def _own_variances(host: Any, mean: np.ndarray) -> np.ndarray:
+def _own_variances(host: PyTree, mean: np.ndarray) -> np.ndarray:
     """The dispersions; for an estimated α, the squared coefficients of variation."""
     if host._alpha_method is None:
         return host.dispersion.astype(float)

@@ -19,7 +19,7 @@ from jaxglm.runtime.arguments import cast, place, resolve
 from jaxglm.runtime.arrays import Origin, concrete
 from jaxglm.runtime.axes import Batch, find_axes
 from jaxglm.runtime.chunks import default_chunk_size
-from jaxglm.runtime.driver import run_in_one_program, run_one, running
+from jaxglm.runtime.driver import run_one, run_whole, running
 from jaxglm.runtime.padding import padded
 
 
@@ -72,7 +72,7 @@ def revisit(
         else:
             models = Batch(model, (*batch.varies, *[True] * len(own.leaves)))
             size = default_chunk_size(one, False)
-            results, matches = run_in_one_program(_at_estimates, models, call, size)
+            results, matches = run_whole(_at_estimates, models, call, size)
     if not placement.traced and (known := concrete(matches)) is not None and not known.all():
         raise ValueError(
             "These rows are not those of the fit: give the X, y, offset, weights and frequency "

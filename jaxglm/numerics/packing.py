@@ -35,7 +35,7 @@ _NUMERIC = float | Deferred | jax.Array | jax.ShapeDtypeStruct
 def is_numeric(leaf: PyTree) -> bool:
     """Whether a leaf is an array or a float. Integers, strings and functions are structure."""
     if isinstance(leaf, _NUMPY):
-        return leaf.dtype.kind in "biuf"
+        return leaf.dtype.kind in "biuf" or jnp.issubdtype(leaf.dtype, jnp.floating)
     return not isinstance(leaf, _STRUCTURE) and isinstance(leaf, _NUMERIC)
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
-from jaxglm.numerics.compiling import jit, permissive, unchecked
-from jaxglm.numerics.packing import Packed, parameter
+from jaxglm.numerics.compiling import filter_jit, permissive, unchecked
+from jaxglm.numerics.packing import parameter
 from jaxglm.numerics.workarounds import refuse_after_fork
 
 Device = Any  # JAX exports no type that a checker can read
@@ -109,13 +109,14 @@ def over_arrays(
 ) -> PyTree:
     """`fn(owner, *arguments)`, written for arguments of these ranks, over any leading axes."""
     arrays = (a if holds_jax(a) else parameter(a) for a in arguments)
-    return _over_arrays(Packed.of((fn, owner, *ranks)), *arrays)
+    return _over_arrays(fn, owner, tuple(ranks), *arrays)
 
 
 @numpy_in_numpy_out
-@jit
-def _over_arrays(packed: Packed, *arguments: jax.Array) -> PyTree:
-    fn, owner, *ranks = packed.unpack()
+@filter_jit
+def _over_arrays(
+    fn: Callable[..., PyTree], owner: object, ranks: tuple, *arguments: ArrayLike
+) -> PyTree:
     arrays = as_floats(*arguments)
     cores = [a.shape[a.ndim - rank :] for a, rank in zip(arrays, ranks, strict=True)]
     batch = jnp.broadcast_shapes(

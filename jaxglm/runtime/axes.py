@@ -1,6 +1,7 @@
 """Which arguments of a batch are shared, and which have one value for each model."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple
 
@@ -26,11 +27,13 @@ InAxes = Mapping[str, int | Mapping[str, int | None] | None]
 """By argument, the axis of models; for a family, link or penalty it may be given by field."""
 
 
-class Batch(NamedTuple, Generic[Tree]):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Batch(Generic[Tree]):
     """Many models as one pytree. A leaf marked in `varies` has the models on its first axis."""
 
     packed: Packed[Tree]
-    varies: tuple[bool, ...]
+    varies: tuple[bool, ...] = field(metadata={"static": True})
 
     @property
     def own(self) -> list[jax.Array]:
@@ -41,10 +44,10 @@ class Batch(NamedTuple, Generic[Tree]):
     def size(self) -> int:
         return len(self.packed.leaves[self.varies.index(True)])
 
-    def map(self, fn: Callable[[Any], object]) -> "Batch[Tree]":
+    def map(self, fn: Callable[..., object]) -> "Batch[Tree]":
         """The batch with `fn` applied to each leaf that varies."""
         pairs = zip(self.packed.leaves, self.varies, strict=True)
-        return self._replace(packed=self.packed.holding(fn(a) if own else a for a, own in pairs))
+        return Batch(self.packed.holding(fn(a) if own else a for a, own in pairs), self.varies)
 
     def take(self, model: int) -> Packed[Tree]:
         return self.map(lambda a: a[model]).packed
@@ -137,20 +140,19 @@ def _to_front(value: ArrayLike, axis: int | None) -> ArrayLike | Source:
 def _read(problem: Problem, name: str, in_axes: InAxes) -> list[_Leaf]:
     leaves = []
     stated = in_axes.get(name, ...)
-    if isinstance(stated, Mapping) and not set(stated) <= set(
-        fields := getattr(getattr(problem, name), "__dict__", ())
-    ):
+    fields = getattr(getattr(problem, name), "__dict__", ())
+    if isinstance(stated, Mapping) and not set(stated) <= set(fields):
         raise ValueError(
             f"in_axes names fields {list(stated)} of {name}, which has {list(fields)}."
         )
     for path, value in jax.tree.leaves_with_path(getattr(problem, name)):
         if not is_numeric(value):
             continue
-        field = getattr(path[0], "name", "") if path else ""
-        label, shape = f"{name}'s {field}" if field else name, np.shape(value)
-        axis = stated.get(field, ...) if isinstance(stated, Mapping) else stated
+        part = getattr(path[0], "name", "") if path else ""
+        label, shape = f"{name}'s {part}" if part else name, np.shape(value)
+        axis = stated.get(part, ...) if isinstance(stated, Mapping) else stated
         if axis is ...:
-            leaves.append(_Leaf(name, label, value, *_infer(problem, name, field, shape)))
+            leaves.append(_Leaf(name, label, value, *_infer(problem, name, part, shape)))
             continue
         if name in _OBJECTS and not shape and not isinstance(stated, Mapping):
             axis = None
@@ -161,13 +163,13 @@ def _read(problem: Problem, name: str, in_axes: InAxes) -> list[_Leaf]:
 
 
 def _infer(
-    problem: Problem, name: str, field: str, shape: tuple[int, ...]
+    problem: Problem, name: str, part: str, shape: tuple[int, ...]
 ) -> tuple[int | None, bool]:
     """A leaf's axis of models, and whether that is only a guess."""
     if name in _RANKS:
         rank = _RANKS[name] + len(row_shapes(problem).get(name, ()))
         return (0 if len(shape) > rank else None), False
-    if (name, field) == ("penalty", "factors"):
+    if (name, part) == ("penalty", "factors"):
         square = len(shape) == 2 and shape[0] == shape[1] and isinstance(problem.penalty, Ridge)
         return (0 if len(shape) > 1 and not square else None), square
     if name == "penalty" or (name == "family" and isinstance(problem.family, BuiltInFamily)):

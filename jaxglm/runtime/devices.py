@@ -5,17 +5,15 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.core
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from jaxglm.estimation.problem import Problem
-from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import Device
 from jaxglm.numerics.products import SHARDED_ROWS
 from jaxglm.runtime.arrays import Placement
 
 Devices = Sequence[Device] | int | None
-_MODELS = "jaxglm_devices"
 
 
 def _mesh(devices: Devices, axis: str) -> Mesh | None:
@@ -36,7 +34,7 @@ def _mesh(devices: Devices, axis: str) -> Mesh | None:
 
 
 def mesh_of_models(devices: Devices) -> Mesh | None:
-    return _mesh(devices, _MODELS)
+    return _mesh(devices, "jaxglm_devices")
 
 
 def mesh_of_rows(devices: Devices) -> Mesh | None:
@@ -57,45 +55,35 @@ def home_of(*leaves: object) -> NamedSharding | Device | None:
     if first is None or not first.committed:
         return None
     if isinstance(first.sharding, NamedSharding) and first.is_fully_addressable:
-        return NamedSharding(first.sharding.mesh, PartitionSpec())
+        return NamedSharding(first.sharding.mesh, jax.P())
     return first.addressable_shards[0].device
 
 
 def split(mesh: Mesh, shape: tuple[int, ...], read: Callable[[slice], np.ndarray]) -> jax.Array:
     """An array divided along its first axis. Each process reads only its own devices' parts."""
-    sharding = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+    sharding = NamedSharding(mesh, jax.P(*mesh.axis_names))
     return jax.make_array_from_callback(shape, sharding, lambda index: read(index[0]))  # pyright: ignore[reportOptionalSubscript]
 
 
 def copied(mesh: Mesh, tree: PyTree) -> PyTree:
     """A tree that every process has, on every device."""
-    sharding = NamedSharding(mesh, PartitionSpec())
+    sharding = NamedSharding(mesh, jax.P())
     return jax.tree.map(
         lambda a: jax.make_array_from_callback(np.shape(a), sharding, lambda _: np.asarray(a)), tree
     )
 
 
-def on_each(
-    mesh: Mesh | None, fn: Callable[..., PyTree], varies: tuple[bool, ...]
-) -> Callable[..., PyTree]:
-    """`fn(packed, shared)`, with each device running its own share of the models.
+def on_each(mesh: Mesh, fn: Callable[..., PyTree], specs: PyTree, *arguments: PyTree) -> PyTree:
+    """`fn(*arguments)`, with each device running its own share of the models.
 
     The devices exchange nothing while they work, so none waits on another's slow model.
     """
-    if mesh is None:
-        return fn
-
-    def mapped(packed: Packed, shared: Packed) -> PyTree:
-        own, whole = PartitionSpec(_MODELS), PartitionSpec()
-        specs = (packed.holding(own if flag else whole for flag in varies), whole)
-        sharded = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)
-        results = sharded(packed, shared)
-        if not mesh.is_multi_process:
-            return results
-        # Every process must be able to read every result.
-        return jax.lax.with_sharding_constraint(results, NamedSharding(mesh, whole))
-
-    return mapped
+    own = jax.P(*mesh.axis_names)
+    sharded = jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=own, check_vma=False)
+    if not mesh.is_multi_process:
+        return sharded(*arguments)
+    # Every process must be able to read every result.
+    return jax.lax.with_sharding_constraint(sharded(*arguments), NamedSharding(mesh, jax.P()))
 
 
 def with_rows_split(problem: Problem, placement: Placement, mesh: Mesh) -> Problem:

@@ -8,7 +8,7 @@ chunk, hands it to a thread, and collects the results in NumPy. A method looks l
     return delivered(results, placement)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Protocol, TypeVar
@@ -32,6 +32,8 @@ from jaxglm.runtime.chunks import Index, in_threads, rounded, thread_count
 from jaxglm.runtime.devices import copied, home_of, on_each, split
 
 Result = TypeVar("Result")
+Kernel = Callable[..., Result]
+"""It is part of the key of a compiled program, so define it once, at the top level of a module."""
 MODELS = "jaxglm_models"
 """The name of the `vmap` axis that runs over a chunk."""
 _PATIENCE = 10  # seconds before a progress bar appears unasked: longer than compiling takes
@@ -77,7 +79,7 @@ class PlacedBatch:
     def read(self, index: Index) -> Batch[Problem]:
         batch = self.batch
         if self.placement.traced:
-            return batch._replace(packed=cast(batch.packed.unpack(), self.placement))
+            return Batch(cast(batch.packed.unpack(), self.placement), batch.varies)
         leaves = (
             _read(whole, index, one.dtype, self.mesh) if own else one
             for whole, one, own in zip(self.arrays, self._sent, batch.varies, strict=True)
@@ -114,18 +116,15 @@ def progress_bar(total: int, unit: str, progress: bool | None, placement: Placem
     return tqdm(total=total, unit=unit, disable=hidden, delay=0 if progress else _PATIENCE)
 
 
-def run_one(
-    kernel: Callable[..., Result], model: Packed, placement: Placement, *shared: object
-) -> Result:
+def run_one(kernel: Kernel[Result], model: Packed, placement: Placement, *shared: object) -> Result:
     """`kernel(model, *shared)`, as NumPy if the model is host data."""
-    more = Packed.of(shared) if shared else None
-    if placement.origin == Origin.HOST:
-        return _one_joined(kernel, model, more).on_host()
-    return (_one_traced if placement.traced else _one_on_device)(kernel, model, more)
+    on_host, program = placement.origin == Origin.HOST, _one_traced if placement.traced else _one
+    results = program(kernel, on_host, model, Packed.of(shared) if shared else None)
+    return results.on_host() if on_host else results
 
 
 def run(
-    kernel: Callable[..., Result],
+    kernel: Kernel[Result],
     batch: Chunked,
     *shared: object,
     chunk_size: int,
@@ -133,124 +132,112 @@ def run(
 ) -> Result:
     """`kernel(model, *shared)` for each model, stacked. `chunk_size` counts one device's models.
 
-    The kernel is part of the key of a compiled program, so define it once, at the top level of a
-    module. Whatever in `shared` is not an array or a float is static.
+    Whatever in `shared` is not an array or a float is static.
     """
     return run_each(kernel, batch, [shared], chunk_size, bar)[0]
 
 
 def run_each(
-    kernel: Callable[..., Result],
-    batch: Chunked,
-    variants: Sequence[tuple[object, ...]],
-    chunk_size: int,
-    bar: tqdm | None = None,
+    kernel: Kernel[Result], batch: Chunked, variants: list[tuple], chunk_size: int, bar: tqdm | None
 ) -> list[Result]:
     """`run` for each of several tuples of shared arguments, from one reading of the batch."""
     if not batch.placement.traced:
-        return _collect(kernel, batch, variants, np.arange(len(batch)), chunk_size, bar, None)
-    whole = batch.read(slice(None))
-    return [
-        run_in_one_program(kernel, whole, shared, chunk_size, batch.mesh) for shared in variants
-    ]
+        return _collect(kernel, batch, variants, np.arange(len(batch)), chunk_size, bar, [])
+    whole, mesh = batch.read(slice(None)), batch.mesh
+    return [run_whole(kernel, whole, shared, chunk_size, mesh) for shared in variants]
 
 
 def rerun(
-    kernel: Callable[..., Result],
+    kernel: Kernel[Result],
     batch: Chunked,
-    *shared: object,
+    results: Result,
     where: ArrayLike,
-    into: Result,
+    *shared: object,
     chunk_size: int,
     bar: tqdm,
 ) -> None:
-    """A later pass on the host, which overwrites the results of the models that `where` marks."""
+    """A later pass on the host, which overwrites the `results` of the models marked in `where`."""
     if len(models := np.flatnonzero(where)):
         bar.update(-len(models))
-        _collect(kernel, batch, [shared], models, chunk_size, bar, [into])
+        _collect(kernel, batch, [shared], models, chunk_size, bar, [results])
 
 
-def run_in_one_program(
-    kernel: Callable[..., Result],
-    batch: Batch,
-    shared: tuple[object, ...],
-    chunk_size: int,
-    mesh: Mesh | None = None,
+def run_whole(
+    kernel: Kernel[Result], batch: Batch, shared: tuple, chunk_size: int, mesh: Mesh | None = None
 ) -> Result:
-    """`run` as it is under a transform: the results stay on the device."""
-    return _all_chunks(kernel, batch.varies, mesh, int(chunk_size), batch.packed, Packed.of(shared))
+    """`run` as one program, as it is under a transform. The results stay on the device."""
+    return _many_traced(kernel, mesh, int(chunk_size), batch, Packed.of(shared))
 
 
-def precompile(
-    kernel: Callable[..., object], batch: Chunked, *shared: object, chunk_size: int
-) -> None:
+def precompile(kernel: Kernel, batch: Chunked, *shared: object, chunk_size: int) -> None:
     """Compile the program that `run` will need. Of `shared`, the shapes and dtypes suffice."""
-    packed, varies = batch.read(slice(0, rounded(chunk_size, len(batch), batch.mesh)))
-    _chunk.trace(kernel, varies, batch.mesh, packed, Packed.of(shared)).lower().compile()
+    chunk = batch.read(slice(0, rounded(chunk_size, len(batch), batch.mesh)))
+    _many.trace(kernel, batch.mesh, None, chunk, Packed.of(shared)).lower().compile()
 
 
 def _collect(
-    kernel: Callable[..., Result],
+    kernel: Kernel[Result],
     batch: Chunked,
-    variants: Sequence[tuple[object, ...]],
+    variants: list[tuple],
     models: np.ndarray,
     chunk_size: int,
     bar: tqdm | None,
-    results: list[Result] | None,
+    results: list[Result],
 ) -> list[Result]:
+    """The host's loop over chunks. It fills `results`, which it allocates if that is empty."""
     mesh, arguments = batch.mesh, [Packed.of(shared) for shared in variants]
     arguments = arguments if mesh is None else copied(mesh, arguments)
 
     def work(index: Index) -> list[Result]:
-        packed, varies = batch.read(index)
-        packed = jax.device_put(packed) if len(arguments) > 1 else packed
-        return [_chunk(kernel, varies, mesh, packed, shared) for shared in arguments]
+        chunk = jax.device_put(batch.read(index)) if len(arguments) > 1 else batch.read(index)
+        return [_many(kernel, mesh, None, chunk, shared) for shared in arguments]
+
+    def empty(leaf: np.ndarray) -> np.ndarray:
+        return np.empty((len(batch), *leaf.shape[1:]), leaf.dtype)
 
     size, threads = rounded(chunk_size, len(batch), mesh), thread_count(batch.arrays, mesh)
     with closing(in_threads(work, models, size, threads)) as chunks:
         for index, count, part in chunks:
-            if results is None:
-                results = jax.tree.map(
-                    lambda a: np.empty((len(batch), *a.shape[1:]), a.dtype), part
-                )
+            results = results or jax.tree.map(empty, part)
             for whole, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
                 whole[index] = leaf
             if bar is not None:
                 bar.update(count * len(arguments))
-    assert results is not None
     return results
 
 
-def _one(kernel: Callable[..., Result], model: Packed, shared: Packed | None) -> Result:
-    return kernel(model.unpack(), *(shared.unpack() if shared else ()))
+def _one_model(kernel: Kernel, joined: bool, model: Packed, shared: Packed | None) -> PyTree:
+    results = kernel(model.unpack(), *(shared.unpack() if shared else ()))
+    return Joined.of(results) if joined else results
 
 
-_one_traced, _one_on_device = jit(_one, static_argnums=0), host_jit(_one, static_argnums=0)
+def _many_models(
+    kernel: Kernel, mesh: Mesh | None, chunk_size: int | None, batch: Batch, shared: Packed
+) -> PyTree:
+    """`shard_map` over any devices, then `lax.map` over any chunks, then `vmap`."""
+    size, axes = batch.size, [0 if own else None for own in batch.varies]
+    if mesh is not None:
+        even = batch.map(lambda a: _filled(a, size + -size % mesh.size))
+        specs = jax.tree.map(lambda _: jax.P(), even).map(lambda _: jax.P(*mesh.axis_names))
+        each = partial(_many_models, kernel, None, chunk_size)
+        return jax.tree.map(lambda a: a[:size], on_each(mesh, each, (specs, jax.P()), even, shared))
 
+    def one(*leaves: Array) -> PyTree:
+        return _one_model(kernel, False, batch.packed.holding(leaves), shared)
 
-@partial(host_jit, static_argnums=0)
-def _one_joined(kernel: Callable[..., Result], model: Packed, shared: Packed | None) -> Joined:
-    return Joined.of(_one(kernel, model, shared))
+    if chunk_size is None or size <= chunk_size:
+        return jax.vmap(one, axes, axis_name=MODELS)(*batch.packed.leaves)
+    # Padding copies the data, so a somewhat smaller chunk that divides the batch is better.
+    fewest = -(-size // chunk_size)
+    count = next((k for k in range(fewest, 2 * fewest + 1) if size % k == 0), fewest)
+    total = size + -size % count
 
+    def step(chunk: list[Array]) -> PyTree:
+        parts = iter(chunk)
+        return _many_models(kernel, None, None, batch.map(lambda _: next(parts)), shared)
 
-def _vmapped(
-    kernel: Callable[..., Result], varies: tuple[bool, ...], packed: Packed, shared: Packed
-) -> Result:
-    def one(*leaves: Array) -> Result:
-        return kernel(packed.holding(leaves).unpack(), *shared.unpack())
-
-    return jax.vmap(one, [0 if own else None for own in varies], axis_name=MODELS)(*packed.leaves)
-
-
-@partial(host_jit, static_argnums=(0, 1, 2))
-def _chunk(
-    kernel: Callable[..., Result],
-    varies: tuple[bool, ...],
-    mesh: Mesh | None,
-    packed: Packed,
-    shared: Packed,
-) -> Result:
-    return on_each(mesh, partial(_vmapped, kernel, varies), varies)(packed, shared)
+    chunks = [_filled(a, total).reshape(count, total // count, *a.shape[1:]) for a in batch.own]
+    return jax.tree.map(lambda a: a.reshape(total, *a.shape[2:])[:size], jax.lax.map(step, chunks))
 
 
 def _filled(leaf: Array, size: int) -> Array:
@@ -260,33 +247,6 @@ def _filled(leaf: Array, size: int) -> Array:
     return jnp.concatenate([leaf, jnp.repeat(jax.lax.stop_gradient(leaf[-1:]), spare, axis=0)])
 
 
-@partial(jit, static_argnums=(0, 1, 2, 3))
-def _all_chunks(
-    kernel: Callable[..., Result],
-    varies: tuple[bool, ...],
-    mesh: Mesh | None,
-    chunk_size: int,
-    packed: Packed,
-    shared: Packed,
-) -> Result:
-    def loop(packed: Packed, shared: Packed) -> PyTree:
-        batch = Batch(packed, varies)
-        if (size := batch.size) <= chunk_size:
-            return _vmapped(kernel, varies, packed, shared)
-        # Padding copies the data, so a somewhat smaller chunk that divides the batch is better.
-        fewest = -(-size // chunk_size)
-        count = next((k for k in range(fewest, 2 * fewest + 1) if size % k == 0), fewest)
-        each = -(-size // count)
-
-        def step(chunk: list[Array]) -> PyTree:
-            parts = iter(chunk)
-            return _vmapped(kernel, varies, batch.map(lambda _: next(parts)).packed, shared)
-
-        chunks = [_filled(a, count * each).reshape(count, each, *a.shape[1:]) for a in batch.own]
-        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:size], jax.lax.map(step, chunks))
-
-    if mesh is None:
-        return loop(packed, shared)
-    size = (batch := Batch(packed, varies)).size
-    even = batch.map(lambda a: _filled(a, size + -size % mesh.size))
-    return jax.tree.map(lambda a: a[:size], on_each(mesh, loop, varies)(even.packed, shared))
+# Every kernel is compiled as one of these programs.
+_one, _one_traced = host_jit(_one_model, (0, 1)), jit(_one_model, (0, 1))
+_many, _many_traced = host_jit(_many_models, (0, 1, 2)), jit(_many_models, (0, 1, 2))

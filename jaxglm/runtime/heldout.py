@@ -15,7 +15,7 @@ from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.heldout import draw_rows, score_rows
 from jaxglm.inference.predictive import Predictive
-from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.compiling import filter_jit, jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_axes
 from jaxglm.runtime.arrays import as_numbers, check_count, concrete
@@ -58,7 +58,7 @@ class HeldOut(NamedTuple):
     ) -> Float[Array, "*models n"]:
         """A method of `Predictive` for each row. It is 0 where the weight is."""
         y = self._checked("y", y, self.layout.response if self.layout else ())
-        return _score(Packed.of(method), self, y, self._weights(weights))
+        return _score(method, self, y, self._weights(weights))
 
     def sample(
         self, key: PRNGKeyArray | int, weights: ArrayLike | None, replicates: int | None
@@ -82,13 +82,13 @@ class HeldOut(NamedTuple):
 
 
 @numpy_in_numpy_out
-@jit
-def _score(method: Packed[Callable[..., Array]], rows: HeldOut, y: Array, weights: Array) -> Array:
+@filter_jit
+def _score(method: Callable[..., Array], rows: HeldOut, y: Array, weights: Array) -> Array:
     eta, y, weights = as_floats(rows.eta, y, weights)
     y = jnp.broadcast_to(y, rows._rows + (rows.layout.response if rows.layout else ()))
 
     def one(rows: HeldOut, y: Array, weights: Array) -> Array:
-        return score_rows(method.unpack(), rows._predictive, y, rows.eta, weights)
+        return score_rows(method, rows._predictive, y, rows.eta, weights)
 
     each = over_axes(one, len(rows._rows) - 1)
     return each(rows._replace(eta=eta), y, jnp.broadcast_to(weights, rows._rows))

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxglm.inference.hypotheses import Test, wald_intervals, wald_log_pvalues
 from jaxglm.inference.multiple import METHODS, adjusted
 from jaxglm.inference.predictions import Predictor
-from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.compiling import filter_jit, jit
 from jaxglm.numerics.precision import exp, numpy_in_numpy_out, over_axes
 from jaxglm.runtime.arrays import as_numbers, concrete, tail_of
 
@@ -64,10 +64,10 @@ def adjust_pvalues(
         raise ValueError("pvalues must lie between 0 and 1.")
     if not values.size or not values.ndim:
         return values
-    return numpy_in_numpy_out(lambda p: _adjusted(p * 1.0, method, axis))(values)
+    return _adjusted(values, method, int(axis))
 
 
-_adjusted = jit(
-    lambda p, method, axis: jnp.moveaxis(adjusted(jnp.moveaxis(p, axis, -1), method), -1, axis),
-    static_argnums=(1, 2),
-)
+@numpy_in_numpy_out
+@filter_jit
+def _adjusted(p: Array, method: str, axis: int) -> Array:
+    return jnp.moveaxis(adjusted(jnp.moveaxis(p * 1.0, axis, -1), method), -1, axis)

@@ -24,7 +24,6 @@ from jaxglm.numerics.packing import Packed, floats_as
 from jaxglm.numerics.precision import host_dtype, in_this_context
 from jaxglm.penalties.shrinkage import ElasticNet
 from jaxglm.runtime.arrays import Origin, Placement
-from jaxglm.runtime.axes import Batch
 from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import MODELS, PlacedBatch, precompile, progress_bar, rerun, run, run_one
 from jaxglm.runtime.failures import find_faults, raise_first
@@ -81,26 +80,17 @@ def estimate_many(models: PlacedBatch, chunk_size: int | None, progress: bool | 
         results = run(_in_chunk, models, basis, np.bool_(not one_pass), chunk_size=size, bar=bar)
         estimates, stragglers = results
         if np.all(estimates.status == Status.INVALID):
-            _raise_if_shared(batch, models.first)
+            _raise_if_shared(models)
         if one_pass:
             return estimates
-        rerun(
-            _in_chunk,
-            models,
-            basis,
-            np.False_,
-            where=stragglers,
-            into=results,
-            chunk_size=size,
-            bar=bar,
-        )
+        rerun(_in_chunk, models, results, stragglers, basis, np.False_, chunk_size=size, bar=bar)
         left = estimates.status == Status.NOT_CONVERGED
         if left.any() and placement.origin == Origin.HOST and placement.dtype != host_dtype():
             # A diagnosis can need more digits than float32 has.
             estimates = floats_as(host_dtype(), estimates).from_data_in(placement.dtype)
         size = min(size, max(default_chunk_size(problem, False) // 2, 1))
         with jax.enable_x64(host_dtype() == np.float64):
-            rerun(diagnose, models, where=left, into=estimates, chunk_size=size, bar=bar)
+            rerun(diagnose, models, estimates, left, chunk_size=size, bar=bar)
     return estimates
 
 
@@ -111,7 +101,7 @@ def shared_design(models: PlacedBatch) -> Design | None:
     alike = isinstance(penalty, ElasticNet) and bool(np.all(np.asarray(penalty.strength) > 0))
     if not batch.shares("X", "penalty.factors" if alike else "penalty"):
         return None
-    return _with_common_rows(batch, models.first, np.any).unpack().design
+    return _with_common_rows(models, np.any).design
 
 
 def _shared_basis(models: PlacedBatch, chunk_size: int) -> Basis | None:
@@ -135,32 +125,24 @@ def _shared_basis(models: PlacedBatch, chunk_size: int) -> Basis | None:
     return basis if same_rows or not np.any(basis.aliased) else None
 
 
-def _with_common_rows(
-    batch: Batch[Problem], first: Packed[Problem], combine: Callable[..., np.ndarray]
-) -> Packed[Problem]:
-    """The first model, on the rows that any model uses, or that all do."""
-    whole, one = batch.packed.unpack(), first.unpack()
-    changes = {}
+def _with_common_rows(models: PlacedBatch, combine: Callable[..., np.ndarray]) -> Problem:
+    """The first model, on the rows that any model uses (`np.any`) or that all do (`np.all`)."""
+    batch, one = models.batch, models.first.unpack()
     for name in ("weights", "frequency"):
-        if not batch.shares(name):
-            values, step = getattr(whole, name), max(2**22 // len(one.X), 1)
-            common = combine(np.asarray(values[:step]), axis=0)
-            for k in range(step, batch.size, step):
-                # Once every row is used by some model, the rest need not be read.
-                if not (combine is np.any and common.all()):
-                    common = combine(
-                        [common, combine(np.asarray(values[k : k + step]), axis=0)], axis=0
-                    )
-            changes[name] = common.astype(one.X.dtype)
-    return Packed.of(one._replace(**changes))
+        if batch.shares(name):
+            continue
+        values, step = getattr(batch.packed.unpack(), name), max(2**22 // len(one.X), 1)
+        common = combine(np.asarray(values[:step]), axis=0)
+        for k in range(step, batch.size, step):
+            if combine is np.any and common.all():
+                break
+            common = combine([common, combine(np.asarray(values[k : k + step]), axis=0)], axis=0)
+        one = one._replace(**{name: common.astype(one.X.dtype)})
+    return one
 
 
-def _raise_if_shared(batch: Batch[Problem], first: Packed[Problem]) -> None:
-    common = _with_common_rows(batch, first, np.all)
-    needs = {"rows": ("weights", "frequency")}
-    faults = {
-        name: bad
-        for name, bad in find_faults(common).items()
-        if batch.shares(*needs.get(name, (name,)))
-    }
-    raise_first(common.unpack(), common.unpack().X.dtype, faults)
+def _raise_if_shared(models: PlacedBatch) -> None:
+    common, needs = _with_common_rows(models, np.all), {"rows": ("weights", "frequency")}
+    faults = find_faults(Packed.of(common))
+    shared = {k: bad for k, bad in faults.items() if models.batch.shares(*needs.get(k, (k,)))}
+    raise_first(common, common.X.dtype, shared)

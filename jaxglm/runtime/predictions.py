@@ -6,8 +6,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxglm.inference.predictions import Predictor
-from jaxglm.numerics.compiling import jit
-from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out, over_axes
 from jaxglm.runtime.arrays import as_numbers
 from jaxglm.runtime.layouts import holds_designs, joined
@@ -61,17 +60,16 @@ def _checked(
     return X, offset
 
 
+@numpy_in_numpy_out
+@filter_jit
 def predict(
-    method: Callable[..., PyTree], predictor: Predictor, X: PyTree, offset: PyTree, *more: object
+    method: Callable[..., PyTree],
+    predictor: Predictor,
+    X: Array,
+    offset: Array | None,
+    *more: object,
 ) -> PyTree:
     """A method of `Predictor` for each model. X and the offset are shared or each model's own."""
-    return _predict(Packed.of((method, more)), predictor, X, offset)
-
-
-@numpy_in_numpy_out
-@jit
-def _predict(call: Packed, predictor: Predictor, X: Array, offset: Array | None) -> PyTree:
-    method, more = call.unpack()
     shared_rank = 1 + (len(predictor.layout.predictor) if predictor.layout else 0)
     own_offset = offset is not None and offset.ndim > shared_rank
     axes = (0, 0 if X.ndim > 2 else None, 0 if own_offset else None)

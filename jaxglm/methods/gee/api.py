@@ -1,10 +1,11 @@
 """`gee`: generalized estimating equations, for rows that are correlated within groups."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
 from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
@@ -57,8 +58,8 @@ def gee(
 
 
 def gee_arguments(
-    groups: Any, correlation: Any = "independence", time: Any = None, **others: Any
-) -> dict[str, Any]:
+    groups: PyTree, correlation: str, time: PyTree = None, **others: object
+) -> dict[str, PyTree]:
     """The arguments of `gee`, as those that `resolve` takes."""
     if not (isinstance(correlation, str) and correlation in CORRELATIONS):
         raise ValueError(
@@ -79,7 +80,7 @@ def gee_arguments(
     return others | {"cluster": groups, "time": time, "working": working, "dispersion": "pearson"}
 
 
-def _occasions(groups: Any, time: Any) -> tuple[Working, np.ndarray | None]:
+def _occasions(groups: np.ndarray, time: ArrayLike | None) -> tuple[Working, np.ndarray | None]:
     codes = None if time is None else as_codes("time", time)
     if isinstance(groups, jax.Array) or isinstance(codes, jax.Array):
         raise ValueError(

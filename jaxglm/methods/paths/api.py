@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import equinox as eqx
 import jax
@@ -103,7 +103,7 @@ def path(
     The other arguments are those of `ElasticNet` and `fit_many`.
     """
     penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
-    rows: dict[str, Any] = {"offset": offset, "weights": weights, "frequency": frequency}
+    rows: dict[str, PyTree] = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=True)
     grid, coef = job.run(coefficients_along, 1)
@@ -149,17 +149,16 @@ def cross_validate(
     if refit not in ("best", "one_se"):
         raise ValueError(f"refit must be 'best' or 'one_se'; got {refit!r}.")
     penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
-    rows: dict[str, Any] = {"offset": offset, "weights": weights, "frequency": frequency}
+    rows: dict[str, PyTree] = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=False)
-    problem = job.batch.packed.unpack()
     masks = fold_masks(folds, key, job.batch)
     grid, sums = job.run(_each_fold, len(masks), masks)
     summary = summarise(grid, sums)
     chosen = summary[f"{refit}_strength"]
-    xp = namespace(chosen)
     # A response that could not be validated is refitted all the same, to give it its status.
-    fit = job.fit(problem, xp.where(xp.isnan(chosen), grid.max(axis=1), chosen))
+    chosen = namespace(chosen).where(chosen != chosen, grid.max(axis=1), chosen)
+    fit = job.fit(job.batch.packed.unpack(), chosen)
     used = concrete(summary["folds_used"])
     if used is not None and (short := np.sum(used < len(masks))):
         warn_user(
@@ -244,9 +243,8 @@ class _Job:
         )
         given, relative = _strengths(strengths, smallest, n, p)
         origin = max(placement.origin, Placement.of([given], placement.dtype).origin)
-        return _Job(
-            batch, many, placement._replace(origin=origin), given, relative, chunk_size, progress
-        )
+        placement = placement._replace(origin=origin)
+        return _Job(batch, many, placement, given, relative, chunk_size, progress)
 
     def run(self, kernel: Callable[..., PyTree], fits: int, *more: np.ndarray) -> PyTree:
         """`_along_grid` for each response, whose kernel makes `fits` fits at a time."""
@@ -259,10 +257,9 @@ class _Job:
             basis = None if design is None else find_basis(design, False)
             shared = (basis, given, self.relative, kernel, *more)
             grid, results = run(_along_grid, models, *shared, chunk_size=size, bar=bar)
-        # Strengths that the caller gave keep their derivative.
-        return jnp.broadcast_to(
-            given, grid.shape
-        ) if traced and not self.relative else grid, results
+        if traced and not self.relative:
+            grid = jnp.broadcast_to(given, grid.shape)  # with the derivative that the kernel cut
+        return grid, results
 
     def fit(self, problem: Problem, strengths: Array) -> Fit:
         """The batch's own fits, which have the statuses and the derivatives."""
@@ -283,14 +280,12 @@ class _Job:
 
 def _strengths(
     strengths: int | ArrayLike, smallest: float | None, n: int, p: int
-) -> tuple[Any, bool]:
+) -> tuple[PyTree, bool]:
     """The strengths, or their ratios to λ_max; and whether they are ratios."""
     if isinstance(strengths, int | np.integer):
         smallest = (1e-3 if n > p else 1e-2) if smallest is None else smallest
         if strengths < 1 or not 0 < smallest <= 1:
-            raise ValueError(
-                "There must be at least one strength, and smallest must lie in (0, 1]."
-            )
+            raise ValueError("strengths must be at least 1, and smallest must lie in (0, 1].")
         return np.geomspace(1, smallest, strengths), True
     given = as_numbers("strengths", strengths)
     valid = (known := concrete(given)) is None or np.all((known >= 0) & (known < np.inf))

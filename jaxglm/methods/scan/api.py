@@ -171,9 +171,7 @@ def _check(problem: Problem, test: str, firth: float | None, missing: float | No
         if isinstance(firth, bool) or not 0 < firth <= 1:
             raise ValueError(f"firth must be a p-value, such as 0.001; got {firth!r}.")
         if problem.cov in SANDWICHES:
-            raise ValueError(
-                f"firth's tests trust the model's variance, but cov is {problem.cov!r}."
-            )
+            raise ValueError(f"firth's tests are model-based, but cov is {problem.cov!r}.")
         check_penalty(problem._replace(penalty=Firth()))
     if missing is not None and (np.ndim(missing) or np.asarray(missing).dtype.kind not in "iuf"):
         raise ValueError(f"missing must be one number, such as -9; got {missing!r}.")

@@ -138,7 +138,7 @@ class Screen:
         def redo(
             kernel: Callable[..., _Tested], where: ArrayLike, size: int, *more: object
         ) -> None:
-            rerun(kernel, G, given, *more, where=where, into=results, chunk_size=size, bar=bar)
+            rerun(kernel, G, results, where, given, *more, chunk_size=size, bar=bar)
 
         if self.test == "score":
             redo(_score, again, max(self._size(problem, 1) // 4, 1))
