@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from jaxglm import nn, special
+from jaxglm import nn, special, stored
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
@@ -114,10 +114,15 @@ __all__ = [
     "special",
 ]
 
+_restore = stored.restore  # every pickle calls it by this name
+_public = {name: globals()[name] for name in __all__}
+stored.register_classes(_public | {"nn.GLMHead": nn.GLMHead, "nn.GLMLayer": nn.GLMLayer})
+stored.serve_format_1(_public)
+
 # These need pandas, matplotlib or scikit-learn, and are imported when first used.
 _ON_USE = {
-    "Model": "model",
-    "Models": "model",
+    "Model": "models",
+    "Models": "models",
     "plots": "plots",
     "GLMClassifier": "estimators",
     "GLMRegressor": "estimators",

@@ -34,7 +34,6 @@ from jaxglm.runtime.arrays import as_numbers, tail_of
 from jaxglm.runtime.heldout import HeldOut
 from jaxglm.runtime.hypotheses import wald_test
 from jaxglm.runtime.predictions import predict_rows
-from jaxglm.stored import migrated
 
 
 class Moderation(NamedTuple):
@@ -148,9 +147,6 @@ class Fit(eqx.Module):
             return estimates
         ratio, mean = self.moderation.ratio, estimates.mean_response + (self.moderation.ratio == 1)
         return estimates._replace(alpha=(estimates.alpha / ratio + (1 / ratio - 1) / mean).clip(0))
-
-    def __setstate__(self, state: dict[str, PyTree]) -> None:
-        vars(self).update(migrated(state))
 
     def _flat(self, values: PyTree) -> Array:
         return values if self._layout is None else self._layout.flat(values)

@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import jaxglm as jg
-from jaxglm.frames.study import BY_ROW, Study
+from jaxglm.frames.model_frame import ModelFrame
 
 N = 240
 
@@ -97,10 +97,11 @@ def test_what_is_not_arithmetic_is_refused_with_what_to_write(d, formula, advice
 
 def design(formula, frame, **options):
     """The names and the columns of a formula's design, in the fit and for the same rows again."""
-    study = Study.of(formula, frame, jg.Poisson(), None, options, 1000, dict.fromkeys(BY_ROW))
-    encoding = study.encoding
-    assert_allclose(encoding.encode(study.rows[::-2]), encoding.X[::-2], atol=1e-12)
-    return pd.DataFrame(encoding.X, columns=encoding.names)
+    own = ModelFrame.of(formula, frame, jg.Poisson(), options)
+    assert_allclose(own.encoding.encode(own.rows[::-2], own.rows), own.X[::-2], atol=1e-12)
+    stored = pickle.loads(pickle.dumps(own))
+    np.testing.assert_allclose(stored.X, own.X, atol=1e-12)
+    return pd.DataFrame(own.X, columns=own.encoding.names)
 
 
 @pytest.mark.parametrize(

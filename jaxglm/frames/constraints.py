@@ -3,14 +3,49 @@
 import ast
 import itertools
 import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 _NUMBER = re.compile(r"[\d.]+(e\d+)?")
 
 
-def contrast_of(hypothesis: str, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """L and the value in L · coef = value. Coefficients go by their printed names."""
+def contrast_of(hypothesis: str, labels: Mapping[str, object]) -> tuple[np.ndarray, np.ndarray]:
+    """L and the value in L · coef = value.
+
+    `labels` gives each coefficient's printed name its term, or its pair (predictor, term).
+    """
+    pairs = {label: k for k, label in enumerate(labels.values()) if isinstance(label, tuple)}
+    terms, p = (
+        [term for term in dict.fromkeys(t for _, t in pairs) if term not in labels],
+        len(labels),
+    )
+
+    def in_each_predictor(equation: np.ndarray) -> Iterator[np.ndarray]:
+        used = np.flatnonzero(equation[p:-1])
+        for predictor in dict.fromkeys(predictor for predictor, _ in pairs):
+            if all((predictor, terms[j]) in pairs for j in used):
+                row = np.r_[equation[:p], equation[-1]]
+                row[[pairs[predictor, terms[j]] for j in used]] += equation[p + used]
+                yield row
+
+    rows = []
+    for equation in _equations(hypothesis, [*labels, *terms]):
+        each = list(in_each_predictor(equation)) if equation[p:-1].any() else [equation]
+        if not each:
+            raise ValueError(
+                f"No predictor has all the terms of an equation in {hypothesis!r}. Name each with "
+                f"its predictor, as in {next(iter(labels))!r}."
+            )
+        rows += each
+    return np.array([row[:p] for row in rows]), -np.array([row[-1] for row in rows])
+
+
+def _equations(hypothesis: str, names: list[str]) -> list[np.ndarray]:
+    """Each equation as the weights of the names and a constant, which add up to 0.
+
+    formulaic's own parser reads neither `1e-3` nor `a = b = c`.
+    """
     size = len(names)
     # A name that could be a number needs its backticks. Where names overlap, the longest counts.
     spelled = {f"`{name}`": k for k, name in enumerate(names)}
@@ -19,7 +54,6 @@ def contrast_of(hypothesis: str, names: list[str]) -> tuple[np.ndarray, np.ndarr
     text = re.sub(rf"(?<![\w.])({either})(?![\w.])", lambda m: f"_[{spelled[m[1]]}]", hypothesis)
 
     def affine(node: ast.expr) -> np.ndarray:
-        """A weight for each coefficient, and then the constant."""
         match node:
             case ast.Subscript(ast.Name("_"), ast.Constant(int(k))):
                 return np.eye(1, size + 1, k)[0]
@@ -51,4 +85,4 @@ def contrast_of(hypothesis: str, names: list[str]) -> tuple[np.ndarray, np.ndarr
             f"The hypothesis {hypothesis!r} is not linear, or names something for which the model "
             f"has no coefficient. Write one such as 'a = 0, b = 2 * c', in the names {names}."
         ) from None
-    return np.array(rows)[:, :size], -np.array(rows)[:, size]
+    return rows

@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections import Counter, UserString
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import formulaic
 import numpy as np
 import pandas as pd
-from formulaic import FactorValues
+from formulaic import FactorValues, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser import types
 from formulaic.utils.cast import as_columns
@@ -17,8 +17,13 @@ from formulaic.utils.cast import as_columns
 from jaxglm.frames.factors import Factor, Values
 from jaxglm.frames.probes import RowCheck
 from jaxglm.frames.tables import complete, is_text, levels_of, like
+from jaxglm.stored import stored_as
+
+Part = list[list[tuple[str, str]]]
+"""One design's terms. A term lists its factors, as (name, "lookup") or (number, "literal")."""
 
 
+@stored_as("Term")
 class Term(NamedTuple):
     """A term of a formula, and where its columns lie in the designs side by side."""
 
@@ -29,20 +34,24 @@ class Term(NamedTuple):
     columns: slice
 
 
-def factors_of(
-    parts: Iterable[Any], columns: Iterable[str], context: Mapping[str, Any]
-) -> dict[str, Factor]:
-    """The factors in these parts of a formula, each by a name that no other has."""
-    parsed, columns = _parsed_factors(parts), set(columns)
-    factors = [Factor(factor, columns, context) for factor in parsed]
+def named_terms(
+    formulas: Sequence[SimpleFormula], columns: Container[str]
+) -> tuple[list[Part], dict[str, Factor]]:
+    """The terms of each design, and their factors, each under a name that no other has."""
+    every = dict.fromkeys(f for formula in formulas for term in formula for f in term.factors)
+    factors = {f: Factor.of(f, columns) for f in every if f.eval_method.value != "literal"}
     # As in R, backticks tell a column from the intercept, or from the term that it is named like.
-    taken = {"1", "Intercept", *(factor.name for factor in factors if not factor.is_column)}
-    return {f"`{f.name}`" if f.is_column and f.name in taken else f.name: f for f in factors}
+    taken = {"1", "Intercept", *(f.name for f in factors.values() if not f.is_column)}
+    names = {
+        parsed: f"`{f.name}`" if f.is_column and f.name in taken else f.name
+        for parsed, f in factors.items()
+    }
 
+    def named(term: types.Term) -> list[tuple[str, str]]:
+        return [(names[f], "lookup") if f in names else (f.expr, "literal") for f in term.factors]
 
-def _parsed_factors(parts: Iterable[Any]) -> list[Any]:
-    every = (factor for part in parts for term in part for factor in term.factors)
-    return list(dict.fromkeys(f for f in every if f.eval_method.value != "literal"))
+    parts = [[named(term) for term in formula] for formula in formulas]
+    return parts, {names[parsed]: factor for parsed, factor in factors.items()}
 
 
 def variables(factors: Iterable[Factor]) -> list[str]:
@@ -50,142 +59,160 @@ def variables(factors: Iterable[Factor]) -> list[str]:
     return list(dict.fromkeys(name for factor in factors for name in factor.variables))
 
 
+@stored_as("Encoding")
+@dataclass(frozen=True)
 class Encoding:
-    """The right side of a formula, as it was fitted to a frame that has no gaps.
+    """All that the right side of a formula has learnt from the rows of a fit, as plain data.
 
-    Each factor is evaluated here. formulaic then takes its values by name, and makes the contrasts
+    The factors are evaluated here. formulaic takes their values by name, and makes the contrasts
     and the products.
     """
 
-    def __init__(
-        self, parts: tuple[Any, ...], frame: pd.DataFrame, context: Mapping[str, Any], limit: int
-    ):
-        self.rows, self.factors = frame, factors_of(parts, frame.columns, context)
-        self.variables = variables(self.factors.values())
-        levelled = {name for factor in self.factors.values() for name in factor.as_levels}
-        bare = [factor.name for factor in self.factors.values() if factor.is_column]
-        for name in bare:
-            if name not in levelled:
-                _refuse_if_ambiguous(name, frame[name])
-        self.levels = {
-            name: levels_of(name, frame[name])
-            for name in self.variables
-            if name in levelled or (name in bare and is_text(frame[name]))
-        }
-        """Those of each column that is a factor as it stands, or in `C(...)`."""
-        for name in bare:
-            if len(levels := self.levels.get(name, [])) == 1:
-                raise ValueError(f"{name!r} has only the level {levels[0]!r} in the rows used.")
-        self.numeric = [name for name in self.variables if frame[name].dtype.kind in "biuf"]
+    parts: list[Part]
+    factors: dict[str, Factor]
+    levels: dict[str, list[object]]
+    """The levels of each column that is categorical as it stands, or in `C(...)`."""
+    categories: dict[str, list[object]]
+    """The levels of each categorical factor."""
+    checks: dict[str, RowCheck]
+    terms: list[Term]
+    names: list[str]
+    widths: list[int]
 
-        values = {name: factor(frame) for name, factor in self.factors.items()}
-        listed = context.get("_levels", levels_of)
-        self.categories = {k: listed(k, own.data) for k, own in values.items() if own.encoder}
-        """The levels of each categorical factor."""
-        self.checks = {
-            name: RowCheck(factor, frame, values[name])
-            for name, factor in self.factors.items()
+    @staticmethod
+    def of(
+        parts: list[Part],
+        factors: dict[str, Factor],
+        rows: pd.DataFrame,
+        max_columns: int,
+        find_levels: Callable[[str, pd.Series], list[object]] = levels_of,
+    ) -> tuple["Encoding", np.ndarray]:
+        """The encoding that these complete rows give, and their design."""
+        levels = _column_levels(list(factors.values()), rows)
+        values = {name: factor(rows) for name, factor in factors.items()}
+        categories = {name: find_levels(name, v.data) for name, v in values.items() if v.encoder}
+        checks = {
+            name: RowCheck.of(values[name], rows[factor.variables])
+            for name, factor in factors.items()
             if not factor.is_column
         }
-        names = dict(zip(_parsed_factors(parts), self.factors, strict=True))
-        parts = tuple(_by_name(part, names) for part in parts)
-        self._refuse_if_wide(parts, limit)
-        matrices = self._matrices(parts, values, len(frame), na_action="ignore", output="numpy")
-        self.specs = [matrix.model_spec for matrix in matrices]
-        self.widths = [len(spec.column_names) for spec in self.specs]
-        self.names = [str(name) for spec in self.specs for name in spec.column_names]
-        self.terms = [
-            Term(
-                str(term),
-                part,
-                frozenset(f.expr for f in term.factors if f.eval_method.value != "literal"),
-                slice(sum(self.widths[:part]) + span.start, sum(self.widths[:part]) + span.stop),
-            )
-            for part, spec in enumerate(self.specs)
-            for term, span in spec.term_slices.items()
-        ]
-        for spec in self.specs:
-            for name, count in Counter(spec.column_names).items():
-                if count > 1:
-                    raise ValueError(f"Two coefficients would be named {name!r}: rename a column.")
-        self.X = self._joined(matrices, values)
-
-    def _refuse_if_wide(self, parts: tuple[Any, ...], limit: int) -> None:
         for term in (term for part in parts for term in part):
-            size = math.prod(len(self.categories.get(f.expr, [0])) for f in term.factors)
-            if size > limit:
+            size = math.prod(len(categories.get(name, [0])) for name, _ in term)
+            if size > max_columns:
                 raise ValueError(
-                    f"The term {term} would expand to about {size:,} columns, past the limit of "
-                    f"{limit:,}. If it holds numbers, convert it; if ids, use it as cluster=; or "
-                    "raise max_columns."
+                    f"The term {':'.join(name for name, _ in term)} would expand to about {size:,} "
+                    f"columns, past the limit of {max_columns:,}. If it holds numbers, convert it; "
+                    "if ids, use it as cluster=; or raise max_columns."
                 )
+        X, specs = _model_matrix(parts, values, categories, len(rows))
+        terms, names = [], []
+        for part, spec in enumerate(specs):
+            for term, span in spec.term_slices.items():
+                own = frozenset(f.expr for f in term.factors if f.eval_method.value != "literal")
+                columns = slice(len(names) + span.start, len(names) + span.stop)
+                terms.append(Term(str(term), part, own, columns))
+            names += map(str, spec.column_names)
+            if twice := [name for name, count in Counter(spec.column_names).items() if count > 1]:
+                raise ValueError(f"Two coefficients would be named {twice[0]!r}: rename a column.")
+        widths = [len(spec.column_names) for spec in specs]
+        encoding = Encoding(parts, factors, levels, categories, checks, terms, names, widths)
+        return encoding, encoding._with_missing_levels(X, values)
 
-    def _matrices(
-        self, parts: Iterable[Any], values: dict[str, Values], rows: int, **options: Any
-    ) -> list[Any]:
-        """formulaic's matrix for each formula or spec."""
-        given = {
-            name: _categorical(name, own, self.categories[name])
-            if name in self.categories
-            else own.data
-            for name, own in values.items()
-        }
-        blank = pd.DataFrame(index=range(rows))
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("error", DataMismatchWarning)
-            try:
-                return [part.get_model_matrix(blank, context=given, **options) for part in parts]
-            except DataMismatchWarning as warning:
-                levels = str(warning).partition("): ")[2].partition(". They")[0]
-                raise ValueError(
-                    f"A term has a level that the fit did not see, or that levels= lacks: {levels}."
-                ) from None
-            except FormulaicError as error:
-                raise ValueError(f"The formula cannot be evaluated on this data. {error}") from None
+    @property
+    def variables(self) -> list[str]:
+        return variables(self.factors.values())
 
-    def _joined(self, matrices: list[Any], values: dict[str, Values]) -> np.ndarray:
-        """The designs side by side, with NaN where a row has no level, as outside every band."""
-        X = np.concatenate([np.asarray(matrix, float) for matrix in matrices], axis=1)
+    def designs(self, X: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
+        """X as `fit` takes it."""
+        parts = np.split(X, np.cumsum(self.widths)[:-1], axis=1)
+        return tuple(parts) if len(parts) > 1 else X
+
+    def without(self, terms: Iterable[Term]) -> np.ndarray:
+        """A mask of the columns that are left when these terms are removed."""
+        mask = np.ones(len(self.names), bool)
+        for term in terms:
+            mask[term.columns] = False
+        return mask
+
+    def encode(self, frame: pd.DataFrame, fitted: pd.DataFrame) -> np.ndarray:
+        """The design of new rows, with NaN where a value is missing or a term is undefined."""
+        kept = frame[self.variables].notna().all(axis=1).to_numpy()
+        X = np.full((len(kept), len(self.names)), np.nan)
+        if kept.any():
+            rows = complete(frame[self.variables], kept)
+            for name in self.variables:
+                rows[name] = like(name, rows[name], fitted[name], self.levels.get(name))
+            X[kept] = self.design(rows, fitted)
+        return X
+
+    def design(self, rows: pd.DataFrame, fitted: pd.DataFrame) -> np.ndarray:
+        """The design of complete rows whose columns have the types of the `fitted` ones."""
+        for name, check in self.checks.items():
+            check.require(self.factors[name], rows, fitted)
+        values = {name: factor(rows) for name, factor in self.factors.items()}
+        X, specs = _model_matrix(self.parts, values, self.categories, len(rows))
+        names = [str(name) for spec in specs for name in spec.column_names]
+        if names != self.names:
+            raise ValueError(
+                "These rows do not give the columns of the fit, most likely because a term has a "
+                f"level that the fit did not see: {sorted({*names} ^ {*self.names})[:5]}."
+            )
+        return self._with_missing_levels(X, values)
+
+    def _with_missing_levels(self, X: np.ndarray, values: Mapping[str, Values]) -> np.ndarray:
+        """X with NaN where a row has no level, as outside every band of `pd.cut`."""
         for term in self.terms:
             for name in term.factors & self.categories.keys():
                 X[np.asarray(pd.isna(values[name].data)), term.columns] = np.nan
         return X
 
-    def designs(self, X: np.ndarray) -> Any:
-        """X as `fit` takes it."""
-        parts = np.split(X, np.cumsum(self.widths)[:-1], axis=1)
-        return tuple(parts) if len(parts) > 1 else X
 
-    def encode(self, frame: pd.DataFrame) -> np.ndarray:
-        """The design of new rows, with NaN in those that have a gap or that a term cannot take."""
-        kept = frame[self.variables].notna().all(axis=1).to_numpy()
-        X = np.full((len(kept), len(self.names)), np.nan)
-        if not kept.any():
-            return X
-        frame = complete(frame[self.variables], kept)
-        for name in self.variables:
-            frame[name] = like(name, frame[name], self.rows[name], self.levels.get(name))
-        for check in self.checks.values():
-            check.require(frame)
-        values = {name: factor(frame) for name, factor in self.factors.items()}
-        X[kept] = self._joined(self._matrices(self.specs, values, len(frame)), values)
-        return X
+def _column_levels(factors: list[Factor], rows: pd.DataFrame) -> dict[str, list[object]]:
+    declared = {name for factor in factors for name in factor.as_levels}
+    bare = [factor.name for factor in factors if factor.is_column]
+    for name in bare:
+        if name not in declared:
+            _refuse_if_ambiguous(name, rows[name])
+    levels = {
+        name: levels_of(name, rows[name])
+        for name in variables(factors)
+        if name in declared or (name in bare and is_text(rows[name]))
+    }
+    for name in bare:
+        if len(levels.get(name, [])) == 1:
+            raise ValueError(f"{name!r} has only the level {levels[name][0]!r} in the rows used.")
+    return levels
 
 
-def _by_name(part: Any, names: dict[Any, str]) -> Any:
-    """The same terms, with factors that formulaic only has to look up."""
-    return formulaic.SimpleFormula(
-        [
-            types.Term(
-                types.Factor(names[f], eval_method="lookup") if f in names else f
-                for f in term.factors
-            )
-            for term in part
-        ]
-    )
+def _model_matrix(
+    parts: list[Part], values: Mapping[str, Values], categories: Mapping[str, list[object]], n: int
+) -> tuple[np.ndarray, list[ModelSpec]]:
+    """formulaic's designs side by side, and its description of each."""
+    given = {
+        name: _categorical(name, own, categories[name]) if name in categories else own.data
+        for name, own in values.items()
+    }
+
+    def matrix(part: Part) -> pd.DataFrame:
+        terms = [types.Term(types.Factor(f, eval_method=how) for f, how in term) for term in part]
+        return SimpleFormula(terms).get_model_matrix(
+            pd.DataFrame(index=range(n)), context=given, na_action="ignore", output="numpy"
+        )
+
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("error", DataMismatchWarning)
+        try:
+            matrices = [matrix(part) for part in parts]
+        except DataMismatchWarning as warning:
+            levels = str(warning).partition("): ")[2].partition(". They")[0]
+            raise ValueError(f"A term has a level that its levels= lacks: {levels}.") from None
+        except FormulaicError as error:
+            raise ValueError(f"The formula cannot be evaluated on this data. {error}") from None
+    X = np.concatenate([np.asarray(matrix, float) for matrix in matrices], axis=1)
+    return X, [matrix.model_spec for matrix in matrices]
 
 
-def _categorical(name: str, values: Values, levels: list[Any]) -> FactorValues:
+def _categorical(name: str, values: Values, levels: list[object]) -> FactorValues:
     """A factor with the fit's levels. The first stands in where a row has none."""
     if not levels:
         raise ValueError(f"The term {name} has no value in any row.")
@@ -193,11 +220,11 @@ def _categorical(name: str, values: Values, levels: list[Any]) -> FactorValues:
         raise ValueError(f"{name!r} has two levels that print alike: rename one.")
     codes, seen = pd.factorize(values.data)
     seen, known = list(seen), {level: code for code, level in enumerate(levels)}
-    # A level that the fit did not see goes to formulaic, which refuses it unless it was declared.
+    # A level that the fit did not see is passed on: it is valid if `levels=` declared it.
     recoded = np.array([*(known.setdefault(level, len(known)) for level in seen), 0])[codes]
     data = pd.Series(pd.Categorical.from_codes(recoded, pd.Index(list(known), tupleize_cols=False)))
 
-    def encoder(*args: Any, **options: Any) -> Any:
+    def encoder(*args: object, **options: object) -> FactorValues:
         assert values.encoder is not None
         columns = as_columns(values.encoder(*args, **options))
         # formulaic leaves out a column whose key is a str that starts with two underscores.
@@ -209,12 +236,12 @@ def _categorical(name: str, values: Values, levels: list[Any]) -> FactorValues:
     )
 
 
-def _refuse_if_ambiguous(name: str, series: Any) -> None:
+def _refuse_if_ambiguous(name: str, series: pd.Series) -> None:
     """A column of measurements that was read as text would otherwise become a factor."""
     if not is_text(series) or isinstance(series.dtype, pd.CategoricalDtype):
         return
     distinct = pd.Series(series.unique()).astype(str)
-    parsed: Any = pd.to_numeric(distinct.str.replace(",", "."), errors="coerce")
+    parsed = pd.to_numeric(distinct.str.replace(",", "."), errors="coerce")
     if parsed.notna().mean() > 0.8 and (
         len(distinct) > 20 or (len(distinct) > 5 and (parsed % 1 > 0).any())
     ):

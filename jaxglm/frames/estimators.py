@@ -1,9 +1,12 @@
 """scikit-learn estimators, as `jaxglm.GLMRegressor` and `jaxglm.GLMClassifier`."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from jaxtyping import Array
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
@@ -16,6 +19,7 @@ from jaxglm.families.links import LINKS, AbstractLink
 from jaxglm.fit import fit
 from jaxglm.numerics.precision import over_arrays
 from jaxglm.penalties.shrinkage import ElasticNet, Firth, Ridge
+from jaxglm.stored import stored_as
 
 
 class _GLM(BaseEstimator):
@@ -25,19 +29,19 @@ class _GLM(BaseEstimator):
     firth: bool
     fit_intercept: bool
 
-    def _design(self, X: Any) -> np.ndarray:
+    def _design(self, X: np.ndarray) -> np.ndarray:
         return np.column_stack([np.ones(len(X)), X]) if self.fit_intercept else X
 
-    def _new_design(self, X: Any) -> np.ndarray:
+    def _new_design(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         return self._design(validate_data(self, X, reset=False, dtype=np.float64))
 
-    def _means(self, X: Any) -> np.ndarray:
+    def _means(self, X: ArrayLike) -> np.ndarray:
         """What `coef_` implies, estimable or not: scikit-learn's scorers cannot take NaN."""
         design = self._new_design(X)
         return np.asarray(self.fit_._ignoring("aliasing", "separation").predict(design))
 
-    def _fit(self, X: Any, y: Any, family: Family, weights: np.ndarray) -> None:
+    def _fit(self, X: np.ndarray, y: np.ndarray, family: Family, weights: np.ndarray) -> None:
         factors = np.r_[np.zeros(int(self.fit_intercept)), np.ones(X.shape[1])]
         penalty = ElasticNet(self.strength, self.l1_ratio, factors)
         if self.firth or self.strength == 0:
@@ -53,10 +57,11 @@ class _GLM(BaseEstimator):
         self.n_iter_ = int(self.fit_.iterations)
 
 
-def _deviance(family: Family, y: Any, mean: Any) -> Any:
+def _deviance(family: Family, y: Array, mean: Array) -> Array:
     return family.forms(y.dtype).row_deviance(y, mean, LINKS["identity"])
 
 
+@stored_as("jaxglm.GLMRegressor")
 class GLMRegressor(RegressorMixin, _GLM):
     """A GLM of one response, by default a Normal one. `fit_` is the `Fit`, intercept first.
 
@@ -77,28 +82,27 @@ class GLMRegressor(RegressorMixin, _GLM):
         self.strength, self.l1_ratio, self.firth = strength, l1_ratio, firth
         self.fit_intercept = fit_intercept
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        rows, response = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
         family = Normal() if self.family is None else self.family
-        self._fit(X, y, family, _check_sample_weight(sample_weight, X, ensure_non_negative=True))
+        weights = _check_sample_weight(sample_weight, rows, ensure_non_negative=True)
+        self._fit(rows, response, family, weights)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         return self._means(X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """D², the share of the deviance that is explained. For a Normal it is R²."""
         mean, y = self.predict(X), np.ravel(y).astype(float)
-        deviances = (
-            np.average(
-                over_arrays(_deviance, self.fit_.family, (y, m), (0, 0)), weights=sample_weight
-            )
-            for m in (mean, np.average(y, weights=sample_weight))
+        weights = _check_sample_weight(sample_weight, mean)
+        left, whole = (
+            np.dot(weights, over_arrays(_deviance, self.fit_.family, (y, m), (0, 0)))
+            for m in (mean, np.average(y, weights=weights))
         )
-        left, whole = deviances
         return float(1 - left / whole) if whole > 0 else float(left == 0)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = (
             isinstance(self.family, ClosedFormFamily) and self.family.means[0] == 0
@@ -106,6 +110,7 @@ class GLMRegressor(RegressorMixin, _GLM):
         return tags
 
 
+@stored_as("jaxglm.GLMClassifier")
 class GLMClassifier(ClassifierMixin, _GLM):
     """Logistic regression, or multinomial for more than two classes. `fit_` is the `Fit`.
 
@@ -126,16 +131,16 @@ class GLMClassifier(ClassifierMixin, _GLM):
         self.strength, self.l1_ratio, self.firth = strength, l1_ratio, firth
         self.link, self.fit_intercept = link, fit_intercept
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, dtype=np.float64)
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        rows, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
-        weights = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
+        weights = _check_sample_weight(sample_weight, rows, ensure_non_negative=True)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if (count := len(self.classes_)) < 2:
             raise ValueError("A classifier needs at least two classes, but y has only one class.")
         if count > 2 and self.link is not None:
             raise ValueError(f"link is for two classes, and y has {count}.")
-        self._fit(X, labels, Bernoulli() if count == 2 else Multinomial(count), weights)
+        self._fit(rows, labels, Bernoulli() if count == 2 else Multinomial(count), weights)
         self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
         if count > 2:
             whole = [np.insert(a, 0, 0, axis=0) for a in (self.coef_, self.intercept_)]
@@ -143,16 +148,16 @@ class GLMClassifier(ClassifierMixin, _GLM):
             self.coef_, self.intercept_ = whole[0] - middle(whole[0], 0), whole[1] - whole[1].mean()
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
         """η for two classes; for more, each class's logit."""
         X = self._new_design(X)[:, int(self.fit_intercept) :]
         scores = X @ self.coef_.T + self.intercept_
         return scores if len(self.classes_) > 2 else scores[:, 0]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         p = self._means(X)
         return p if p.ndim == 2 else np.column_stack([1 - p, p])
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         likeliest = np.argmax(self.predict_proba(X), axis=1)
         return self.classes_[likeliest]

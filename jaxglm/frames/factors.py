@@ -4,25 +4,29 @@ import ast
 import builtins
 import copy
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from formulaic import FactorValues
+from formulaic.parser import types
 from formulaic.transforms import TRANSFORMS, C, basis_spline, stateful_transform
 from formulaic.utils.cast import as_columns
 
 from jaxglm.frames.syntax import as_written, identifier
-from jaxglm.frames.tables import Table, as_column, holds_numbers, numbers
+from jaxglm.frames.tables import Foreign, Table, as_column, holds_numbers, numbers
+from jaxglm.numerics.pickling import picklable
+from jaxglm.stored import stored_as
 
 
 class Values(NamedTuple):
     """What a factor is in each row."""
 
-    data: Any
+    data: Foreign
     """A Series of categories, or numbers as formulaic takes them."""
-    encoder: Callable[..., Any] | None = None
+    encoder: Callable[..., object] | None = None
     """For categories, the function that turns them into contrasts."""
     spans_intercept: bool = True
 
@@ -35,22 +39,65 @@ class Values(NamedTuple):
         return np.column_stack([np.asarray(column, float) for column in columns])
 
 
+@stored_as("Factor")
+@dataclass
 class Factor:
     """A column or a Python expression. Its transforms learn from the first frame that they see."""
 
-    def __init__(self, parsed: Any, columns: Container[str], context: Mapping[str, Any]):
-        self.is_column = parsed.eval_method.value == "lookup"
-        self.name = as_written(parsed.expr, "" if self.is_column else "`")
-        self.context, self.states, rewriter = context, {}, _Rewriter()
-        tree = rewriter.visit(ast.parse(parsed.expr, mode="eval"))
-        self.code = compile(ast.fix_missing_locations(tree), "<formula>", "eval")
-        self.functions, self.mentioned = rewriter.functions, rewriter.values
-        self.variables = [name for name in dict.fromkeys(self.mentioned) if name in columns]
-        self.as_levels = [name for name in rewriter.as_levels if name in columns]
+    expression: str
+    is_column: bool
+    variables: list[str]
+    """The columns that it reads."""
+    context: dict[str, object] = field(default_factory=dict)
+    """The caller's functions and constants that it uses."""
+    states: dict[int, dict[str, object]] = field(default_factory=dict)
+    """What each call has learnt, such as a mean or knots, by the number of the call."""
+
+    @staticmethod
+    def of(parsed: types.Factor, columns: Container[str]) -> "Factor":
+        variables = [name for name in dict.fromkeys(_Code.of(parsed.expr).names) if name in columns]
+        return Factor(parsed.expr, parsed.eval_method.value == "lookup", variables)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "context": picklable(self.context)}
+
+    @property
+    def name(self) -> str:
+        return as_written(self.expression, "" if self.is_column else "`")
+
+    @property
+    def as_levels(self) -> list[str]:
         """The columns that it takes as categories, with `C(...)`."""
+        return [name for name in _Code.of(self.expression).as_levels if name in self.variables]
+
+    def capture(self, table: Table, scope: Mapping[str, object]) -> None:
+        """Takes its functions and constants from the caller's scope, as they are now."""
+        code = _Code.of(self.expression)
+        for name in code.functions:
+            function = scope.get(name)
+            if name in _REMEDIES and not callable(function):
+                raise ValueError(_REMEDIES[name])
+            # These two have the transforms' names and meanings, in forms that formulaic cannot use.
+            same = name in _TRANSFORMS and _library(function) in ("math", "patsy")
+            if callable(function) and not same:
+                self.context[name] = function
+        for name in (name for name in code.names if name not in self.variables):
+            if self.is_column or not (name in scope or name in _TRANSFORMS | vars(builtins)):
+                table.require([name], "The formula uses")
+            if name not in scope or (name in _TRANSFORMS and _library(scope[name]) == "patsy"):
+                continue
+            value = scope[name]
+            if name == "np" and getattr(value, "__name__", "").endswith("numpy"):
+                continue
+            shape = getattr(value, "shape", None)
+            if isinstance(shape, tuple) and shape[:1] == (len(table.index),):
+                raise ValueError(f"The formula uses the array {name!r}: make it a column.")
+            mutable = isinstance(value, list | dict | set | np.ndarray | pd.Series)
+            self.context[name] = copy.deepcopy(value) if mutable else value
 
     def __call__(self, frame: pd.DataFrame) -> Values:
-        """The values in rows that have no gap, and are numbered from 0."""
+        """The values in rows that are complete, and numbered from 0."""
+        code = _Code.of(self.expression)
         names = _TRANSFORMS | {identifier(name): value for name, value in self.context.items()}
         for name in self.variables:
             # Integers become floats, which do not overflow.
@@ -59,9 +106,9 @@ class Factor:
         names = {"_number": _number, "_function": self._function} | names
         try:
             with np.errstate(all="ignore"):
-                value = eval(self.code, names)
+                value = eval(code.compiled, names)
         except Exception as error:
-            own = [name for name in self.functions if callable(self.context.get(name))]
+            own = [name for name in code.functions if callable(self.context.get(name))]
             hints = [f" Here {name} is your own function." for name in own if name in _TRANSFORMS]
             hints += [" A power is written **, not ^."] * ("^" in self.name)
             raise ValueError(
@@ -75,7 +122,7 @@ class Factor:
             )
         return self._by_row(value, len(frame))
 
-    def _reorders(self, value: Any, frame: pd.DataFrame) -> bool:
+    def _reorders(self, value: Foreign, frame: pd.DataFrame) -> bool:
         """Whether a result has the rows' labels in another order, and not as a lookup's keys."""
         index = value.index if isinstance(value, pd.Series | pd.DataFrame) else frame.index
         if index.dtype.kind != "i" or index.is_monotonic_increasing:
@@ -83,11 +130,11 @@ class Factor:
         keys = any(np.array_equal(index, frame[name]) for name in self.variables)
         return not keys and index.sort_values().equals(frame.index)
 
-    def _function(self, function: Any, call: int | None) -> Callable[..., Any]:
+    def _function(self, function: str | Callable, call: int | None) -> Callable:
         """A function by its name, which no column or constant hides, with this call's state."""
         if isinstance(function, str):
             places = (self.context, _TRANSFORMS, vars(builtins))
-            known = [place[function] for place in places if callable(place.get(function))]
+            known = [match for place in places if callable(match := place.get(function))]
             if not known:
                 raise NameError(f"There is no function {function!r}.")
             function = known[0]
@@ -95,8 +142,8 @@ class Factor:
             return functools.partial(function, _state=self.states.setdefault(call, {}))
         return function
 
-    def _by_row(self, value: Any, rows: int) -> Values:
-        metadata: Any = getattr(value, "__formulaic_metadata__", None)
+    def _by_row(self, value: Foreign, rows: int) -> Values:
+        metadata = getattr(value, "__formulaic_metadata__", None)
         encoder = getattr(metadata, "encoder", None)
         bare = value.__wrapped__ if isinstance(value, FactorValues) else value
         if isinstance(bare, dict) or np.ndim(bare) == 2:
@@ -115,43 +162,15 @@ class Factor:
                 )
             if encoder is None and holds_numbers(column):
                 return Values(numbers(self.name, column))
-            metadata = metadata if encoder else C(column).__formulaic_metadata__
-            return Values(column, metadata.encoder, metadata.spans_intercept)
+            contrasts = metadata if metadata and encoder else C(column).__formulaic_metadata__
+            return Values(column, contrasts.encoder, contrasts.spans_intercept)
         raise ValueError(
             f"The term {self.name} must have a value for each of the {rows:,} complete rows, but "
             "it does not. Make it a column of the data."
         )
 
 
-def from_scope(factors: Iterable[Factor], table: Table, scope: Mapping[str, Any]) -> dict[str, Any]:
-    """The functions and constants that the factors take from the caller, as they are now."""
-    context = {}
-    for factor in factors:
-        for name in factor.functions:
-            if name in _REMEDIES and not callable(scope.get(name)):
-                raise ValueError(_REMEDIES[name])
-            # These two have the transforms' names and meanings, in forms that formulaic cannot use.
-            same = name in _TRANSFORMS and _library(scope.get(name)) in ("math", "patsy")
-            if callable(scope.get(name)) and not same:
-                context[name] = scope[name]
-        for name in (name for name in factor.mentioned if name not in factor.variables):
-            known = name in scope or name in _TRANSFORMS or name in vars(builtins)
-            if factor.is_column or not known:
-                table.require([name], "The formula uses")
-            if name not in scope or (name in _TRANSFORMS and _library(scope[name]) == "patsy"):
-                continue
-            value = scope[name]
-            if name == "np" and getattr(value, "__name__", "").endswith("numpy"):
-                continue
-            shape = getattr(value, "shape", None)
-            if isinstance(shape, tuple) and shape[:1] == (len(table.index),):
-                raise ValueError(f"The formula uses the array {name!r}: make it a column.")
-            mutable = isinstance(value, list | dict | set | np.ndarray | pd.Series)
-            context[name] = copy.deepcopy(value) if mutable else value
-    return context
-
-
-def _library(value: Any) -> str:
+def _library(value: object) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
@@ -162,19 +181,29 @@ _REMEDIES = {
 }
 
 
-class _Rewriter(ast.NodeTransformer):
-    """Lists the names in an expression, and routes its calls and its sums through `Factor`."""
+class _Code(ast.NodeTransformer):
+    """An expression's code and the names in it. Its calls and its sums go through `Factor`.
 
-    def __init__(self) -> None:
-        self.values: list[str] = []
+    formulaic's own evaluation lets a column hide a function, and `a + b` of booleans mean `or`.
+    """
+
+    def __init__(self, expression: str):
+        self.names: list[str] = []
         self.functions: list[str] = []
         self.as_levels: list[str] = []
         self.calls, self.local = 0, None
+        tree = self.visit(ast.parse(expression, mode="eval"))
+        self.compiled = compile(ast.fix_missing_locations(tree), "<formula>", "eval")
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def of(expression: str) -> "_Code":
+        return _Code(expression)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if node.id not in (self.local or ()):
-            self.values.append(as_written(node.id, ""))
-            node.id = identifier(self.values[-1])
+            self.names.append(as_written(node.id, ""))
+            node.id = identifier(self.names[-1])
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -221,13 +250,13 @@ def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
 
 
-def _number(value: Any) -> Any:
+def _number(value: np.ndarray) -> np.ndarray:
     """Booleans as 0 and 1. NumPy takes their sum as `or`, and pandas their negative as `not`."""
     return value * 1 if getattr(value, "dtype", None) == np.dtype(bool) else value
 
 
 @stateful_transform
-def _basis_spline(x: Any, *args: Any, extrapolation: str = "na", _state: Any, **more: Any) -> Any:
+def _basis_spline(x: pd.Series, *args, extrapolation: str = "na", _state: dict, **more) -> dict:
     """formulaic's `bs`, but with NaN beyond its range, where one row would stop all the others."""
     basis = basis_spline(x, *args, extrapolation=extrapolation, _state=_state, **more)
     if extrapolation == "na":

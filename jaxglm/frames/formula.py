@@ -1,30 +1,29 @@
 """`glm`: a model from a formula and a data frame."""
 
 import dataclasses
-import inspect
-import warnings
+import sys
 from collections import ChainMap
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
-from jaxglm.penalties.shrinkage import Penalty, Shrinkage
+from jaxglm.penalties.shrinkage import Penalty
 from jaxglm.runtime.arguments import resolve_link
-from jaxglm.runtime.failures import FitWarning
+from jaxglm.runtime.failures import warn_user
 from jaxglm.solvers.objective import AbstractSolver
 
 if TYPE_CHECKING:
-    from jaxglm.frames.model import Model, Models
+    from jaxglm.frames.models import Model, Models
 
 Column = str | ArrayLike | None
 
 
 def glm(
     formula: str,
-    data: Any,
+    data: object,
     family: Family,
     *,
     link: str | AbstractLink | None = None,
@@ -37,7 +36,7 @@ def glm(
     groups: Column = None,
     time: Column = None,
     correlation: Literal["independence", "exchangeable", "ar1", "unstructured"] | None = None,
-    responses: Any = None,
+    responses: object = None,
     dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
     cov: Covariance = "expected",
     penalty: Penalty | None = None,
@@ -48,7 +47,7 @@ def glm(
     dtype: DTypeLike | None = None,
     max_columns: int = 1000,
 ) -> "Model | Models":
-    """Fit a formula to a pandas, polars or Arrow frame, less the rows with a gap in a column used.
+    """Fit a formula to a pandas, polars or Arrow frame. Rows with a missing value are dropped.
 
         model = jg.glm("claims ~ age + C(region)", df, jg.Poisson(), exposure="years")
         print(model.summary())
@@ -69,44 +68,54 @@ def glm(
 
     The other arguments are those of `fit`. One with a value for each row may name a column.
     """
-    options = {k: v for k, v in locals().items() if k not in _STRUCTURE}
     # These import pandas, which `import jaxglm` does not.
-    from jaxglm.frames.model import Model, Models
-    from jaxglm.frames.study import Study
+    from jaxglm.frames.model_frame import ModelFrame
+    from jaxglm.frames.models import Model, Models
+    from jaxglm.frames.specification import Specification
 
     resolve_link(family, link)
     if cov is None:
-        raise ValueError("A model from a formula reports its errors, so cov cannot be None.")
+        raise ValueError("A model from a formula reports standard errors, so cov cannot be None.")
     if groups is None and (correlation is not None or time is not None):
         raise ValueError("correlation and time are for a GEE: give groups too.")
-    unsuited = ("frequency", "cluster", "dispersion", "penalty")
-    if groups is not None and any(options[k] is not None for k in unsuited):
-        raise ValueError(f"A GEE takes no {', '.join(unsuited)}.")
-    options |= _penalty_options(penalty, standardize, folds)
-    caller: Any = inspect.currentframe()
-    scope = ChainMap(caller.f_back.f_locals, caller.f_back.f_globals)
-    study = Study.of(formula, data, family, responses, scope, max_columns, options)
-    validated = study.cross_validate() if options["fold_count"] is not None else None
-    if validated is not None:
-        study = study.at_strength(validated.best_strength)
-    model = (Models if study.many else Model)(study, study.fit(), validated)
-    if not model.fit.converged.all():
-        warnings.warn(f"The fit ended {model.message}", FitWarning, stacklevel=2)
-    return model
-
-
-_STRUCTURE = ("formula", "data", "family", "responses", "max_columns", "standardize")
-
-
-def _penalty_options(penalty: Penalty | None, standardize: bool, folds: Any) -> dict[str, Any]:
+    if groups is not None and any(a is not None for a in (frequency, cluster, dispersion, penalty)):
+        raise ValueError("A GEE takes no frequency, cluster, dispersion, penalty.")
     if standardize:
-        if not isinstance(penalty, Shrinkage):
+        if penalty is None or not hasattr(penalty, "standardize"):
             raise ValueError("standardize is for a Ridge or an ElasticNet penalty.")
         penalty = dataclasses.replace(penalty, standardize=True)
-    if not (isinstance(penalty, Shrinkage) and penalty.strength is None):
-        if folds is not None:
-            raise ValueError("folds chooses a strength: give a penalty such as ElasticNet(None).")
-        return {"penalty": penalty, "fold_count": None}
-    counted = folds is None or isinstance(folds, int)
-    count = 5 if folds is None else folds if counted else 0
-    return {"penalty": penalty, "fold_count": count, "folds": None if counted else folds}
+    fold_count = None
+    if getattr(penalty, "strength", 0) is None:
+        folds = 5 if folds is None else folds
+        fold_count, folds = (folds, None) if isinstance(folds, int) else (0, folds)
+    elif folds is not None:
+        raise ValueError("folds chooses a strength: give a penalty such as ElasticNet(None).")
+
+    caller = sys._getframe(1)
+    frame = ModelFrame.of(
+        formula,
+        data,
+        family,
+        ChainMap(caller.f_locals, caller.f_globals),
+        responses,
+        max_columns,
+        offset=offset,
+        exposure=exposure,
+        weights=weights,
+        frequency=frequency,
+        trials=trials,
+        cluster=cluster,
+        groups=groups,
+        time=time,
+        folds=folds,
+    )
+    specification = Specification(
+        frame, link, dispersion, cov, penalty, solver, start, dtype, correlation, fold_count
+    )
+    cv = None if fold_count is None else specification.cross_validate()
+    if cv is not None:
+        specification = specification.at_strength(cv.best_strength)
+    model = (Models if frame.many else Model)(specification, specification.fit(), cv)
+    if not model.fit.converged.all():
+        warn_user(f"The fit ended {model.message}")
+    return model

@@ -2,16 +2,18 @@
 
 import dataclasses
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
-import jax
 import numpy as np
 import pandas as pd
+from jax.typing import ArrayLike
 
-from jaxglm.families.categorical import Multinomial
+from jaxglm.estimation.status import Status
 from jaxglm.families.vectors import Beta, GammaShapeRate, NormalMeanVariance, VonMises
 from jaxglm.frames.anova import analysis_of_deviance
-from jaxglm.frames.study import Study, on_first_predictor
+from jaxglm.frames.formula import Column
+from jaxglm.frames.model_frame import ModelFrame
+from jaxglm.frames.specification import Specification, total_offset
 from jaxglm.frames.tables import Table, numbers
 from jaxglm.methods.paths.api import CrossValidation, Path, path
 from jaxglm.result import Fit
@@ -24,15 +26,22 @@ _PREDICTORS = {
     VonMises: ["cos", "sin"],
 }
 
+Pandas: TypeAlias = pd.Series | pd.DataFrame
+
+
+def label_text(label: object) -> str:
+    """A term's name, or "predictor: term"."""
+    return ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
 
 class NamedFit:
-    """`fit` holds the arrays. Those of its attributes that need no names are found here too."""
+    """`fit` holds the arrays. Its attributes that need no names are attributes of this too."""
 
-    def __init__(self, study: Study, fit: Fit, cv: CrossValidation | None = None):
-        self._study, self.fit, self.cv = study, fit, cv
+    def __init__(self, specification: Specification, fit: Fit, cv: CrossValidation | None = None):
+        self._specification, self.fit, self.cv = specification, fit, cv
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_study": self._study, "fit": self.fit, "cv": self.cv}
+    def __getstate__(self) -> dict[str, object]:
+        return {"_specification": self._specification, "fit": self.fit, "cv": self.cv}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "fit" or hasattr(type(self), name):
@@ -40,100 +49,138 @@ class NamedFit:
         return getattr(self.fit, name)
 
     @property
+    def _frame(self) -> ModelFrame:
+        return self._specification.frame
+
+    @property
     def formula(self) -> str:
-        return self._study.formula
+        return self._frame.formula
 
     @property
     def rows_dropped(self) -> int:
-        """How many rows had a gap."""
-        return int(np.sum(~self._study.kept))
+        """How many rows had a missing value."""
+        return int(np.sum(~self._frame.kept))
+
+    @property
+    def coef(self) -> Pandas:
+        """By term. It is a frame for many responses, or for predictors that share one design."""
+        return self._named(self.fit.coef)
+
+    @property
+    def stderr(self) -> Pandas:
+        return self._named(self.fit.stderr)
+
+    @property
+    def pvalues(self) -> Pandas:
+        return self._named(self.fit.pvalues)
+
+    def _named(self, values: ArrayLike) -> Pandas:
+        flat, layout = np.asarray(self.fit._flat(values)), self.fit._layout
+        if self._frame.many:
+            responses = pd.Index(self._frame.left.columns, name="response")
+            return pd.DataFrame(flat, responses, self._labels)
+        if not self._predictors or layout is None or layout.widths:
+            return pd.Series(flat, self._labels)
+        terms = pd.Index(self._frame.encoding.names, name="term")
+        return pd.DataFrame(np.asarray(values), terms, pd.Index(self._predictors, name="predictor"))
 
     @cached_property
-    def _predictors(self) -> list[Any]:
+    def _predictors(self) -> list[object]:
         """A name for each element of η; none if it is a number."""
-        layout, levels = self.fit._layout, self._study.response.levels
+        layout, family = self.fit._layout, self.fit.family
         if layout is None or not layout.predictor:
             return []
-        names = _PREDICTORS.get(type(self.fit.family), levels or [])
-        names = names[1:] if isinstance(self.fit.family, Multinomial) else names
+        names = list(_PREDICTORS.get(type(family), self._frame.response.levels or []))
+        names = names[1:] if family.response_type == "class" else names
         return names if len(names) == layout.predictors else list(range(layout.predictors))
 
     @cached_property
     def _labels(self) -> pd.Index:
         """A label for each coefficient, in the order of `cov`."""
-        names, layout = self._study.encoding.names, self.fit._layout
+        names, layout = self._frame.encoding.names, self.fit._layout
         if not self._predictors or layout is None:
             return pd.Index(names, name="term")
         pairs = zip(layout.owners(len(names)), layout.columns(len(names)), strict=True)
         labels = [(self._predictors[owner], names[column]) for owner, column in pairs]
         return pd.MultiIndex.from_tuples(labels, names=["predictor", "term"])
 
-    def _names_where(self, flags: Any) -> list[str]:
-        chosen = self._labels[np.asarray(self.fit._flat(flags))]
-        return [": ".join(map(str, a)) if isinstance(a, tuple) else str(a) for a in chosen]
+    def _names_where(self, flags: ArrayLike) -> list[str]:
+        return [label_text(label) for label in self._labels[np.asarray(self.fit._flat(flags))]]
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         """The table of coefficients, flat, with any models' axis first."""
         fit = self.fit
-        found = wald_table(*fit._tested, level, "coef")
-        flags = {name: fit._flat(getattr(fit, name)) for name in ("aliased", "diverging")}
-        return {name: np.asarray(values) for name, values in (found | flags).items()}
+        flags = {"aliased": fit._flat(fit.aliased), "diverging": fit._flat(fit.diverging)}
+        table = wald_table(*fit._tested, level, "coef") | flags
+        return {name: np.asarray(values) for name, values in table.items()}
 
     @cached_property
-    def null_deviance(self) -> Any:
+    def null_deviance(self) -> np.ndarray:
         """The deviance of a refit with the intercept, if there is one, and the offset alone."""
-        encoding = self._study.encoding
-        columns = np.zeros(len(encoding.names), bool)
-        for term in encoding.terms:
-            columns[term.columns] = not term.factors
-        null = self._study.fit(columns, family=self.fit.family, penalty=None)
-        return np.where(null.status <= 2, null.deviance, np.nan)[()]
+        encoding = self._frame.encoding
+        columns = encoding.without([term for term in encoding.terms if term.factors])
+        null = self._specification.fit(columns, family=self.fit.family, penalty=None)
+        return np.where(null.status < Status.NOT_CONVERGED, null.deviance, np.nan)[()]
 
     def anova(self, kind: Literal["sequential", "drop"] = "sequential") -> pd.DataFrame:
         """The deviance of each term: added in turn, as by R's `anova`, or left out, as by `drop1`.
 
-        The tests are F where a dispersion is estimated, and χ² otherwise. For a GEE or a robust
-        covariance, under which deviances do not test, they are Wald's.
+        The tests are F where a dispersion is estimated, and χ² otherwise. A GEE or a fit with a
+        robust covariance has Wald tests, since its deviances have no χ² distribution.
         """
-        return analysis_of_deviance(self._study, self.fit, kind, self._predictors)
+        return analysis_of_deviance(self._specification, self.fit, kind, self._predictors)
 
-    def path(self, **options: Any) -> Path:
+    def path(self, **options) -> Path:
         """This model's `jaxglm.path`: under its own kind of penalty, or else the lasso."""
-        names = self._names_where(
-            jax.tree.map(
-                np.ones_like, self.fit[0].aliased if self._study.many else self.fit.aliased
-            )
-        )
-        return dataclasses.replace(path(**self._study.along_a_path() | options), names=tuple(names))
+        fits = path(**self._specification.path_arguments() | options)
+        return dataclasses.replace(fits, names=tuple(map(label_text, self._labels)))
 
-    def _new_rows(self, frame: Any, offset: Any, exposure: Any) -> tuple[Any, Any, pd.Index]:
-        """The design and the offset of a frame, or of the fit's own rows; and their index."""
-        study, encoding = self._study, self._study.encoding
-        if frame is None:
+    def predict(
+        self,
+        frame: object = None,
+        *,
+        offset: Column = None,
+        exposure: Column = None,
+        scale: Literal["response", "link"] = "response",
+    ) -> Pandas:
+        """The mean in each row of a frame, or of the fit's own data; NaN where a value is missing.
+
+        An offset or an exposure is read from the column that the fit used, unless it is given.
+        Many responses have a column each.
+        """
+        if scale not in ("response", "link"):
+            raise ValueError(f"scale must be 'response' or 'link'; got {scale!r}.")
+        X, total, index = self._new_rows(frame, offset, exposure)
+        method = self.fit.predict if scale == "response" else self.fit.linear_predictor
+        values = np.asarray(method(X, total))
+        if self._frame.many:
+            return pd.DataFrame(values.T, index, self.responses)
+        names = self._frame.response.levels if scale == "response" else self._predictors
+        return by_row(values, index, names)
+
+    def _new_rows(
+        self, data: object, offset: Column, exposure: Column
+    ) -> tuple[Any, np.ndarray | None, pd.Index]:
+        """The designs, the offset and the index of a frame, or of the fit's own rows."""
+        frame, encoding = self._frame, self._frame.encoding
+        if data is None:
             if offset is not None or exposure is not None:
                 raise ValueError("An offset or an exposure goes with a frame to predict for.")
-            own = study.arrays["offset"]
-            own = None if own is None else self._in_all_rows(own)
-            return encoding.designs(self._in_all_rows(encoding.X)), own, study.index
-        table = Table(frame)
+            total = self._specification.arrays["offset"]
+            total = None if total is None else frame.in_all_rows(total)
+            return encoding.designs(frame.in_all_rows(frame.X)), total, frame.index
+        table = Table(data)
         table.require(encoding.variables, "The model uses")
-        total = study.offset_of(
-            self._for_rows(table, "offset", offset), self._for_rows(table, "exposure", exposure)
-        )
-        total = (
-            None if total is None else on_first_predictor(total, self.fit.family, self.fit._layout)
-        )
-        return (
-            encoding.designs(encoding.encode(table.columns(encoding.variables))),
-            total,
-            table.index,
-        )
+        given = self._option(table, "offset", offset), self._option(table, "exposure", exposure)
+        total = total_offset(*given, self.fit.family, self.fit._layout)
+        X = encoding.encode(table.columns(encoding.variables), frame.rows)
+        return encoding.designs(X), total, table.index
 
-    def _for_rows(self, table: Table, name: str, given: Any) -> np.ndarray | None:
+    def _option(self, table: Table, name: str, given: Column) -> np.ndarray | None:
         """An option's values in new rows: as given, or from the column that the fit used."""
-        source = self._study.sources.get(name)
+        source = self._frame.sources.get(name)
         given = source if given is None and source in table.names else given
-        if given is None and name in self._study.by_row:
+        if given is None and name in self._frame.by_row:
             column = f"the column {source!r}, or " if source else ""
             raise ValueError(
                 f"The model was fitted with {name if name == 'weights' else f'an {name}'}, so new "
@@ -143,28 +190,10 @@ class NamedFit:
             given = np.full(len(table.index), given)
         return None if given is None else numbers(name, table.values(name, given))
 
-    def _new_weights(self, frame: Any, given: Any) -> Any:
-        """The weight of each row of a frame, or of the fit's own."""
-        study = self._study
-        if frame is None:
-            frame = pd.DataFrame(index=study.index)
-            if given is None and "weights" in study.by_row:
-                given = study.by_row["weights"].to_numpy()
-        weights = self._for_rows(Table(frame), "weights", given)
-        if weights is not None and np.any(weights < 0):
-            raise ValueError(f"weights cannot be negative; got {weights[weights < 0][0]:g}.")
-        return 1.0 if weights is None else weights
 
-    def _in_all_rows(self, values: Any) -> np.ndarray:
-        whole = np.full((len(self._study.kept), *np.shape(values)[1:]), np.nan)
-        whole[self._study.kept] = values
-        return whole
-
-    def _predicted(
-        self, frame: Any, offset: Any, exposure: Any, scale: str
-    ) -> tuple[Any, pd.Index]:
-        if scale not in ("response", "link"):
-            raise ValueError(f"scale must be 'response' or 'link'; got {scale!r}.")
-        X, offset, index = self._new_rows(frame, offset, exposure)
-        method = self.fit.predict if scale == "response" else self.fit.linear_predictor
-        return np.asarray(method(X, offset)), index
+def by_row(values: ArrayLike, index: pd.Index, columns: list | None) -> Pandas:
+    """A Series, or a frame whose columns have these names if there is one for each."""
+    if np.ndim(values) == 1:
+        return pd.Series(values, index)
+    named = columns is not None and len(columns) == np.shape(values)[1]
+    return pd.DataFrame(values, index, pd.Index(columns) if named else None)

@@ -3,55 +3,64 @@
 A factor may be any Python, so no list of names could say.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
 from jaxglm.frames.factors import Factor, Values
+from jaxglm.stored import stored_as
 
 
-class RowCheck:
+@stored_as("RowCheck")
+class RowCheck(NamedTuple):
     """A few rows of the fit, on which a factor must give alone what it gave among all the rows.
 
     `center(x)` does, since it keeps the fit's mean. `x - x.mean()` and `x.rank()` do not.
     """
 
-    def __init__(self, factor: Factor, frame: pd.DataFrame, values: Values):
-        self.factor, self.rows, array = factor, frame[factor.variables], values.array()
-        self.categorical = values.encoder is not None
-        outcome = pd.factorize(array[:, 0])[0][:, None] if self.categorical else array
+    samples: list[tuple[np.ndarray, np.ndarray]]
+    """The positions of some rows, and the factor's values there. The first sample is random."""
+    tolerance: np.ndarray
+
+    @staticmethod
+    def of(values: Values, inputs: pd.DataFrame) -> "RowCheck":
+        array = values.array()
+        outcome = array if values.encoder is None else pd.factorize(array[:, 0])[0][:, None]
         outcome = np.where(np.isfinite(outcome), outcome, 0)
-        self.tolerance = 1e-6 * np.ptp(outcome, axis=0) + 1e-12 * np.abs(outcome).max(axis=0)
+        tolerance = 1e-6 * np.ptp(outcome, axis=0) + 1e-12 * np.abs(outcome).max(axis=0)
         # A cap or a rare class shows only in the extreme rows. Each goes twice, to stay a vector.
-        inputs = [column for _, column in self.rows.items() if column.dtype.kind in "iufmM"]
-        ends = {int(k) for a in (*outcome.T[:2], *inputs) for k in (a.argmin(), a.argmax())}
-        some = np.random.default_rng(0).integers(len(frame), size=32)
-        self.samples = [
-            (rows, array[rows]) for rows in (some, *(np.full(2, k) for k in sorted(ends)))
-        ]
+        ordered = [column for _, column in inputs.items() if column.dtype.kind in "iufmM"]
+        ends = {int(k) for a in (*outcome.T[:2], *ordered) for k in (a.argmin(), a.argmax())}
+        some = np.random.default_rng(0).integers(len(array), size=32)
+        samples = (some, *(np.full(2, k) for k in sorted(ends)))
+        return RowCheck([(rows, array[rows]) for rows in samples], tolerance)
 
-    def _alone(self, rows: np.ndarray, fitted: np.ndarray) -> bool:
-        try:
-            again = self.factor(self.rows.iloc[rows].reset_index(drop=True))
-        except ValueError:
+    def _agree(self, new: np.ndarray, fitted: np.ndarray) -> bool:
+        if new.shape != fitted.shape:
             return False
-        return self._agrees(again, slice(None), fitted)
+        if object in (new.dtype, fitted.dtype):
+            return bool(np.all((new == fitted) | (pd.isna(new) & pd.isna(fitted))))
+        return bool(np.isclose(new, fitted, 0, self.tolerance, equal_nan=True).all())
 
-    def _agrees(self, again: Values, rows: np.ndarray | slice, fitted: np.ndarray) -> bool:
-        array = again.array()[rows]
-        if array.shape != fitted.shape:
-            return False
-        if self.categorical or again.encoder is not None:
-            return bool(np.all((array == fitted) | (pd.isna(array) & pd.isna(fitted))))
-        return bool(np.isclose(array, fitted, 0, self.tolerance, equal_nan=True).all())
+    def require(self, factor: Factor, rows: pd.DataFrame, fitted: pd.DataFrame) -> None:
+        """Refuses rows in which the factor would not mean what it meant in the `fitted` rows."""
+        inputs = fitted[factor.variables]
 
-    def require(self, frame: pd.DataFrame) -> None:
-        """Refuse rows for which the factor would not mean what it meant in the fit."""
-        own = self.factor.variables and frame[self.factor.variables].equals(self.rows)
-        if own and self._agrees(self.factor(frame), *self.samples[0]):
-            return
-        if not all(self._alone(*sample) for sample in self.samples):
+        def agrees_alone(sample: np.ndarray, values: np.ndarray) -> bool:
+            try:
+                alone = factor(inputs.iloc[sample].reset_index(drop=True))
+            except ValueError:
+                return False
+            return self._agree(alone.array(), values)
+
+        if rows is fitted or (factor.variables and rows[factor.variables].equals(inputs)):
+            again = factor(rows).array()
+            if all(self._agree(again[sample], values) for sample, values in self.samples):
+                return
+        if not all(agrees_alone(*sample) for sample in self.samples):
             raise ValueError(
-                f"The term {self.factor.name} does not give a row the value that it had in the "
+                f"The term {factor.name} does not give a row the value that it had in the "
                 "fit: it depends on the other rows, or on something that has changed since. Write "
                 "it with center(), scale() or fixed numbers, such as the edges of bands, or "
                 "compute it as a column before the fit."

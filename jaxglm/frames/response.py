@@ -1,13 +1,11 @@
 """From the left side of a formula to a family's y."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxglm.families.base import Family
-from jaxglm.families.categorical import Multinomial
-from jaxglm.families.discrete import Bernoulli, Binomial
 from jaxglm.families.ranks import has_scalar_response, takes_vectors
 from jaxglm.frames.factors import Factor
 from jaxglm.frames.tables import complete, is_text, numbers, plain
@@ -20,16 +18,16 @@ class Response(NamedTuple):
     trials: np.ndarray | None
     label: str
     """What is modelled, for the summary."""
-    levels: list[Any] | None = None
+    levels: list | None = None
     """The classes, or the columns of a vector."""
 
 
 def left_columns(factors: list[Factor], frame: pd.DataFrame) -> pd.DataFrame:
-    """Each term of the left side, with a gap wherever one of its own variables has one."""
-    found = {}
+    """Each term of the left side, missing wherever one of its own variables is."""
+    columns = {}
     for factor in factors:
         if factor.is_column:
-            found[factor.name] = frame[factor.name]
+            columns[factor.name] = frame[factor.name]
             continue
         own = frame[factor.variables]
         kept = own.notna().all(axis=1).to_numpy()
@@ -40,36 +38,36 @@ def left_columns(factors: list[Factor], frame: pd.DataFrame) -> pd.DataFrame:
                 "a column of the data, and name that without C(...)."
             )
         values = np.full(len(frame), np.nan)
-        # Only a gap in the data drops a row. A value that cannot be computed is an error.
+        # Only a missing value drops a row. A value that cannot be computed is an error.
         values[kept] = np.nan_to_num(matrix[:, 0], nan=np.inf, posinf=np.inf, neginf=-np.inf)
-        found[factor.name] = values
-    return pd.DataFrame(found)
+        columns[factor.name] = values
+    return pd.DataFrame(columns)
 
 
 def is_one_response(family: Family, columns: int) -> bool:
     """Whether this many columns on the left are one response, and not one each."""
-    if isinstance(family, Multinomial) or columns == 1:
+    if family.response_type == "class" or columns == 1:
         return True
     if takes_vectors(family, columns) is True:
         return not has_scalar_response(family)
-    return isinstance(family, Binomial) and columns == 2
+    return family.response_type == "proportion" and columns == 2
 
 
 def read_response(family: Family, left: pd.DataFrame, trials: np.ndarray | None) -> Response:
-    """One response, from columns without gaps."""
+    """One response, from columns with no missing values."""
     names = [str(name) for name in left]
     if len(names) > 1:
         y = np.column_stack([numbers(f"The response {name!r}", left[name]) for name in left])
-        if not isinstance(family, Binomial):
+        if family.response_type != "proportion":
             return Response(y, trials, ", ".join(names), names)
         if trials is not None:
             raise ValueError("Give successes and failures, or successes and trials=, not both.")
         total = y.sum(axis=1)
-        return Response(_share(y[:, 0], total), total, f"{names[0]} against {names[1]}")
+        return Response(_proportion(y[:, 0], total), total, f"{names[0]} against {names[1]}")
 
     name, series = names[0], plain(left.iloc[:, 0])
-    binary = isinstance(family, Bernoulli | Binomial)
-    if isinstance(family, Multinomial) or (binary and is_text(series)):
+    binary = family.response_type in ("binary", "proportion")
+    if family.response_type == "class" or (binary and is_text(series)):
         classes = pd.Categorical(series).remove_unused_categories()
         levels = classes.categories.tolist()
         if len(levels) < 2 or (binary and len(levels) > 2):
@@ -85,13 +83,13 @@ def read_response(family: Family, left: pd.DataFrame, trials: np.ndarray | None)
         label = f"{name} = {levels[1]}" if binary else f"{name}, against {levels[0]}"
         return Response(np.asarray(classes.codes, float), trials, label, None if binary else levels)
     y = numbers(f"The response {name!r}", series)
-    # With trials, whole numbers are counts of successes and fractions are their shares.
-    shares = trials is None or (np.all(y <= 1) and np.any(y % 1 != 0))
+    # With trials, whole numbers are counts of successes and fractions are proportions.
+    proportions = trials is None or (np.all(y <= 1) and np.any(y % 1 != 0))
     label = f"{name} = True" if series.dtype.kind == "b" else name
-    return Response(y if shares or trials is None else _share(y, trials), trials, label)
+    return Response(y if proportions or trials is None else _proportion(y, trials), trials, label)
 
 
-def _share(successes: np.ndarray, trials: np.ndarray) -> np.ndarray:
+def _proportion(successes: np.ndarray, trials: np.ndarray) -> np.ndarray:
     if np.any(wrong := (successes > trials) | (successes < 0)):
         row = np.argmax(wrong)
         raise ValueError(f"A row has {successes[row]:g} successes in {trials[row]:g} trials.")

@@ -11,7 +11,7 @@ import formulaic
 from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos.tokenize import tokenize
-from formulaic.parser.types import ASTNode, Token
+from formulaic.parser.types import ASTNode, Factor, Term, Token
 
 _IDENTIFIER = re.compile(r"\b_q((?:[0-9a-f]{2})*)_\b")
 _STRING_OR_NAME = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|([^\W\d]\w*)""")
@@ -54,7 +54,7 @@ class Parsed(NamedTuple):
         at = tokens.index("~") if "~" in tokens else -1
         return Parsed(tokens[: max(at, 0)], tokens[at + 1 :])
 
-    def responses(self) -> list[Any]:
+    def responses(self) -> list[Factor]:
         """The factors on the left, where + lists columns and no other operator has a meaning."""
         wrapped = self.left[:1] == ["("] and self.left[-1] == ")"
         tokens = self.left[1:-1] if wrapped else self.left
@@ -69,7 +69,7 @@ class Parsed(NamedTuple):
             terms: Any = formulaic.Formula(f"{text} ~ 1")
         return [term.factors[0] for term in terms.lhs] if tokens else []
 
-    def designs(self, available: Iterable[str]) -> tuple[Any, ...]:
+    def designs(self, available: Iterable[str]) -> tuple[formulaic.SimpleFormula, ...]:
         """The terms on the right, with a part for each design. A `.` stands for `available`."""
         with _reading():
             parsed: Any = formulaic.Formula(" ".join(self.right), _context=_dot(available))
@@ -80,7 +80,7 @@ class Parsed(NamedTuple):
         """Refuse an operator on the right that does nothing as a formula's, such as x^2."""
         context = _dot(columns)
 
-        def terms(node: Any) -> set[Any]:
+        def terms(node: ASTNode | Token) -> set[Term]:
             with _reading():
                 return set(node.to_terms(context=context))
 
@@ -114,14 +114,14 @@ class Parsed(NamedTuple):
                     )
 
 
-def _dot(available: Iterable[str]) -> dict[str, Any]:
+def _dot(available: Iterable[str]) -> dict[str, list[str]]:
     return {
         "__formulaic_variables_available__": [identifier(name) for name in available],
         "__formulaic_variables_used_lhs__": [],
     }
 
 
-def _texts(token: Any) -> list[str]:
+def _texts(token: Token) -> list[str]:
     def renamed(match: re.Match[str]) -> str:
         string, quoted, word = match.groups()
         if quoted is not None:

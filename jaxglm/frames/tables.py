@@ -8,11 +8,14 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+Foreign = Any
+"""A frame or a vector from any library."""
+
 
 class Table:
     """A pandas, polars or Arrow frame, or a mapping of columns, read one column at a time."""
 
-    def __init__(self, data: Any):
+    def __init__(self, data: Foreign):
         if isinstance(data, Mapping):
             data = pd.DataFrame(
                 {
@@ -50,7 +53,7 @@ class Table:
     def columns(self, names: Iterable[str]) -> pd.DataFrame:
         return pd.DataFrame({name: self.column(name) for name in names}, range(len(self.index)))
 
-    def values(self, option: str, given: Any) -> pd.Series:
+    def values(self, option: str, given: Foreign) -> pd.Series:
         """An option's value for each row: a column's name, or values in the order of the rows."""
         if isinstance(given, str):
             self.require([given], f"{option} is")
@@ -60,7 +63,7 @@ class Table:
                 f"{option} has another index than the data, so its rows could be matched by label "
                 "or by position. Make it a column, or pass its values as an array."
             )
-        if np.ndim(given) != 1 or len(given) != len(self.index):
+        if np.shape(given) != (len(self.index),):
             raise ValueError(
                 f"{option} must name a column, or have a value for each of the {len(self.index)} "
                 f"rows; got shape {np.shape(given)}."
@@ -68,7 +71,7 @@ class Table:
         return as_column(given)
 
 
-def as_column(values: Any) -> pd.Series:
+def as_column(values: Foreign) -> pd.Series:
     """A vector of any library, as `plain` gives it, with dates and durations in NumPy's types."""
     series = _as_series(values)
     kind = pd.api.types.infer_dtype(series, skipna=True) if series.dtype == object else None
@@ -79,7 +82,7 @@ def as_column(values: Any) -> pd.Series:
     return plain(series)
 
 
-def _as_series(values: Any) -> pd.Series:
+def _as_series(values: Foreign) -> pd.Series:
     if isinstance(getattr(values, "dtype", None), pd.ArrowDtype):
         values = pd.Series(values).array.__arrow_array__()
     if type(values).__module__.startswith("pyarrow"):
@@ -101,52 +104,52 @@ def _as_series(values: Any) -> pd.Series:
     return pd.Series(series.to_numpy()) if exact else pd.Series(series.to_list(), dtype=object)
 
 
-def plain(series: Any) -> pd.Series:
-    """NumPy's types for nullable ones. Integers and booleans with a gap are held as objects."""
+def plain(series: pd.Series) -> pd.Series:
+    """NumPy's types for nullable ones. Integers and booleans become objects if any is missing."""
     series = series.reset_index(drop=True)
     if isinstance(series.dtype, pd.CategoricalDtype) or series.dtype.kind in "mM":
         return series
     if isinstance(series.dtype, pd.SparseDtype):
         series = series.sparse.to_dense()
-    kind, gaps = pd.api.types.infer_dtype(series, skipna=True), series.isna().to_numpy()
-    if kind in ("floating", "mixed-integer-float", "decimal") or gaps.all():
-        objects = gaps.any() and series.dtype != float
+    kind, missing = pd.api.types.infer_dtype(series, skipna=True), series.isna().to_numpy()
+    if kind in ("floating", "mixed-integer-float", "decimal") or missing.all():
+        objects = missing.any() and series.dtype != float
         return pd.Series(
-            series.astype(object).where(~gaps, np.nan) if objects else series, dtype=float
+            series.astype(object).where(~missing, np.nan) if objects else series, dtype=float
         )
-    if kind == "boolean" and not gaps.any():
+    if kind == "boolean" and not missing.any():
         return series.astype(bool)
-    if kind == "integer" and not gaps.any():
+    if kind == "integer" and not missing.any():
         for dtype in (np.int64, np.uint64):
             if np.iinfo(dtype).min <= int(series.min()) <= int(series.max()) <= np.iinfo(dtype).max:
                 return series.astype(dtype)
         return series.astype(float)
-    return series.astype(object).where(~gaps, None)
+    return series.astype(object).where(~missing, None)
 
 
-def complete(frame: pd.DataFrame, kept: Any) -> pd.DataFrame:
-    """The rows `kept`, which have no gaps, numbered from 0."""
+def complete(frame: pd.DataFrame, kept: np.ndarray) -> pd.DataFrame:
+    """The rows `kept`, which are complete, numbered from 0."""
     return pd.DataFrame({name: plain(frame[name][kept]) for name in frame}, range(np.sum(kept)))
 
 
-def is_text(series: Any) -> bool:
-    """Whether a column with no gaps is text or categories."""
+def is_text(series: pd.Series) -> bool:
+    """Whether a column with no missing values is text or categories."""
     return series.dtype.kind == "O"
 
 
-def holds_numbers(series: Any) -> bool:
-    """Whether a column is numbers or booleans, but for any gaps."""
+def holds_numbers(series: pd.Series) -> bool:
+    """Whether a column is numbers or booleans, but for any missing values."""
     return series.dtype.kind in "biuf" or plain(series.dropna()).dtype.kind in "biuf"
 
 
-def numbers(name: str, series: Any) -> np.ndarray:
-    """A column as floats, with NaN for a gap."""
+def numbers(name: str, series: pd.Series) -> np.ndarray:
+    """A column as floats, with NaN where a value is missing."""
     if not holds_numbers(series):
         raise ValueError(f"{name} must hold numbers, but it holds {series.dropna().iloc[0]!r}.")
     return series.to_numpy(float, na_value=np.nan)
 
 
-def levels_of(name: str, series: Any) -> list[Any]:
+def levels_of(name: str, series: pd.Series) -> list[object]:
     """The values that a column takes: in the order of its categories, or else sorted."""
     if isinstance(series.dtype, pd.CategoricalDtype):
         return series.cat.remove_unused_categories().cat.categories.tolist()
@@ -156,8 +159,8 @@ def levels_of(name: str, series: Any) -> list[Any]:
         raise ValueError(f"{name!r} mixes numbers and text; make it one or the other.") from None
 
 
-def like(name: str, series: Any, fitted: Any, levels: list[Any] | None) -> pd.Series:
-    """A new column without gaps, in the type that it had in the fit, so that it means the same."""
+def like(name: str, series: pd.Series, fitted: pd.Series, levels: list[object] | None) -> pd.Series:
+    """A new column with no missing values, in the type that it had in the fit."""
     dtype = fitted.dtype
     if dtype.kind in "mM":
         zones = [getattr(own, "tz", None) is None for own in (dtype, series.dtype)]
@@ -183,7 +186,7 @@ def like(name: str, series: Any, fitted: Any, levels: list[Any] | None) -> pd.Se
     return series.astype(object) if dtype.kind == "O" else series
 
 
-def stored(series: Any) -> tuple[Any, ...]:
+def stored(series: pd.Series) -> tuple[object, ...]:
     """A column as NumPy and lists, which open under any version of pandas."""
     if isinstance(series.dtype, pd.CategoricalDtype):
         return series.cat.codes.to_numpy(), series.cat.categories.tolist(), series.cat.ordered
@@ -193,7 +196,7 @@ def stored(series: Any) -> tuple[Any, ...]:
 
 
 def restored(
-    values: np.ndarray, categories: list[Any] | None, ordered: bool = False, zone: Any = None
+    values: np.ndarray, categories: list[object] | None, ordered: bool = False, zone: object = None
 ) -> pd.Series:
     """The column that was `stored`."""
     if categories is not None:

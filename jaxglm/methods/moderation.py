@@ -33,7 +33,7 @@ def moderate(fits: _Fits, trend: ArrayLike | bool = True) -> _Fits:
             if it is never negative; False for no trend.
     """
     if not isinstance(fits, Fit) and isinstance(getattr(fits, "fit", None), Fit):
-        return type(fits)(fits._study, moderate(fits.fit, trend))  # pyright: ignore
+        return type(fits)(fits._specification, moderate(fits.fit, trend))  # pyright: ignore
     # SciPy's splines are slow to import.
     from jaxglm.methods.variance_prior import variance_prior
 

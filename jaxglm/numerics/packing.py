@@ -63,10 +63,6 @@ class Packed(Generic[Tree]):
         """The same structure around other leaves."""
         return Packed(tuple(leaves), self.static)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        # As the tree itself: a pickled structure would depend on the version of JAX.
-        return Packed.of, (self.unpack(),)
-
 
 @jax.tree_util.register_dataclass
 @dataclass(eq=False, slots=True)

@@ -5,13 +5,15 @@ import io
 import pickle
 import sys
 from collections.abc import Mapping
-from typing import Any
+from copyreg import dispatch_table
 
 import cloudpickle
+import jax
+import numpy as np
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> str | tuple[object, ...]:
         # A jitted function such as `jax.nn.softplus` would store its code, and JAX's internals.
         if callable(obj) and not isinstance(obj, type):
             module, name = (str(getattr(obj, key, "")) for key in ("__module__", "__name__"))
@@ -23,21 +25,24 @@ class _Pickler(cloudpickle.Pickler):
 class _ByValue:
     """In a pickle it stands for its value, which is what comes out."""
 
-    def __init__(self, value: Any):
+    def __init__(self, value: object):
         self.value = value
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         _Pickler(file := io.BytesIO()).dump(self.value)
         return pickle.loads, (file.getvalue(),)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         return copy.deepcopy(self.value, memo)
 
 
-def picklable(values: Mapping[str, Any]) -> dict[str, Any]:
+def picklable(values: Mapping[str, object]) -> dict[str, object]:
     """The values, in forms that `pickle` takes, though they be lambdas, closures or modules."""
 
-    def one(value: Any) -> Any:
+    def one(value: object) -> object:
+        # These need no trial, which would copy their data.
+        if isinstance(value, np.ndarray | jax.Array | _ByValue) or type(value) in dispatch_table:
+            return value
         # By name where that works: cloudpickle stores code, which opens only in the same Python.
         try:
             pickle.dumps(value)
@@ -48,12 +53,16 @@ def picklable(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: one(value) for name, value in values.items()}
 
 
-class HoldsFunctions:
-    """A base for a class whose fields may hold any function."""
+def unwrapped(values: Mapping[str, object]) -> dict[str, object]:
+    """The inverse of `picklable`. Only `copy.copy` needs it, which hands a state over as it is."""
+    return {name: v.value if isinstance(v, _ByValue) else v for name, v in values.items()}
 
-    def __getstate__(self) -> dict[str, Any]:
+
+class HoldsFunctions:
+    """A base for a class that users extend, and whose fields may hold any function."""
+
+    def __getstate__(self) -> dict[str, object]:
         return picklable(vars(self))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # `copy.copy` hands the state over as it is.
-        vars(self).update({k: v.value if isinstance(v, _ByValue) else v for k, v in state.items()})
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(unwrapped(state))

@@ -23,11 +23,13 @@ from jaxglm.numerics.special import epsilon, largest
 from jaxglm.solvers.implicit import Solved, implicit
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Objective, RowTerms
+from jaxglm.stored import stored_as
 
 Mask = Bool[Array, " n"]
 _ROUNDS = 30
 
 
+@stored_as("Constraints")
 class Constraints(NamedTuple):
     """The arguments of `maxent`."""
 

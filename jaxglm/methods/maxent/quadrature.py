@@ -18,10 +18,12 @@ from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar, Vector
 from jaxglm.numerics.special import epsilon, largest, sigmoids
+from jaxglm.stored import stored_as
 
 _NODES = 16385
 
 
+@stored_as("Interval")
 class Interval(NamedTuple):
     """An end that is None is infinite."""
 
