@@ -85,7 +85,7 @@ class NamedFit:
         return pd.DataFrame(np.asarray(values), terms, pd.Index(self._predictors, name="predictor"))
 
     @cached_property
-    def _predictors(self) -> list[object]:
+    def _predictors(self) -> list:
         """A name for each element of η; none if it is a number."""
         layout, family = self.fit._layout, self.fit.family
         if layout is None or not layout.predictor:
