@@ -7,14 +7,16 @@ that is already well conditioned costs one Gram matrix.
 
 from typing import NamedTuple
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import block_diag
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.numerics.ldl import diagonal, ldl
-from jaxglm.numerics.products import dot, inner_products
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.ldl import diagonal, identity, ldl
+from jaxglm.numerics.products import apply, dot, inner_products
+from jaxglm.numerics.special import epsilon, where
 
 ALIASED = 1e-11  # the relative residual under which a column depends on those before it
 _INFLATION = 20.0  # the largest variance inflation factor that a finished basis may have
@@ -54,23 +56,36 @@ class Basis(NamedTuple):
 
 
 class _Round(NamedTuple):
-    number: Array
-    T: Array
-    Qt: Array
-    reach: Array
-    squares: Array
-    aliased: Array
-    upper: Array
-    sound: Array
+    """A trial basis X T, for an X whose columns are scaled to below 2."""
+
+    number: Int[Array, ""]
+    T: Float[Array, "p p"]
+    gram: Float[Array, "p p"]
+    """Of X T."""
+    precision: Float[Array, ""]
+    """That in which `gram` was formed."""
+    errors: Float[Array, " p"]
+    """Times eps, the size of the rounding errors that each column of X brings to X T."""
+    aliased: Bool[Array, " p"]
+    """As the round before found."""
+    rescale: Float[Array, " p"]
+    """Brings each column of X T to about size 1, or an aliased one to 0."""
+    Qt: Float[Array, "p n"]
+    """X T, rescaled and transposed."""
+    reach: Float[Array, " p"]
 
 
 def reciprocal_scale(size: Array) -> Array:
     """A power of two near 1 / size, or 1 for a size of 0. Scaling by it does not round."""
     info = jnp.finfo(size.dtype)
-    integer = jnp.dtype(f"int{info.bits}")
-    exponent = jax.lax.bitcast_convert_type(jnp.where(size > 0, size, 1), integer) >> info.nmant
-    flipped = jnp.maximum(2 * (info.maxexp - 1) - exponent, 1)
-    return jax.lax.bitcast_convert_type(flipped << info.nmant, size.dtype)
+    bits = jax.lax.bitcast_convert_type(where(size > 0, size, 1), jnp.dtype(f"int{info.bits}"))
+    one = 1 << info.nmant  # in the exponent's bits
+    flipped = jnp.maximum(2 * (info.maxexp - 1) * one - (bits & -one), one)
+    return jax.lax.bitcast_convert_type(flipped, size.dtype)
+
+
+def _round(x: Array) -> Array:
+    return jax.lax.round(x, jax.lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
 def _leading_bits(like: Float[Array, "p p"]) -> int:
@@ -84,88 +99,104 @@ def _combine(T: Float[Array, "p p"], Xt: Float[Array, "p n"]) -> tuple[Array, Ar
     Where the terms cancel, as for a year and its square, each factor is split into leading bits,
     whose product is exact, and a remainder.
     """
-    grid = 2.0 ** _leading_bits(T)
+    grid, Tt = 2.0 ** _leading_bits(T), T.T
+    sizes = jnp.abs(Tt)
 
     def carefully(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=0)) * grid
+        scale = (reciprocal_scale(jnp.max(sizes, axis=1)) * grid)[:, None]
         # Xt goes through the loop's state, or XLA would lift the body out of the loop.
-        rows = jnp.where(state[0], Xt, 0)
-        top, lead = jnp.round(T * scale) / scale, jnp.round(rows * grid) / grid
-        Qt = dot(top.T, lead) + (dot(top.T, rows - lead) + dot((T - top).T, rows))
+        rows = where(state[0], Xt, 0)
+        top, lead = _round(Tt * scale) / scale, _round(rows * grid) / grid
+        Qt = dot(top, lead) + (dot(top, rows - lead) + dot(Tt - top, rows))
         return ~state[0], Qt, jnp.max(jnp.abs(Qt), axis=1)
 
-    Qt = dot(T.T, Xt)
+    Qt = dot(Tt, Xt)
     reach = jnp.max(jnp.abs(Qt), axis=1)
-    cancels = jnp.any(jnp.sum(jnp.abs(T), axis=0) > _CANCELLATION * jnp.where(reach > 0, reach, 2))
+    cancels = jnp.any(jnp.sum(sizes, axis=1) > _CANCELLATION * where(reach > 0, reach, 2))
     # A loop, because under `vmap` a loop that no model enters is skipped and a branch is not.
     _, Qt, reach = jax.lax.while_loop(lambda state: state[0], carefully, (cancels, Qt, reach))
-    return Qt, reach, jnp.where(cancels, 1 / grid, 1).astype(T.dtype)
+    return Qt, reach, where(cancels, T.dtype.type(1 / grid), 1)
+
+
+def _examine(state: _Round, sizes: Float[Array, " p"]) -> tuple[Array, Array, Array]:
+    """The triangle that would orthogonalise a trial basis, its aliases, and whether it will do."""
+    squares, known, number = diagonal(state.gram), state.aliased, sizes.dtype.type
+    # A known alias is judged again, since what was taken out of it may have been another.
+    size = jnp.sqrt(squares)
+    size = where(known, size / 4, size)
+    rounding, least = 4 * epsilon(sizes) * jnp.abs(state.T.T), ALIASED * sizes
+    coarse, fine = (jnp.maximum(least, apply(rounding, a)) for a in (sizes, state.errors))
+    # T's own rounding leaves some of the earlier columns in a small one: its pivot decides.
+    small, nothing = size <= coarse, size <= fine
+    floor = jnp.maximum((fine / size) ** 2, where(known, number(0.04), 0.01))
+    factors = ldl(state.gram, where(nothing, 2, where(small, floor, 1000 * state.precision)))
+    aliased, upper = nothing | (small & ~factors.kept), factors.lower.T
+    inflation = squares * apply(upper**2, where(aliased, 0, factors.reciprocals))
+    # One more round after a new alias takes it out of the later columns, and sharpens `null`.
+    return upper, aliased, jnp.all(where(aliased, known, ~known & (inflation < _INFLATION)))
 
 
 @jax.jit
 def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     """Find a basis for X. Of a dependent set of columns, the last is the aliased one."""
-    eps, identity = epsilon(X), jnp.eye(X.shape[1], dtype=X.dtype)
+    eps, eye, number = epsilon(X), identity(X.shape[1], X.dtype), X.dtype.type
     # The barrier makes XLA transpose X once, and not read it across its rows ever after.
     Xt = jax.lax.optimization_barrier(X.T.reshape(-1)).reshape(X.shape[::-1])
     reach = jnp.max(jnp.abs(Xt), axis=1)
     scale = reciprocal_scale(reach)
-    scaled = Xt * scale[:, None]
+    row_scale = scale[:, None]
+    scaled = Xt * row_scale
     # Single precision is enough to show that a design is well conditioned as it stands.
     first = inner_products(scaled.astype(jnp.float32)).astype(X.dtype)
     sizes = jnp.sqrt(diagonal(first))
 
-    def examine(state: _Round, G: Array, precision: float, errors: Array) -> _Round:
-        # A known alias is judged again, since what was taken out of it may have been another.
-        squares, known = diagonal(G), state.aliased
-        size = jnp.sqrt(squares) / jnp.where(known, 4, 1)
-        coarse, fine = (
-            jnp.maximum(ALIASED * sizes, 4 * eps * jnp.sum(jnp.abs(state.T.T) * a, axis=1))
-            for a in (sizes, errors)
-        )
-        # T's own rounding leaves some of the earlier columns in a small one: its pivot decides.
-        small, nothing = size <= coarse, size <= fine
-        floor = jnp.maximum((fine / size) ** 2, jnp.where(known, 0.04, 0.01))
-        floor = jnp.where(small, floor, 1000 * precision)
-        done = ldl(G, jnp.where(nothing, 2, floor).astype(X.dtype))
-        aliased = nothing | (small & ~done.kept)
-        reciprocals = jnp.where(aliased, 0, done.reciprocals)
-        inflation = squares * jnp.sum(done.lower**2 * reciprocals[:, None], axis=0)
-        # One more round after a new alias takes it out of the later columns, and sharpens `null`.
-        sound = jnp.all(jnp.where(aliased, known, ~known & (inflation < _INFLATION)))
-        return state._replace(squares=squares, aliased=aliased, upper=done.lower.T, sound=sound)
+    def turn(carry: tuple[_Round, Array, Array]) -> tuple[_Round, Array, Array]:
+        state = carry[0]
+        upper, aliased, sound = _examine(state, sizes)
 
-    def rescaling(state: _Round) -> Array:
-        return jnp.where(state.aliased, 0, reciprocal_scale(state.reach))
+        def improve(old: _Round) -> _Round:
+            T = where(aliased[:, None], eye, dot(old.T, upper))
+            Qt, reach, gain = _combine(T, scaled)
+            # Whole numbers were stored exactly, and others were rounded.
+            whole = jnp.all((Xt == _round(Xt)) & (jnp.abs(Xt) < 1 / eps), axis=1)
+            errors, rescale = (
+                where(whole, sizes * gain, sizes),
+                where(aliased, 0, reciprocal_scale(reach)),
+            )
+            gram, Qt = inner_products(Qt), Qt * rescale[:, None]
+            return _Round(old.number + 1, T, gram, number(eps), errors, aliased, rescale, Qt, reach)
 
-    def another(state: _Round) -> _Round:
-        T = jnp.where(state.aliased[:, None], identity, dot(state.T, state.upper))
-        Qt, reach, gain = _combine(T, scaled)
-        # Whole numbers were stored exactly, and others were rounded.
-        whole = jnp.all((Xt == jnp.round(Xt)) & (jnp.abs(Xt) < 1 / eps), axis=1)
-        state = state._replace(number=state.number + 1, T=T, reach=reach)
-        state = examine(state, inner_products(Qt), eps, sizes * jnp.where(whole, gain, 1))
-        return state._replace(Qt=Qt * rescaling(state)[:, None])
+        # This loop takes one turn or none. It leaves a finished design as it is, so the outer
+        # one can run for all of a batch alike, with no pass over Q to select the unfinished.
+        going = ~sound & (state.number < _ROUNDS)
+        state = jax.lax.while_loop(lambda s: going & (s.number == state.number), improve, state)
+        return state, sound, going
 
+    empty = sizes == 0
     start = _Round(
-        jnp.int32(0), identity, scaled, reach * scale, sizes, sizes == 0, identity, jnp.array(False)
+        np.int32(0),
+        eye,
+        first,
+        number(2.0**-23),
+        sizes,
+        empty,
+        (~empty).astype(X.dtype),
+        scaled,
+        reach * scale,
     )
-    end = jax.lax.while_loop(
-        lambda state: ~state.sound & (state.number < _ROUNDS),
-        another,
-        examine(start, first, 2.0**-23, sizes),
+    end, sound, _ = jax.lax.while_loop(
+        lambda carry: eqxi.unvmap_any(carry[2]), turn, (start, np.False_, np.True_)
     )
-    rescale = rescaling(end)
-    parts = jnp.abs(end.T) * sizes[:, None]
-    real = (parts > eps**0.6 * jnp.max(parts, axis=0)) | (identity == 1)
+    parts, T = jnp.abs(end.T) * sizes[:, None], end.T * row_scale
+    real = (parts > eps**0.6 * jnp.max(parts, axis=0)) | (eye == 1)
     return Basis(
         Qt=end.Qt,
-        T=end.T * scale[:, None] * rescale,
+        T=T * end.rescale,
         aliased=end.aliased,
-        null=jnp.where(end.aliased & real, end.T, 0) * scale[:, None],
-        reach=end.reach * rescale,
-        sound=end.sound,
-        squares=end.squares * rescale**2 / len(X),
+        null=where(end.aliased & real, T, 0),
+        reach=end.reach * end.rescale,
+        sound=sound,
+        squares=diagonal(end.gram) * end.rescale**2 / len(X),
         scale=scale,
     )
 
@@ -176,23 +207,23 @@ def partly_orthogonalise(X: Float[Array, "n p"], kept: Bool[Array, " p"]) -> Bas
     The others are orthogonalised, and taken out of those. A kept column of which nothing is then
     left is aliased.
     """
-    free, Xt = orthogonalise(jnp.where(kept, 0, X)), jnp.where(kept, X, 0).T
+    free, Xt = orthogonalise(where(kept, 0, X)), where(kept, X, 0).T
     inverse = ldl(inner_products(free.Qt), 4 * epsilon(X)).inverse()
     C = dot(inverse, dot(free.Qt, Xt.T))
     left = Xt - dot(C.T, free.Qt)
     reach, size = (jnp.max(jnp.abs(a), axis=1) for a in (left, Xt))
     real = reach > max(ALIASED, 100 * epsilon(X)) * size
-    scale = jnp.where(real, reciprocal_scale(reach), 0)
+    scale = where(real, reciprocal_scale(reach), 0)
     left *= scale[:, None]
     return Basis(
         Qt=free.Qt + left,
         T=free.T + (jnp.diag(kept) - dot(free.T, C)) * scale,
-        aliased=jnp.where(kept, ~real, free.aliased),
-        null=None if free.null is None else jnp.where(kept, 0, free.null),
+        aliased=where(kept, ~real, free.aliased),
+        null=None if free.null is None else where(kept, 0, free.null),
         reach=free.reach + reach * scale,
         sound=free.sound,
         squares=free.squares + jnp.mean(left**2, axis=1),
-        scale=jnp.where(kept, reciprocal_scale(size), free.scale),
+        scale=where(kept, reciprocal_scale(size), free.scale),
     )
 
 
@@ -204,7 +235,7 @@ def rescale_only(X: Float[Array, "n p"], extra: Float[Array, " p"] | float = 0.0
     reach = jnp.max(jnp.abs(X), axis=0)
     scale = reciprocal_scale(reach)
     squares = jnp.mean((X * scale) ** 2, axis=0) + extra * scale**2 / len(X)
-    T = jnp.where(squares > 0, scale * reciprocal_scale(jnp.sqrt(squares)), 0)
+    T = where(squares > 0, scale * reciprocal_scale(jnp.sqrt(squares)), 0)
     return Basis(
         (X * T).T, T, squares == 0, None, reach * T, jnp.array(True), squares * (T / scale) ** 2
     )

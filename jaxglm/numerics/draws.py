@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxglm.numerics.special import Values
+from jaxglm.numerics.special import Values, where
 
 
 def poisson(key: PRNGKeyArray, mean: Values) -> Values:
@@ -19,7 +19,7 @@ def poisson(key: PRNGKeyArray, mean: Values) -> Values:
     small = (mean >= 0) & (mean < 5e3)
     z = jax.random.normal(second, mean.shape, mean.dtype)
     nearly = jnp.round(mean + jnp.sqrt(mean) * z + (z * z - 1) / 6)
-    return jnp.where(small, jax.random.poisson(first, jnp.where(small, mean, 0)), nearly)
+    return where(small, jax.random.poisson(first, where(small, mean, 0)), nearly)
 
 
 def von_mises(key: PRNGKeyArray, concentration: Values) -> Values:
@@ -29,14 +29,12 @@ def von_mises(key: PRNGKeyArray, concentration: Values) -> Values:
     excess = (1 + 1 / (jnp.sqrt(1 + 4 * kappa**2) + 2 * kappa)) / (2 * kappa)
 
     def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        evaluations, angle = state
-        u, v = jax.random.uniform(
-            jax.random.fold_in(key, evaluations), (2, *kappa.shape), kappa.dtype
-        )
+        attempts, angle = state
+        u, v = jax.random.uniform(jax.random.fold_in(key, attempts), (2, *kappa.shape), kappa.dtype)
         half = jnp.arctan(jnp.sqrt(excess / (2 + excess)) * jnp.tan(math.pi * (u - 0.5)))
         c = kappa * (excess + 2 * jnp.sin(half) ** 2)
         kept = jnp.isnan(angle) & (jnp.log(c / v) + 1 - c >= 0)
-        return evaluations + 1, jnp.where(kept, 2 * half, angle)
+        return attempts + 1, where(kept, 2 * half, angle)
 
     return jax.lax.while_loop(
         lambda state: jnp.any(jnp.isnan(state[1])) & (state[0] < 100),

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxglm.numerics.special import HALF_LOG_2PI, Values, epsilon, polynomial
+from jaxglm.numerics.special import HALF_LOG_2PI, Values, epsilon, polynomial, where
 
 _BERNOULLI = [1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510]
 _SHIFT = 9
@@ -41,16 +41,16 @@ def _derivative_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]):
 
 def log_gamma(x: Values) -> Values:
     """log Γ(x); NaN unless x > 0."""
-    return jnp.where(x > 0, _derivative(0, jnp.where(x > 0, x, 1)), jnp.nan)
+    return where(x > 0, _derivative(0, where(x > 0, x, 1)), jnp.nan)
 
 
 def digamma(x: Values) -> Values:
-    """The slope of log Γ, for x > 0."""
+    """The derivative of log Γ, for x > 0."""
     return _derivative(1, x)
 
 
 def trigamma(x: Values) -> Values:
-    """The curvature of log Γ, for x > 0."""
+    """The second derivative of log Γ, for x > 0."""
     return _derivative(2, x)
 
 
@@ -61,8 +61,8 @@ _BESSEL_FAR = [math.prod((2 * j - 1) ** 2 / (8 * j) for j in range(1, k + 1)) fo
 def log_bessel_of_square(s: Values) -> Values:
     """log I₀(√s), which is smooth through s = 0."""
     near, far = s < 4, s > (40.0 if epsilon(s) < 1e-10 else 9.0) ** 2
-    root = jnp.sqrt(jnp.where(near, 4, s))
+    root = jnp.sqrt(where(near, 4, s))
     tail = jnp.log(polynomial(1 / root, _BESSEL_FAR)) - jnp.log(root) / 2 - HALF_LOG_2PI
-    scaled = jnp.where(far, tail, jnp.log(jax.scipy.special.i0e(jnp.where(far, 2, root))))
-    series = jnp.log(polynomial(jnp.where(near, s, 0) / 4, _BESSEL_NEAR))
-    return jnp.where(near, series, root + scaled)
+    scaled = where(far, tail, jnp.log(jax.scipy.special.i0e(where(far, 2, root))))
+    series = jnp.log(polynomial(where(near, s, 0) / 4, _BESSEL_NEAR))
+    return where(near, series, root + scaled)

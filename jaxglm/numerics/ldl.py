@@ -1,26 +1,31 @@
-"""Symmetric Gaussian elimination that passes over small pivots.
+"""The LDLᵀ factorisation of a symmetric matrix, which skips small pivots.
 
-It is written in `jnp` for three reasons: LAPACK's Cholesky cannot pass over a dependent column, it
+It is written in `jnp` for three reasons: LAPACK's Cholesky cannot skip a dependent column, it
 is slow on a batch of small matrices, and on jaxlib 0.10 it hangs when two threads call it batched.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxglm.numerics.products import dot
+from jaxglm.numerics.special import where
 
 _BLOCK = 32
 
 
 class LDL(NamedTuple):
-    """A unit lower triangle L such that L H Lᵀ = diag(pivots), over the pivots that were kept.
+    """H = L D Lᵀ, held as the pivots D and the unit lower triangle `lower` = L⁻¹.
 
-    A row whose pivot was not above its floor is reduced by the rows before it, and reduces none.
+    A row whose pivot is not above its `floor` is reduced by the rows before it, but is not used to
+    reduce the rows after it.
     """
 
     lower: Float[Array, "p p"]
@@ -35,7 +40,7 @@ class LDL(NamedTuple):
     def reciprocals(self) -> Float[Array, " p"]:
         """1 / pivot, with a small pivot raised to its floor, and 0 for a column of zeros."""
         raised = jnp.maximum(self.pivots, self.floor)
-        return jnp.where(raised > 0, 1 / raised, 0)
+        return where(raised > 0, 1 / raised, 0)
 
     def solve(self, b: Float[Array, " p"]) -> Float[Array, " p"]:
         """H⁻¹ b."""
@@ -49,16 +54,20 @@ class LDL(NamedTuple):
 
 @custom_vmap
 def _sweep(H: Float[Array, "p p *models"], floor: Float[Array, "p *models"]) -> Array:
-    """L below the diagonal and the pivots on it. The models come last, so they fill SIMD lanes."""
-    index = jnp.arange(len(H)).reshape((-1,) + (1,) * (H.ndim - 2))
+    """L⁻¹ below the diagonal and the pivots on it. The models come last, to fill SIMD lanes."""
+    steps = np.arange(len(H), dtype=np.int32)
+    index = steps.reshape((-1,) + (1,) * (H.ndim - 2))
+    take = partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
 
-    def step(j: Array, M: Array) -> Array:
-        row = M[j]
-        multipliers = jnp.where((index > j) & (row[j] > floor[j])[None], row / row[j][None], 0)
-        cleared = jnp.where((index > j)[:, None] & (index == j)[None], 0, M)
-        return cleared - multipliers[:, None] * jnp.where(index == j, 1, row)[None]
+    def eliminate(M: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+        j, floor = column
+        row, later, own = take(M, j, keepdims=False), index > j, index == j
+        pivot = take(row, j)
+        multipliers = where(later & (pivot > floor), row / pivot, 0)
+        cleared = where(later[:, None] & own[None], 0, M)
+        return cleared - multipliers[:, None] * where(own, 1, row)[None], None
 
-    return jax.lax.fori_loop(0, len(H), step, H)
+    return jax.lax.scan(eliminate, H, (steps, floor[:, None]))[0]
 
 
 def models_last(fn: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, PyTree]]:
@@ -69,10 +78,9 @@ def models_last(fn: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, PyTree
             a if b else jnp.broadcast_to(a, (size, *a.shape))
             for a, b in zip(args, batched, strict=True)
         )
-        found = fn(*(jnp.moveaxis(a, 0, -1) for a in stacked))
-        return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), found), jax.tree.map(
-            lambda _: True, found
-        )
+        result = fn(*(jnp.moveaxis(a, 0, -1) for a in stacked))
+        result = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), result)
+        return result, jax.tree.map(lambda _: True, result)
 
     return rule
 
@@ -81,7 +89,8 @@ _sweep.def_vmap(models_last(_sweep))
 
 
 def _unpack(M: Float[Array, "p p"], floor: Float[Array, " p"]) -> LDL:
-    return LDL(jnp.tril(M, -1) + jnp.eye(len(M), dtype=M.dtype), diagonal(M), floor)
+    below = (np if len(M) <= _BLOCK else jnp).tri(len(M), k=-1, dtype=bool)
+    return LDL(where(below, M, identity(len(M), M.dtype)), diagonal(M), floor)
 
 
 def _sweep_blocks(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> Float[Array, "p p"]:
@@ -89,7 +98,8 @@ def _sweep_blocks(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> Float[Ar
     p = len(H)
     padding = -p % _BLOCK
     floor, index = jnp.pad(floor, (0, padding)), jnp.arange(p + padding)
-    take, put = jax.lax.dynamic_slice_in_dim, jax.lax.dynamic_update_slice_in_dim
+    take = partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    put = partial(jax.lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
 
     def step(k: Array, M: Array) -> Array:
         first = k * _BLOCK
@@ -98,11 +108,16 @@ def _sweep_blocks(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> Float[Ar
         block = _unpack(swept, floors)
         rows = put(dot(block.lower, rows), block.lower, first, 1)
         later = index // _BLOCK > k
-        multipliers = jnp.where(later[:, None] & block.kept, rows.T / block.pivots, 0)
-        M = jnp.where(later[:, None] & (index // _BLOCK == k), 0, M) - dot(multipliers, rows)
+        multipliers = where(later[:, None] & block.kept, rows.T / block.pivots, 0)
+        M = where(later[:, None] & (index // _BLOCK == k), 0, M) - dot(multipliers, rows)
         return put(M, put(rows, swept, first, 1), first, 0)
 
     return jax.lax.fori_loop(0, (p + padding) // _BLOCK, step, jnp.pad(H, (0, padding)))[:p, :p]
+
+
+def identity(size: int, dtype: DTypeLike) -> Float[Array | np.ndarray, "size size"]:
+    """The identity matrix. A small one is a constant of the program, and so needs no kernel."""
+    return (np if size <= _BLOCK else jnp).eye(size, dtype=np.dtype(dtype))
 
 
 def diagonal(M: Float[Array, "p p"]) -> Float[Array, " p"]:
@@ -112,7 +127,7 @@ def diagonal(M: Float[Array, "p p"]) -> Float[Array, " p"]:
 
 @jax.jit
 def ldl(H: Float[Array, "p p"], tolerance: float | Float[Array, " p"]) -> LDL:
-    """Eliminate a symmetric H in order, passing over pivots below `tolerance` times their entry."""
+    """Factorise H without reordering, skipping pivots below `tolerance` times their entry of H."""
     floor = tolerance * jnp.abs(diagonal(H))
     return _unpack((_sweep if len(H) <= _BLOCK else _sweep_blocks)(H, floor), floor)
 
@@ -120,8 +135,10 @@ def ldl(H: Float[Array, "p p"], tolerance: float | Float[Array, " p"]) -> LDL:
 def back_substitute(T: Float[Array, "p p"], b: Float[Array, " p"]) -> Float[Array, " p"]:
     """The x with T x = b, for an upper triangular T; 0 where its diagonal is."""
 
-    def step(k: Array, x: Array) -> Array:
-        j = len(b) - 1 - k
-        return x.at[j].set(jnp.where(T[j, j] != 0, (b[j] - jnp.sum(T[j] * x)) / T[j, j], 0))
+    def substitute(x: Array, row: tuple[Array, ...]) -> tuple[Array, None]:
+        j, coefficients, pivot, target = row
+        value = where(pivot != 0, (target - jnp.sum(coefficients * x)) / pivot, 0)
+        return where(index == j, value, x), None
 
-    return jax.lax.fori_loop(0, len(b), step, jnp.zeros_like(b))
+    index = np.arange(len(b), dtype=np.int32)
+    return jax.lax.scan(substitute, jnp.zeros_like(b), (index, T, diagonal(T), b), reverse=True)[0]

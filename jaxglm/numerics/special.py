@@ -6,7 +6,9 @@ a harmless argument, because `where` lets NaN through in reverse mode.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -52,26 +54,26 @@ def with_derivative(fn: Callable[[Values], Values]) -> Callable[[Values], tuple[
 
 def polynomial(x: Values, coefficients: Sequence[float]) -> Values:
     """c0 + c1 x + c2 x² + ..., unrolled so that it fuses."""
-    total = jnp.full_like(x, coefficients[-1])
-    for c in reversed(coefficients[:-1]):
+    total = x * coefficients[-1] + coefficients[-2]
+    for c in reversed(coefficients[:-2]):
         total = total * x + c
     return total
 
 
 def xlogx(x: Values) -> Values:
-    """x log x. At 0 it is 0, and its infinite slope is taken as 0."""
-    return x * jnp.log(jnp.where(x == 0, 1, x))
+    """x log x. At 0 it is 0, and its infinite derivative is taken as 0."""
+    return x * jnp.log(where(x == 0, 1, x))
 
 
 def root(x: Values) -> Values:
-    """√x, and 0 with a slope of 0 wherever x is not above 0."""
-    return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
+    """√x, and 0 with a derivative of 0 wherever x is not above 0."""
+    return where(x > 0, jnp.sqrt(where(x > 0, x, 1)), 0)
 
 
 def capped_exp(x: Values) -> Values:
     """exp(x), held just short of overflow so that 0 times it is 0."""
     cap = math.log(largest(x)) - 4
-    return jnp.exp(jnp.where(x > cap, cap, x))
+    return jnp.exp(where(x > cap, cap, x))
 
 
 @jax.custom_jvp
@@ -88,7 +90,7 @@ def sigmoids(x: Values) -> tuple[Values, Values]:
     """The logistic function at x and at −x, from one exponential."""
     small = jnp.exp(-jnp.abs(x))
     large = 1 / (1 + small)
-    return jnp.where(x > 0, 1, small) * large, jnp.where(x > 0, small, 1) * large
+    return where(x > 0, 1, small) * large, where(x > 0, small, 1) * large
 
 
 @sigmoids.defjvp
@@ -114,9 +116,7 @@ def _softpluses_jvp(primals: tuple[Array], tangents: tuple[Array]):
 def log1mexp(x: Values) -> Values:
     """log(1 − exp(x)), for x < 0."""
     near = x > -math.log(2)
-    return jnp.where(
-        near, jnp.log(-expm1(jnp.where(near, x, -1))), jnp.log1p(-jnp.exp(jnp.where(near, -1, x)))
-    )
+    return where(near, jnp.log(-expm1(where(near, x, -1))), jnp.log1p(-jnp.exp(where(near, -1, x))))
 
 
 def log_expm1(x: Values) -> Values:
@@ -127,27 +127,27 @@ def log_expm1(x: Values) -> Values:
 def greatest(x: Values) -> Array:
     """True for one element of a vector that is its greatest."""
     index = jnp.arange(len(x))
-    return index == jnp.min(jnp.where(x == jnp.max(x), index, len(x)))
+    return index == jnp.min(where(x == jnp.max(x), index, len(x)))
 
 
 def log_total(top: Array, gaps: Values) -> Values:
     """log Σ exp, of a vector less its element `top`."""
-    return jnp.log1p(jnp.sum(jnp.where(top, 0, jnp.exp(gaps))))
+    return jnp.log1p(jnp.sum(where(top, 0, jnp.exp(gaps))))
 
 
 def logsumexp(x: Values) -> Values:
     """log Σ exp x. Taken about the greatest element, its derivatives do not cancel."""
     top = greatest(x)
-    peak = jnp.sum(jnp.where(top, x, 0))
+    peak = jnp.sum(where(top, x, 0))
     return peak + log_total(top, x - peak)
 
 
 def log1p_remainder(u: Values, log1p_u: Values) -> Values:
     """(u − log(1 + u)) / u², which is 1/2 at 0. The caller has log(1 + u) more exactly than u."""
     small = jnp.abs(u) < 0.05
-    series = polynomial(jnp.where(small, -u, 0), [1 / k for k in range(2, 15)])
-    u = jnp.where(small, 1, u)
-    return jnp.where(small, series, (1 - log1p_u / u) / u)
+    series = polynomial(where(small, -u, 0), [1 / k for k in range(2, 15)])
+    u = where(small, 1, u)
+    return where(small, series, (1 - log1p_u / u) / u)
 
 
 # The asymptotic series of Mills' ratio, t Φ(−t) / φ(t) = 1 − u (1 − 3u + 15u² − ...), u = 1 / t².
@@ -158,7 +158,7 @@ def _normal_tail(x: Values) -> tuple[Array, Values, Values, Values]:
     """Whether x is far left; there, t = −x, the bracket in the series above, and its sum."""
     edge = 20.0 if epsilon(x) < 1e-10 else 8.0
     far = x < -edge
-    t = jnp.where(far, -x, edge)
+    t = where(far, -x, edge)
     bracket = polynomial(1 / t**2, _MILLS)
     return far, t, bracket, 1 - bracket / t**2
 
@@ -170,7 +170,7 @@ def _lesser_tail(x: Values) -> Values:
 @jax.custom_jvp
 def ndtr(x: Values) -> Values:
     """Φ(x), the standard normal distribution function."""
-    return jnp.where(x > 0, 1 - _lesser_tail(x), _lesser_tail(x))
+    return where(x > 0, 1 - _lesser_tail(x), _lesser_tail(x))
 
 
 ndtr.defjvps(lambda dx, _, x: dx * jnp.exp(-(x**2) / 2 - HALF_LOG_2PI))
@@ -180,65 +180,65 @@ ndtr.defjvps(lambda dx, _, x: dx * jnp.exp(-(x**2) / 2 - HALF_LOG_2PI))
 def log_ndtr(x: Values) -> Values:
     """log Φ(x)."""
     far, t, _, mills = _normal_tail(x)
-    left = jnp.log(jnp.where(far, mills / t, _lesser_tail(x)))
-    left -= jnp.where(far, t**2 / 2 + HALF_LOG_2PI, 0)
-    return jnp.where(x > 0, jnp.log1p(-_lesser_tail(x)), left)
+    left = jnp.log(where(far, mills / t, _lesser_tail(x)))
+    left -= where(far, t**2 / 2 + HALF_LOG_2PI, 0)
+    return where(x > 0, jnp.log1p(-_lesser_tail(x)), left)
 
 
 @jax.custom_jvp
-def _log_ndtr_slope(x: Values) -> Values:
+def _log_ndtr_derivative(x: Values) -> Values:
     far, t, _, mills = _normal_tail(x)
-    return jnp.where(far, t / mills, jnp.exp(-(x**2) / 2 - HALF_LOG_2PI) / ndtr(x))
+    return where(far, t / mills, jnp.exp(-(x**2) / 2 - HALF_LOG_2PI) / ndtr(x))
 
 
-log_ndtr.defjvps(lambda dx, _, x: dx * _log_ndtr_slope(x))
+log_ndtr.defjvps(lambda dx, _, x: dx * _log_ndtr_derivative(x))
 
 
-@_log_ndtr_slope.defjvp
-def _log_ndtr_slope_jvp(primals: tuple[Array], tangents: tuple[Array]):
+@_log_ndtr_derivative.defjvp
+def _log_ndtr_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]):
     (x,), (dx,) = primals, tangents
-    slope = _log_ndtr_slope(x)
+    slope = _log_ndtr_derivative(x)
     far, t, bracket, mills = _normal_tail(x)
-    return slope, -slope * jnp.where(far, bracket / (t * mills), x + slope) * dx
+    return slope, -slope * where(far, bracket / (t * mills), x + slope) * dx
 
 
 @jax.custom_jvp
 def log_gumbel(x: Values) -> Values:
     """log(1 − exp(−exp(x))), the log of the complementary log-log's inverse."""
-    return jnp.where(x < -40, x, log1mexp(-jnp.exp(x)))
+    return where(x < -40, x, log1mexp(-jnp.exp(x)))
 
 
 @jax.custom_jvp
-def _log_gumbel_slope(x: Values) -> Values:
+def _log_gumbel_derivative(x: Values) -> Values:
     z = capped_exp(x)
-    return jnp.where(x < -40, 1, z * jnp.exp(-z) / -jnp.expm1(-z))
+    return where(x < -40, 1, z * jnp.exp(-z) / -jnp.expm1(-z))
 
 
-log_gumbel.defjvps(lambda dx, _, x: dx * _log_gumbel_slope(x))
+log_gumbel.defjvps(lambda dx, _, x: dx * _log_gumbel_derivative(x))
 
 
-@_log_gumbel_slope.defjvp
-def _log_gumbel_slope_jvp(primals: tuple[Array], tangents: tuple[Array]):
+@_log_gumbel_derivative.defjvp
+def _log_gumbel_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]):
     (x,), (dx,) = primals, tangents
-    slope, z = _log_gumbel_slope(x), capped_exp(x)
-    small = jnp.where(z < 0.1, z, 0)
+    slope, z = _log_gumbel_derivative(x), capped_exp(x)
+    small = where(z < 0.1, z, 0)
     series = small / 2 + small**2 * polynomial(
         small**2, [1 / 12, -1 / 720, 1 / 30240, -1 / 1209600]
     )
-    return slope, -slope * jnp.where(z < 0.1, series, z + slope - 1) * dx
+    return slope, -slope * where(z < 0.1, series, z + slope - 1) * dx
 
 
 @jax.custom_jvp
 def box_cox(x: Values, a: Values) -> Values:
     """(exp(a x) − 1) / a, which is x at a = 0."""
-    return jnp.where(a == 0, x, jnp.expm1(a * x) / a)
+    return where(a == 0, x, jnp.expm1(a * x) / a)
 
 
 def _box_cox_in_a(da: Array, value: Array, x: Array, a: Array) -> Array:
     small = jnp.abs(a * x) < 0.1
     terms = [(k + 1) / math.factorial(k + 2) for k in range(10)]
-    series = x**2 * polynomial(jnp.where(small, a * x, 0), terms)
-    return da * jnp.where(small, series, (x * jnp.exp(a * x) - value) / jnp.where(small, 1, a))
+    series = x**2 * polynomial(where(small, a * x, 0), terms)
+    return da * where(small, series, (x * jnp.exp(a * x) - value) / where(small, 1, a))
 
 
 box_cox.defjvps(lambda dx, _, x, a: dx * jnp.exp(a * x), _box_cox_in_a)
@@ -254,11 +254,12 @@ def log_poisson_peak(x: Values) -> Values:
     the recurrence of Γ; it has no cancellation and costs two logarithms.
     """
     r = 1 / (x + 9)
-    # (x + 1) ... (x + 8) / (x + 9)^8, with factors k and 9 − k taken together.
-    falling = math.prod((1 - k * r) * (1 - (9 - k) * r) for k in range(1, 5))
+    # (x + 1) ... (x + 8) / (x + 9)^8. Factors k and 9 − k give x r + k (9 − k) r².
+    share, square = x * r, r * r
+    falling = reduce(operator.mul, (share + k * (9 - k) * square for k in range(1, 5)))
     zero = x == 0
-    log_ratio = jnp.where(zero, math.log(9), jnp.log1p(9 / jnp.where(zero, 1, x)))
-    series = r * polynomial(r * r, _STIRLING)
+    log_ratio = where(zero, math.log(9), jnp.log1p(9 / where(zero, 1, x)))
+    series = r * polynomial(square, _STIRLING)
     return 9 - x * log_ratio - HALF_LOG_2PI - series + jnp.log(falling**2 * r) / 2
 
 
@@ -269,15 +270,16 @@ _PEAKS = np.array([0.0] + [k * math.log(k) - k - math.lgamma(k + 1) for k in ran
 def log_poisson_peaks(counts: Float[Array, " n"]) -> Float[Array, " n"]:
     """`log_poisson_peak` for less than half the work, where the small counts are all whole."""
     small, r = counts < len(_PEAKS), 1 / counts
-    index = jnp.where(small & (counts > 0), counts, 0).astype(jnp.int32)
+    index = where(small & (counts > 0), counts, 0).astype(jnp.int32)
     stirling = jnp.log(r) / 2 - HALF_LOG_2PI - r * polynomial(r * r, _STIRLING[:4])
-    found = jnp.where(
-        small, jnp.asarray(_PEAKS, counts.dtype).at[index].get(mode="promise_in_bounds"), stirling
+    table = jnp.asarray(_PEAKS.astype(counts.dtype))
+    peaks = where(
+        small, table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False), stirling
     )
     # Under `vmap` a loop that no model enters is skipped, and a branch is not.
     # The counts go through its state, or XLA would lift the body out of the loop.
     needed = jnp.any(small & (counts != index))
-    state = (needed, jnp.where(needed, counts, found))
+    state = (needed, where(needed, counts, peaks))
     return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], log_poisson_peak(s[1])), state)[1]
 
 

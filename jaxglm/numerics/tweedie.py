@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxglm.numerics.draws import poisson
 from jaxglm.numerics.roots import bisect
 from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import Values, log_poisson_peak
+from jaxglm.numerics.special import Values, log_poisson_peak, where
 
 _TABLE, _WINDOW, _NODES = 96, 12, 96
 _MOST_PIECES = 2048
@@ -32,23 +32,23 @@ def _series(log_xi: Scalar, power: Scalar) -> Scalar:
 
     # Up to λ = 35 every row has the same j, so all that depends on j alone is computed once.
     few = log_rate < math.log(35)
-    low = total(jnp.arange(1, _TABLE + 1, dtype=log_xi.dtype), jnp.where(few, log_rate, 0))
+    low = total(jnp.arange(1, _TABLE + 1, dtype=log_xi.dtype), where(few, log_rate, 0))
     # Beyond, the terms are a smooth bell, which a few of them sum to within rounding.
-    log_rate = jnp.where(few, 4, log_rate)
+    log_rate = where(few, 4, log_rate)
     rate = jax.lax.stop_gradient(jnp.exp(log_rate))
-    stride = jax.lax.stop_gradient(jnp.maximum(jnp.sqrt(rate / (1 + shape)) / 1.3, 1))
-    j = jnp.maximum(jnp.round(rate) + stride * jnp.arange(-_WINDOW, _WINDOW + 1), 0.1)
+    spacing = jax.lax.stop_gradient(jnp.maximum(jnp.sqrt(rate / (1 + shape)) / 1.3, 1))
+    j = jnp.maximum(jnp.round(rate) + spacing * jnp.arange(-_WINDOW, _WINDOW + 1), 0.1)
     excess = j - jnp.exp(log_rate)
     gap = j * jnp.log1p(excess * jnp.exp(-log_rate)) - excess
     terms = log_poisson_peak(j) + log_poisson_peak(j * shape) + jnp.log(j * shape)
-    high = jax.nn.logsumexp(terms - (1 + shape) * gap) + jnp.log(stride)
-    return jnp.where(few, low, high)
+    high = jax.nn.logsumexp(terms - (1 + shape) * gap) + jnp.log(spacing)
+    return where(few, low, high)
 
 
 def _log_sinc(x: Values, sine: Values) -> Values:
     s = x * x
     series = -s * (1 / 6 + s * (1 / 180 + s * (1 / 2835 + s / 37800)))
-    return jnp.where(x < 0.05, series, jnp.log(jnp.where(x < 0.05, 1, sine / jnp.maximum(x, 0.05))))
+    return where(x < 0.05, series, jnp.log(where(x < 0.05, 1, sine / jnp.maximum(x, 0.05))))
 
 
 def _log_kanter(t: Values, a: Scalar) -> Values:
@@ -86,13 +86,11 @@ def log_peak(log_xi: Scalar, power: Scalar) -> Scalar:
     """
     h = 1e-3 if log_xi.dtype == jnp.float64 else 3e-2
     below, above = (power > 1) & (power < 2 - h), power > 2 + h
-    low = jax.lax.cond(above, lambda x, _: 0 * x, _series, log_xi, jnp.where(below, power, 2 - h))
-    high = jax.lax.cond(
-        below, lambda x, _: 0 * x, _integral, log_xi, jnp.where(above, power, 2 + h)
-    )
+    low = jax.lax.cond(above, lambda x, _: 0 * x, _series, log_xi, where(below, power, 2 - h))
+    high = jax.lax.cond(below, lambda x, _: 0 * x, _integral, log_xi, where(above, power, 2 + h))
     gamma, t = log_poisson_peak(jnp.exp(-log_xi)) - log_xi, (power - 2) / h
     between = gamma + t * (high - low + t * (high - 2 * gamma + low)) / 2
-    return jnp.where(below, low, jnp.where(above, high, between))
+    return where(below, low, where(above, high, between))
 
 
 def draw(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
@@ -101,9 +99,9 @@ def draw(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
     def compound() -> Values:
         first, second = jax.random.split(key)
         count = poisson(first, 1 / (xi * (2 - power)))
-        shape = count * (2 - power) / jnp.where(power > 1, power - 1, 1)
-        total = jax.random.gamma(second, jnp.where(count > 0, shape, 1), dtype=xi.dtype)
-        return xi * jnp.where((power > 1) & (count > 0), total * (power - 1), count)
+        shape = count * (2 - power) / where(power > 1, power - 1, 1)
+        total = jax.random.gamma(second, where(count > 0, shape, 1), dtype=xi.dtype)
+        return xi * where((power > 1) & (count > 0), total * (power - 1), count)
 
     def gamma() -> Values:
         return xi * jax.random.gamma(key, 1 / xi, dtype=xi.dtype)
@@ -120,15 +118,15 @@ def _tilted_stable(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
     """
     a, tilt = (power - 2) / (power - 1), 1 / (xi * (power - 2))
     exact = (tilt > 0) & (tilt <= _MOST_PIECES)
-    pieces = jnp.where(exact, jnp.ceil(tilt), 0)
+    pieces = where(exact, jnp.ceil(tilt), 0)
 
     def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        evaluations, left, total = state
-        u, e, f = jax.random.uniform(jax.random.fold_in(key, evaluations), (3, *xi.shape), xi.dtype)
+        attempts, left, total = state
+        u, e, f = jax.random.uniform(jax.random.fold_in(key, attempts), (3, *xi.shape), xi.dtype)
         log_k = _log_kanter(jnp.tan(u * math.pi / 2), a) + jnp.log(1 - a) + jnp.log(a) * a / (1 - a)
         piece = jnp.exp((jnp.log(tilt / pieces) + (1 - a) * (log_k - jnp.log(-jnp.log(e)))) / a)
         kept = (left > 0) & (piece < -jnp.log(f))
-        return evaluations + 1, left - kept, total + jnp.where(kept, piece, 0)
+        return attempts + 1, left - kept, total + where(kept, piece, 0)
 
     _, _, total = jax.lax.while_loop(
         lambda state: jnp.any(state[1] > 0) & (state[0] <= 100 * _MOST_PIECES),
@@ -137,4 +135,4 @@ def _tilted_stable(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:
     )
     scale = power * xi / 2
     nearly = scale * jax.random.gamma(jax.random.fold_in(key, 0), xi / scale**2, dtype=xi.dtype)
-    return jnp.where(exact, total / (a * tilt), 1 - xi / scale + nearly)
+    return where(exact, total / (a * tilt), 1 - xi / scale + nearly)
