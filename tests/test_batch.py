@@ -165,3 +165,12 @@ def test_tall_models_under_vmap():
     np.testing.assert_allclose(
         fits.cov, squares[:, None, None] / 32_766 * np.linalg.inv(X.T @ X), rtol=1e-8
     )
+
+
+def test_jax_strengths_make_a_jax_path_of_host_data():
+    strengths = np.array([0.1, 0.01])
+    path = jg.path(X, Y[0], jg.Poisson(), strengths=jnp.asarray(strengths))
+    assert isinstance(path.coef, jax.Array)
+    for coef, strength in zip(path.coef, strengths, strict=True):
+        alone = jg.fit(X, Y[0], jg.Poisson(), penalty=jg.ElasticNet(strength, 1.0))
+        np.testing.assert_allclose(coef, alone.coef, atol=1e-4)

@@ -21,7 +21,7 @@ from jaxglm.methods.paths.warm_starts import Walk, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
-from jaxglm.numerics.precision import namespace
+from jaxglm.numerics.precision import holds_jax, namespace
 from jaxglm.penalties.shrinkage import ElasticNet
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import place, resolve
@@ -232,7 +232,8 @@ class _Job:
         if not (many := has_models(problem, _AXES)):
             problem = problem._replace(y=problem.y[None])
         batch = find_axes(problem, _AXES)
-        placement = place(problem, batch.one(), dtype)
+        inputs: PyTree = (problem, strengths if holds_jax(strengths) else None)
+        placement = place(inputs, batch.one(), dtype)
         n, p = problem.X.shape[-2:]
         count = int(strengths) if isinstance(strengths, int | np.integer) else np.size(strengths)
         size = len(problem.layout.columns(p)) if problem.layout else p
@@ -242,8 +243,6 @@ class _Job:
             "Ask for fewer strengths, or pass fewer responses at a time.",
         )
         given, relative = _strengths(strengths, smallest, n, p)
-        origin = max(placement.origin, Placement.of([given], placement.dtype).origin)
-        placement = placement._replace(origin=origin)
         return _Job(batch, many, placement, given, relative, chunk_size, progress)
 
     def run(self, kernel: Callable[..., PyTree], fits: int, *more: np.ndarray) -> PyTree:
