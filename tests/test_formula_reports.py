@@ -1,10 +1,12 @@
 """What a model from a formula reports: predictions, marginal effects, intervals and tests."""
 
+import jax.numpy as jnp  # noqa: F401 (a formula reads it)
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from support import OwnPoisson
 
 import jaxglm as jg
 
@@ -100,8 +102,6 @@ def test_values_from_outside_the_frame_are_not_matched_to_new_rows(d):
 
 
 def test_a_term_in_jax_has_the_slope_of_one_in_numpy(d):
-    import jax.numpy as jnp  # noqa: F401 (the formula reads it)
-
     got = jg.glm("y ~ jnp.log(age.to_numpy())", d, jg.Poisson()).marginal_effects()
     right = poisson(d.y, np.log(d.age))
     assert_allclose(got.effect, np.mean(right.fittedvalues * right.params[1] / d.age), rtol=0.01)
@@ -210,3 +210,49 @@ def test_a_summary_can_be_printed_to_a_windows_pipe(d):
     model = jg.glm("y ~ g", d.assign(y=d.y * (d.g != "b")), jg.Poisson())
     str(model.summary()).encode("cp1252")
     assert str(model.summary()).isascii()
+
+
+# Every kind of family
+
+
+@pytest.fixture
+def classes(d):
+    return d.assign(kind=np.array(["few", "many", "some"])[np.digitize(d.y, [2, 5]) * 2 % 3])
+
+
+@pytest.mark.parametrize("family", [jg.Poisson(), OwnPoisson()], ids=["built in", "from A"])
+def test_wald_by_name(d, family):
+    right = poisson(d.y, d.age, d.g == "b", d.g == "c").wald_test("x1 = 0.02, x2 = x3", scalar=True)
+    got = jg.glm("y ~ age + g", d, family).wald("age = 0.02, g[T.b] = g[T.c]")
+    assert_allclose(got.pvalues, right.pvalue, rtol=1e-6)
+
+
+def test_wald_by_name_in_one_predictor_or_in_all(classes):
+    model = jg.glm("kind ~ age + g", classes, jg.Multinomial())
+    X = np.c_[np.ones(400), classes.age, classes.g == "b", classes.g == "c"]
+    right = sm.MNLogit(pd.Categorical(classes.kind).codes, X).fit(disp=0, tol=1e-12)
+    coef, cov, (_, age, b, c, _, age2, b2, c2) = (
+        right.params.ravel("F"),
+        right.cov_params(),
+        np.eye(8),
+    )
+    for hypothesis, L, value in [
+        ("many: age = 2 * some: age", [age - 2 * age2], 0),
+        ("g[T.b] = g[T.c]", [b - c, b2 - c2], 0),
+        ("age = 0.05, some: g[T.b]", [age, age2, b2], [0.05, 0.05, 0]),
+    ]:
+        L, test = np.array(L), model.wald(hypothesis)
+        distance = L @ coef - value
+        assert_allclose(test.statistic, distance @ np.linalg.solve(L @ cov @ L.T, distance), 1e-6)
+        assert test.df == len(L)
+
+
+def test_wald_by_name_with_a_design_for_each_predictor(d):
+    model = jg.glm(
+        "log(y + 1) ~ age + g | age + z", d.assign(z=np.arange(400) % 7), jg.NormalMeanVariance()
+    )
+    assert_allclose(model.wald("sd: age").pvalues, model.pvalues["sd", "age"])
+    assert_allclose(model.wald("g[T.b]").pvalues, model.pvalues["mean", "g[T.b]"])
+    assert_allclose(model.wald("age").statistic, model.fit.wald(np.eye(7)[[1, 5]]).statistic)
+    with pytest.raises(ValueError, match="No predictor has all the terms"):
+        model.wald("g[T.b] = z")

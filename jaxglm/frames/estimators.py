@@ -1,5 +1,6 @@
 """scikit-learn estimators, as `jaxglm.GLMRegressor` and `jaxglm.GLMClassifier`."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -22,12 +23,13 @@ from jaxglm.penalties.shrinkage import ElasticNet, Firth, Ridge
 from jaxglm.stored import stored_as
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _GLM(BaseEstimator):
-    link: str | AbstractLink | None
-    strength: float
-    l1_ratio: float
-    firth: bool
-    fit_intercept: bool
+    link: str | AbstractLink | None = None
+    strength: float = 0.0
+    l1_ratio: float = 0.0
+    firth: bool = False
+    fit_intercept: bool = True
 
     def _design(self, X: np.ndarray) -> np.ndarray:
         return np.column_stack([np.ones(len(X)), X]) if self.fit_intercept else X
@@ -62,25 +64,14 @@ def _deviance(family: Family, y: Array, mean: Array) -> Array:
 
 
 @stored_as("jaxglm.GLMRegressor")
+@dataclass(eq=False, repr=False)
 class GLMRegressor(RegressorMixin, _GLM):
     """A GLM of one response, by default a Normal one. `fit_` is the `Fit`, intercept first.
 
     `strength` and `l1_ratio` are an `ElasticNet`'s. `firth` takes `Firth` in their place.
     """
 
-    def __init__(
-        self,
-        family: Family | None = None,
-        *,
-        link: str | AbstractLink | None = None,
-        strength: float = 0.0,
-        l1_ratio: float = 0.0,
-        firth: bool = False,
-        fit_intercept: bool = True,
-    ):
-        self.family, self.link = family, link
-        self.strength, self.l1_ratio, self.firth = strength, l1_ratio, firth
-        self.fit_intercept = fit_intercept
+    family: Family | None = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         rows, response = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
@@ -111,6 +102,7 @@ class GLMRegressor(RegressorMixin, _GLM):
 
 
 @stored_as("jaxglm.GLMClassifier")
+@dataclass(kw_only=True, eq=False, repr=False)
 class GLMClassifier(ClassifierMixin, _GLM):
     """Logistic regression, or multinomial for more than two classes. `fit_` is the `Fit`.
 
@@ -119,17 +111,7 @@ class GLMClassifier(ClassifierMixin, _GLM):
     have a mean of 0, or under an L1 penalty a median. A `link` such as "probit" is for two classes.
     """
 
-    def __init__(
-        self,
-        *,
-        link: str | AbstractLink | None = None,
-        strength: float = 1e-4,
-        l1_ratio: float = 0.0,
-        firth: bool = False,
-        fit_intercept: bool = True,
-    ):
-        self.strength, self.l1_ratio, self.firth = strength, l1_ratio, firth
-        self.link, self.fit_intercept = link, fit_intercept
+    strength: float = 1e-4
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         rows, y = validate_data(self, X, y, dtype=np.float64)
