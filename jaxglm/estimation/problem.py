@@ -18,7 +18,7 @@ from jaxglm.families.links import AbstractLink
 from jaxglm.families.vector_forms import VectorForms
 from jaxglm.inference.clusters import Grouping, Satterthwaite
 from jaxglm.inference.estimability import Undetermined
-from jaxglm.methods.gee.correlation import Sequence, Working
+from jaxglm.methods.gee.correlation import CorrelationStructure, Sequence
 from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.penalties.shrinkage import Penalty
@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     cluster: Int[Array, " n"] | None
     """Codes from 0, and −1 for a missing one."""
     time: Float[Array, " n"] | None
-    working: Working | None
+    working: CorrelationStructure | None
     """The working correlation within clusters, if the problem is a GEE."""
     layout: Layout | None
     """None for a family with one statistic."""

@@ -137,8 +137,8 @@ def from_products(
         skipped = eqxi.unvmap_all(jnp.any(blind) | jnp.all(row == 0))
         return jax.lax.cond(skipped, lambda row: jnp.nan + 0 * row[0], df, row)
 
-    found = jax.lax.map(jax.checkpoint(df_if_needed), _normalised(T))
-    return Adjusted(inner_products(totals[0].T), unseen, Satterthwaite(found))
+    dfs = jax.lax.map(jax.checkpoint(df_if_needed), _normalised(T))
+    return Adjusted(inner_products(totals[0].T), unseen, Satterthwaite(dfs))
 
 
 def _probes(like: Vectors) -> Float[Array, "2 clusters p"]:
@@ -160,8 +160,8 @@ def _inverse_roots(B: Squares) -> tuple[Squares, Squares]:
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         root, inverse, _ = state
-        miss = identity - dot(inverse, root)
-        factor, size = identity + miss / 2, jax.lax.stop_gradient(jnp.max(jnp.abs(miss)))
+        residual = identity - dot(inverse, root)
+        factor, size = identity + residual / 2, jax.lax.stop_gradient(jnp.max(jnp.abs(residual)))
         return dot(root, factor), dot(factor, inverse), size
 
     start = ((1 + shift) * identity - B, identity, jnp.ones((), B.dtype))
@@ -171,10 +171,10 @@ def _inverse_roots(B: Squares) -> tuple[Squares, Squares]:
     # δ F² is near 1 on those eigenvalues and near δ on the others, where it takes the shift out.
     near = shift * dot(F, F)
     alone = jax.lax.stop_gradient(near)
-    found = jnp.trace(alone, axis1=1, axis2=2) > 0.25
+    singular = jnp.trace(alone, axis1=1, axis2=2) > 0.25
     for _ in range(2):
         alone = dot(alone, alone)
-    return F + dot(F, near) / 2, jnp.where(found[:, None, None], alone, 0)
+    return F + dot(F, near) / 2, jnp.where(singular[:, None, None], alone, 0)
 
 
 def _series(

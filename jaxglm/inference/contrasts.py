@@ -23,26 +23,27 @@ def stderr_of(L: Contrasts, cov: Float[Array, "p p"]) -> Float[Array, " q"]:
 
 
 def wald_statistic(
-    L: Contrasts, cov: Float[Array, "p p"], gap: Float[Array, " q"]
+    L: Contrasts, cov: Float[Array, "p p"], difference: Float[Array, " q"]
 ) -> tuple[Scalar, Bool[Array, " q"]]:
-    """gapᵀ (L cov Lᵀ)⁻¹ gap over the rows of L that are independent, and which those are.
+    """dᵀ (L cov Lᵀ)⁻¹ d over the independent rows of L, and which those are.
 
-    It is NaN if the dependent rows contradict those, or if the covariance has too low a rank, as a
-    sandwich of few clusters has.
+    The `difference` d is L β less its value under the hypothesis. The statistic is NaN if the
+    dependent rows contradict the others, or if the covariance has too low a rank, as a sandwich of
+    few clusters has.
     """
     eps, known = epsilon(L), ~jnp.isnan(diagonal(cov))
     scaled = L * jnp.where(known, root(jnp.where(known, diagonal(cov), 1)), 1)
     # The same hypothesis in rows that are far from dependent, as those for a year's powers are not.
     rows = orthogonalise(jax.lax.stop_gradient(jnp.where(jnp.isfinite(scaled), scaled, 0).T))
     assert rows.null is not None
-    kept, gap = ~rows.aliased, jnp.where(jnp.isfinite(gap), gap, 0)
-    left, size = dot(gap, rows.null), dot(jnp.abs(gap), jnp.abs(rows.null))
+    kept, difference = ~rows.aliased, jnp.where(jnp.isfinite(difference), difference, 0)
+    left, size = dot(difference, rows.null), dot(jnp.abs(difference), jnp.abs(rows.null))
     usable = jnp.all(jnp.abs(left) <= eps**0.4 * size) & rows.sound & jnp.any(kept)
     usable &= ~jnp.any((L != 0) & ~known)
-    L, gap = dot(rows.T.T, L), dot(gap, rows.T)
+    L, difference = dot(rows.T.T, L), dot(difference, rows.T)
     spread = dot(L, dot(jnp.where(jnp.isnan(cov), 0, cov), L.T))
     spread = jnp.where(usable, spread, 0) + jnp.diag(~(kept & usable))
     inverse, log_det = symmetric_inverse(spread)
     usable &= jnp.isfinite(log_det) & jnp.all(diagonal(spread) * diagonal(inverse) < eps**-0.8)
-    statistic = jnp.sum(gap * apply(inverse, gap))
+    statistic = jnp.sum(difference * apply(inverse, difference))
     return jnp.where(usable, statistic, jnp.nan), kept

@@ -5,7 +5,8 @@ that, a generic combination of those directions serves as well as all of them, s
 combinations, and its size does not depend on how many directions there are.
 """
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def generic(size: int, dtype: DTypeLike) -> Float[Array, "2 size"]:
     """Two fixed vectors of numbers near ±1, among which no simple relation holds."""
     # A multiplicative hash of the index, which compiles far faster than `jax.random` does.
     # A short one is a constant of the program, which then has no kernel for it.
-    xp: Any = np if size <= 4096 else jnp
+    xp: ModuleType = np if size <= 4096 else jnp
     bits = xp.arange(1, 2 * size + 1, dtype=np.uint32).reshape(size, 2).T
     for _ in range(3):
         bits = bits * np.uint32(2654435761)
@@ -69,11 +70,13 @@ class Undetermined(NamedTuple):
     def with_variance(self, unseen: Float[Array, "2 k"], T: Float[Array, "p k"]) -> "Undetermined":
         """With directions of unknown variance, given in the basis β = T γ."""
         unseen, T = jax.lax.stop_gradient((unseen, T))
-        found = dot(unseen, T.T)
+        directions = dot(unseen, T.T)
         # T magnifies rounding errors in the coefficients of columns that are nearly dependent.
         noise = tolerance(T) * jnp.outer(jnp.max(jnp.abs(unseen), 1), jnp.max(jnp.abs(T), 1))
-        minor = 0.03 * jnp.max(jnp.abs(found) / self.scale, axis=1, keepdims=True) * self.scale
-        return self._replace(variance=jnp.where(jnp.abs(found) > jnp.fmin(noise, minor), found, 0))
+        minor = 0.03 * jnp.max(jnp.abs(directions) / self.scale, axis=1, keepdims=True) * self.scale
+        return self._replace(
+            variance=jnp.where(jnp.abs(directions) > jnp.fmin(noise, minor), directions, 0)
+        )
 
     def moves(self, J: Gradients, directions: Directions) -> Bool[Array, " q"]:
         """Which of the functions with gradients J change along the directions."""

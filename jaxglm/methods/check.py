@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array
 
 from jaxglm.families.base import Family
-from jaxglm.families.forms import slope
 from jaxglm.families.ranks import has_scalar_response, shape_of, takes_vectors
 from jaxglm.families.vector_forms import DerivedVector
 from jaxglm.methods.maxent.quadrature import Interval, Nodes
 from jaxglm.numerics.precision import evaluating, host_dtype
+from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import derivative
 from jaxglm.runtime.arguments import resolve_link
 
 _SIZES = 2.0 ** np.arange(-10, 5.6, 0.125)
 _LINE = np.concatenate([-_SIZES[::-1], [0], _SIZES])
+_Derivatives = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[Array, ...]]
+_Support = ArrayLike | tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def check_family(
         elif (hint := family.initial(sample)) is not None:
             origin = np.asarray(hint)
         derivatives = _derivatives(family)
-        lines = [_Line(origin, direction, derivatives) for direction in directions]
+        lines = [_Line(origin, np.asarray(direction), derivatives) for direction in directions]
         convexity = [next((fault for line in lines for fault in line.convexity()), None)]
         accuracy = next(filter(None, (list(line.accuracy()) for line in lines)), [])
         normalisation, unchecked = [], []
@@ -94,13 +97,13 @@ def check_family(
     )
 
 
-def _derivatives(family: Family) -> Callable[..., Any]:
-    def one(origin: Any, direction: Any, t: Any) -> Any:
-        def along(t: Any) -> Any:
+def _derivatives(family: Family) -> _Derivatives:
+    def one(origin: Array, direction: Array, t: Scalar) -> tuple[Array, ...]:
+        def along(t: Scalar) -> Scalar:
             return family.log_partition(origin + t * direction)
 
         allowed = jnp.all(family.in_domain(origin + t * direction))
-        return along(t), slope(along)(t), slope(slope(along))(t), allowed
+        return along(t), derivative(along)(t), derivative(derivative(along))(t), allowed
 
     return jax.jit(jax.vmap(one, (None, None, 0)))
 
@@ -112,7 +115,7 @@ def _show(theta: np.ndarray) -> str:
 class _Line:
     """A and its first two derivatives along one line."""
 
-    def __init__(self, origin: Any, direction: Any, derivatives: Callable[..., Any]):
+    def __init__(self, origin: np.ndarray, direction: np.ndarray, derivatives: _Derivatives):
         self.origin, self.direction, self.derivatives = origin, direction, derivatives
         self.value, self.mean, self.variance, self.allowed = self.at(_LINE)
         self.inside = np.isfinite(self.value) & self.allowed
@@ -124,8 +127,8 @@ class _Line:
         self.concave = self.inside & (self.variance < -1e-7 * size)
 
     def at(self, t: np.ndarray) -> list[np.ndarray]:
-        found = self.derivatives(self.origin, self.direction, np.resize(t, _LINE.shape))
-        return [np.asarray(a)[: len(t)] for a in found]
+        values = self.derivatives(self.origin, self.direction, np.resize(t, _LINE.shape))
+        return [np.asarray(a)[: len(t)] for a in values]
 
     def theta(self, t: float) -> np.ndarray:
         return self.origin + t * self.direction
@@ -197,7 +200,7 @@ class _Line:
             )
 
 
-def _quadrature(low: float, high: float) -> tuple[Any, Any]:
+def _quadrature(low: float, high: float) -> tuple[Rows, Rows]:
     u = np.linspace(-6.5, 6.5, 8001)
     whole = np.isinf(low) and np.isinf(high)
     nodes = Nodes(*map(jnp.asarray, (np.sinh(u), np.log(np.cosh(u) * (u[1] - u[0])), u)))
@@ -207,7 +210,7 @@ def _quadrature(low: float, high: float) -> tuple[Any, Any]:
     return x, jnp.where(whole | ((x > low) & (x < high)), log_weight, -np.inf)
 
 
-def _normalisation(family: Family, thetas: list[np.ndarray], support: Any) -> Iterator[str]:
+def _normalisation(family: Family, thetas: list[np.ndarray], support: _Support) -> Iterator[str]:
     if support is None:
         counts, integers = np.arange(20_000.0), np.arange(-10_000.0, 10_000)
         ranges = [(0, np.inf), (0, 1), (-np.inf, np.inf), (-np.pi, np.pi)]
@@ -218,7 +221,7 @@ def _normalisation(family: Family, thetas: list[np.ndarray], support: Any) -> It
     else:
         rules = [(np.asarray(support, float), 0)]
 
-    def log_density(y: Any, theta: Any) -> Any:
+    def log_density(y: Array, theta: Array) -> Scalar:
         value = jnp.sum(theta * family.statistic(y)) - family.log_partition(theta)
         value += jnp.sum(family.log_base_measure(y, jnp.ones(())))
         return jnp.where(jnp.all(family.in_support(y)) & (value < jnp.inf), value, -jnp.inf)

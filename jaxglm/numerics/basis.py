@@ -10,7 +10,6 @@ from typing import NamedTuple
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Bool, Float, Int
 
@@ -67,7 +66,7 @@ class _Round(NamedTuple):
     errors: Float[Array, " p"]
     """Times eps, the size of the rounding errors that each column of X brings to X T."""
     aliased: Bool[Array, " p"]
-    """As the round before found."""
+    """As the previous round judged."""
     rescale: Float[Array, " p"]
     """Brings each column of X T to about size 1, or an aliased one to 0."""
     Qt: Float[Array, "p n"]
@@ -120,7 +119,7 @@ def _combine(T: Float[Array, "p p"], Xt: Float[Array, "p n"]) -> tuple[Array, Ar
 
 def _examine(state: _Round, sizes: Float[Array, " p"]) -> tuple[Array, Array, Array]:
     """The triangle that would orthogonalise a trial basis, its aliases, and whether it will do."""
-    squares, known, number = diagonal(state.gram), state.aliased, sizes.dtype.type
+    squares, known = diagonal(state.gram), state.aliased
     # A known alias is judged again, since what was taken out of it may have been another.
     size = jnp.sqrt(squares)
     size = where(known, size / 4, size)
@@ -128,7 +127,7 @@ def _examine(state: _Round, sizes: Float[Array, " p"]) -> tuple[Array, Array, Ar
     coarse, fine = (jnp.maximum(least, apply(rounding, a)) for a in (sizes, state.errors))
     # T's own rounding leaves some of the earlier columns in a small one: its pivot decides.
     small, nothing = size <= coarse, size <= fine
-    floor = jnp.maximum((fine / size) ** 2, where(known, number(0.04), 0.01))
+    floor = jnp.maximum((fine / size) ** 2, where(known, size.dtype.type(0.04), 0.01))
     factors = ldl(state.gram, where(nothing, 2, where(small, floor, 1000 * state.precision)))
     aliased, upper = nothing | (small & ~factors.kept), factors.lower.T
     inflation = squares * apply(upper**2, where(aliased, 0, factors.reciprocals))
@@ -139,7 +138,7 @@ def _examine(state: _Round, sizes: Float[Array, " p"]) -> tuple[Array, Array, Ar
 @jax.jit
 def orthogonalise(X: Float[Array, "n p"]) -> Basis:
     """Find a basis for X. Of a dependent set of columns, the last is the aliased one."""
-    eps, eye, number = epsilon(X), identity(X.shape[1], X.dtype), X.dtype.type
+    eps, eye, scalar = epsilon(X), identity(X.shape[1], X.dtype), X.dtype.type
     # The barrier makes XLA transpose X once, and not read it across its rows ever after.
     Xt = jax.lax.optimization_barrier(X.T.reshape(-1)).reshape(X.shape[::-1])
     reach = jnp.max(jnp.abs(Xt), axis=1)
@@ -157,14 +156,14 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
         def improve(old: _Round) -> _Round:
             T = where(aliased[:, None], eye, dot(old.T, upper))
             Qt, reach, gain = _combine(T, scaled)
-            # Whole numbers were stored exactly, and others were rounded.
-            whole = jnp.all((Xt == _round(Xt)) & (jnp.abs(Xt) < 1 / eps), axis=1)
-            errors, rescale = (
-                where(whole, sizes * gain, sizes),
-                where(aliased, 0, reciprocal_scale(reach)),
-            )
+            # Whole numbers were stored exactly, and others were rounded. That matters only where
+            # there is a gain, and saying so keeps XLA from lifting this pass out of the loop.
+            rows = where(gain < 1, Xt, 0)
+            whole = jnp.all((rows == _round(rows)) & (jnp.abs(rows) < 1 / eps), axis=1)
+            errors = where(whole, sizes * gain, sizes)
+            rescale = where(aliased, 0, reciprocal_scale(reach))
             gram, Qt = inner_products(Qt), Qt * rescale[:, None]
-            return _Round(old.number + 1, T, gram, number(eps), errors, aliased, rescale, Qt, reach)
+            return _Round(old.number + 1, T, gram, scalar(eps), errors, aliased, rescale, Qt, reach)
 
         # This loop takes one turn or none. It leaves a finished design as it is, so the outer
         # one can run for all of a batch alike, with no pass over Q to select the unfinished.
@@ -174,18 +173,18 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
 
     empty = sizes == 0
     start = _Round(
-        np.int32(0),
-        eye,
-        first,
-        number(2.0**-23),
-        sizes,
-        empty,
-        (~empty).astype(X.dtype),
-        scaled,
-        reach * scale,
+        number=jnp.int32(0),
+        T=eye,
+        gram=first,
+        precision=scalar(2.0**-23),
+        errors=sizes,
+        aliased=empty,
+        rescale=(~empty).astype(X.dtype),
+        Qt=scaled,
+        reach=reach * scale,
     )
     end, sound, _ = jax.lax.while_loop(
-        lambda carry: eqxi.unvmap_any(carry[2]), turn, (start, np.False_, np.True_)
+        lambda carry: eqxi.unvmap_any(carry[2]), turn, (start, jnp.array(False), jnp.array(True))
     )
     parts, T = jnp.abs(end.T) * sizes[:, None], end.T * row_scale
     real = (parts > eps**0.6 * jnp.max(parts, axis=0)) | (eye == 1)

@@ -4,7 +4,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.compiling import permissive
@@ -57,7 +56,7 @@ def inverse_gram(
     inverse, factors, good = invert(G)
     if not refine:
         return inverse, good & _is_resolved(G, inverse)
-    state = (np.int32(0), inverse, factors.lower, good)
+    state = (jnp.int32(0), inverse, factors.lower, good)
     _, inverse, _, good = jax.lax.while_loop(lambda s: ~s[3] & (s[0] < 2), again, state)
     return inverse, good & (jnp.max(diagonal(G) * diagonal(inverse)) < (limit / 10) ** 2 * limit)
 

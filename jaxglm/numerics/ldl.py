@@ -22,7 +22,7 @@ _BLOCK = 32
 
 
 class LDL(NamedTuple):
-    """H = L D Lᵀ, held as the pivots D and the unit lower triangle `lower` = L⁻¹.
+    """H = L D Lᵀ, stored as the pivots D and the unit lower triangle `lower` = L⁻¹.
 
     A row whose pivot is not above its `floor` is reduced by the rows before it, but is not used to
     reduce the rows after it.
@@ -67,7 +67,7 @@ def _sweep(H: Float[Array, "p p *models"], floor: Float[Array, "p *models"]) -> 
         cleared = where(later[:, None] & own[None], 0, M)
         return cleared - multipliers[:, None] * where(own, 1, row)[None], None
 
-    return jax.lax.scan(eliminate, H, (steps, floor[:, None]))[0]
+    return jax.lax.scan(eliminate, H, (jnp.asarray(steps), floor[:, None]))[0]
 
 
 def models_last(fn: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, PyTree]]:
@@ -115,9 +115,9 @@ def _sweep_blocks(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> Float[Ar
     return jax.lax.fori_loop(0, (p + padding) // _BLOCK, step, jnp.pad(H, (0, padding)))[:p, :p]
 
 
-def identity(size: int, dtype: DTypeLike) -> Float[Array | np.ndarray, "size size"]:
+def identity(size: int, dtype: DTypeLike) -> Float[Array, "size size"]:
     """The identity matrix. A small one is a constant of the program, and so needs no kernel."""
-    return (np if size <= _BLOCK else jnp).eye(size, dtype=np.dtype(dtype))
+    return jnp.asarray((np if size <= _BLOCK else jnp).eye(size, dtype=np.dtype(dtype)))
 
 
 def diagonal(M: Float[Array, "p p"]) -> Float[Array, " p"]:
@@ -140,5 +140,5 @@ def back_substitute(T: Float[Array, "p p"], b: Float[Array, " p"]) -> Float[Arra
         value = where(pivot != 0, (target - jnp.sum(coefficients * x)) / pivot, 0)
         return where(index == j, value, x), None
 
-    index = np.arange(len(b), dtype=np.int32)
+    index = jnp.arange(len(b))
     return jax.lax.scan(substitute, jnp.zeros_like(b), (index, T, diagonal(T), b), reverse=True)[0]

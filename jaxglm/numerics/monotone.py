@@ -59,13 +59,18 @@ class Monotone:
         grid = jnp.asarray(points)
         if hint is not None:
             grid = grid.at[jnp.argmin(jnp.abs(grid - hint))].set(jax.lax.stop_gradient(hint))
-        values, slopes = jax.lax.stop_gradient(jax.vmap(self._with_derivative)(grid))
-        grid, values, slopes, self.gap = _bridge_zero(points, grid, values, slopes)
-        usable = (values > bounds[0]) & (values < bounds[1]) & jnp.isfinite(slopes) & (slopes != 0)
+        values, derivatives = jax.lax.stop_gradient(jax.vmap(self._with_derivative)(grid))
+        grid, values, derivatives, self.radius = _bridge_zero(points, grid, values, derivatives)
+        usable = (
+            (values > bounds[0])
+            & (values < bounds[1])
+            & jnp.isfinite(derivatives)
+            & (derivatives != 0)
+        )
         anchor = jnp.argmin(where(usable, rank, np.inf))
 
         self.grid, self.anchor, self.found = grid, grid[anchor], jnp.any(usable)
-        self.sign = where(slopes[anchor] < 0, -1, 1).astype(dtype)
+        self.sign = where(derivatives[anchor] < 0, -1, 1).astype(dtype)
         values = values * self.sign
         slack = 8 * epsilon(grid) * jnp.abs(values[1:])
         broken = ~(
@@ -79,8 +84,8 @@ class Monotone:
         self.limits = self._limit(False), self._limit(True)
 
     def _with_derivative(self, x: Scalar) -> tuple[Scalar, Scalar]:
-        value, slope = with_derivative(self.fn)(x)
-        return value.astype(x.dtype), slope.astype(x.dtype)
+        value, derivative = with_derivative(self.fn)(x)
+        return value.astype(x.dtype), derivative.astype(x.dtype)
 
     def _limit(self, upper: bool) -> Limit:
         """The limit at the end where the function is greatest, or least."""
@@ -117,18 +122,18 @@ class Monotone:
         low, high, below, above = self.grid[k - 1], self.grid[k], self.values[k - 1], self.values[k]
 
         def residual(x: Scalar) -> tuple[Scalar, Scalar]:
-            value, slope = (a * self.sign for a in self._with_derivative(x))
+            value, derivative = (a * self.sign for a in self._with_derivative(x))
             # Off the monotone stretch, all that is known is on which side of it x lies.
             outside = ~jnp.isfinite(value - target) | (
                 (value - self.middle) * (x - self.anchor) < -8 * eps * jnp.abs(value * x)
             )
-            return where(outside, jnp.copysign(np.inf, x - self.anchor), value - target), slope
+            return where(outside, jnp.copysign(np.inf, x - self.anchor), value - target), derivative
 
         guess = low + (high - low) * ((target - below) / (above - below))
         guess = where((guess > low) & (guess < high), guess, middle(low, high))
         guess = where(above == target, high, guess)
-        bridged = (self.gap > 0) & (low == -self.gap) & (high == self.gap)
-        guess = where(bridged & (jnp.abs(guess) < self.gap / 100), self.gap / 100, guess)
+        bridged = (self.radius > 0) & (low == -self.radius) & (high == self.radius)
+        guess = where(bridged & (jnp.abs(guess) < self.radius / 100), self.radius / 100, guess)
         bracketed = (below <= target) & (target <= above) & jnp.isfinite(target) & self.found
         wanted, tolerance = bracketed & ~bridged, 4 * eps * size
         end = search(residual, guess, low, high, tolerance=tolerance, wanted=wanted)
@@ -138,19 +143,19 @@ class Monotone:
 
 
 def _bridge_zero(
-    points: np.ndarray, grid: Array, values: Array, slopes: Array
+    points: np.ndarray, grid: Array, values: Array, derivatives: Array
 ) -> tuple[Array, Array, Array, Scalar]:
-    """The table with its points near 0 moved out to ±gap, if it has a hole at 0; and the gap.
+    """The table with its points near 0 moved out to ±radius if it has a hole at 0; and that radius.
 
     A function such as log(sinh θ / θ) is smooth through 0, but as written is 0 / 0 there and mostly
-    rounding error nearby. Within the gap, which is 0 if there is none, roots are interpolated.
+    rounding error nearby. Within the radius, which is 0 without a hole, roots are interpolated.
     """
-    gap = 2.0**-10 if epsilon(grid) < 1e-10 else 2.0**-4
-    left, right = np.searchsorted(points, [-gap, gap])
+    radius = 2.0**-10 if epsilon(grid) < 1e-10 else 2.0**-4
+    left, right = np.searchsorted(points, [-radius, radius])
     rise = values[right] - values[left]
-    smooth = jnp.abs(rise - gap * (slopes[left] + slopes[right])) < 0.1 * jnp.abs(rise)
+    smooth = jnp.abs(rise - radius * (derivatives[left] + derivatives[right])) < 0.1 * jnp.abs(rise)
     bridged = smooth & ~jnp.isfinite(values[len(points) // 2])
     index = np.arange(len(points))
-    moved = np.where(np.abs(points) < gap, np.where(points < 0, left, right), index)
-    grid, values, slopes = (where(bridged, a[moved], a) for a in (grid, values, slopes))
-    return grid, values, slopes, where(bridged, gap, 0).astype(grid.dtype)
+    moved = np.where(np.abs(points) < radius, np.where(points < 0, left, right), index)
+    grid, values, derivatives = (where(bridged, a[moved], a) for a in (grid, values, derivatives))
+    return grid, values, derivatives, where(bridged, radius, 0).astype(grid.dtype)

@@ -52,7 +52,7 @@ def with_derivative(fn: Callable[[Values], Values]) -> Callable[[Values], tuple[
     return lambda x: jax.jvp(fn, (x,), (jnp.ones_like(x),))
 
 
-def polynomial(x: Values, coefficients: Sequence[float]) -> Values:
+def polynomial(x: Values, coefficients: Sequence[float | Array]) -> Values:
     """c0 + c1 x + c2 x² + ..., unrolled so that it fuses."""
     total = x * coefficients[-1] + coefficients[-2]
     for c in reversed(coefficients[:-2]):
@@ -71,7 +71,7 @@ def root(x: Values) -> Values:
 
 
 def capped_exp(x: Values) -> Values:
-    """exp(x), held just short of overflow so that 0 times it is 0."""
+    """exp(x), capped just short of overflow so that 0 times it is 0."""
     cap = math.log(largest(x)) - 4
     return jnp.exp(where(x > cap, cap, x))
 
@@ -96,8 +96,8 @@ def sigmoids(x: Values) -> tuple[Values, Values]:
 @sigmoids.defjvp
 def _sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]):
     up, down = sigmoids(primals[0])
-    slope = up * down * tangents[0]
-    return (up, down), (slope, -slope)
+    first = up * down * tangents[0]
+    return (up, down), (first, -first)
 
 
 @jax.custom_jvp
@@ -130,9 +130,9 @@ def greatest(x: Values) -> Array:
     return index == jnp.min(where(x == jnp.max(x), index, len(x)))
 
 
-def log_total(top: Array, gaps: Values) -> Values:
+def log_total(top: Array, differences: Values) -> Values:
     """log Σ exp, of a vector less its element `top`."""
-    return jnp.log1p(jnp.sum(where(top, 0, jnp.exp(gaps))))
+    return jnp.log1p(jnp.sum(where(top, 0, jnp.exp(differences))))
 
 
 def logsumexp(x: Values) -> Values:
@@ -197,9 +197,9 @@ log_ndtr.defjvps(lambda dx, _, x: dx * _log_ndtr_derivative(x))
 @_log_ndtr_derivative.defjvp
 def _log_ndtr_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]):
     (x,), (dx,) = primals, tangents
-    slope = _log_ndtr_derivative(x)
+    first = _log_ndtr_derivative(x)
     far, t, bracket, mills = _normal_tail(x)
-    return slope, -slope * where(far, bracket / (t * mills), x + slope) * dx
+    return first, -first * where(far, bracket / (t * mills), x + first) * dx
 
 
 @jax.custom_jvp
@@ -220,12 +220,12 @@ log_gumbel.defjvps(lambda dx, _, x: dx * _log_gumbel_derivative(x))
 @_log_gumbel_derivative.defjvp
 def _log_gumbel_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]):
     (x,), (dx,) = primals, tangents
-    slope, z = _log_gumbel_derivative(x), capped_exp(x)
+    first, z = _log_gumbel_derivative(x), capped_exp(x)
     small = where(z < 0.1, z, 0)
     series = small / 2 + small**2 * polynomial(
         small**2, [1 / 12, -1 / 720, 1 / 30240, -1 / 1209600]
     )
-    return slope, -slope * where(z < 0.1, series, z + slope - 1) * dx
+    return first, -first * where(z < 0.1, series, z + first - 1) * dx
 
 
 @jax.custom_jvp

@@ -122,31 +122,31 @@ def from_one_tail(log_tail: Values, is_upper: Array) -> Tails:
 
 
 def _both_tails(
-    log_density: Values, fall: Callable[[Array], Array], slope: Values, rate: Values
+    log_density: Values, fall: Callable[[Array], Array], derivative: Values, rate: Values
 ) -> Tails:
     """The logs of the lower and the upper tail of a log-concave density, at a point.
 
     The tail away from the mode is integrated as t's is. `fall(v)` is how far the log-density drops
     over a distance v, and `rate` is about the least at which it does so on that side.
     """
-    nodes, weights = _rule(slope)
+    nodes, weights = _rule(derivative)
     width = jax.lax.stop_gradient(1 / rate)
-    drops = fall(where(slope > 0, -width, width)[..., None] * nodes)
+    drops = fall(where(derivative > 0, -width, width)[..., None] * nodes)
     return from_one_tail(
-        log_density + jnp.log(width * jnp.sum(weights * jnp.exp(-drops), -1)), slope <= 0
+        log_density + jnp.log(width * jnp.sum(weights * jnp.exp(-drops), -1)), derivative <= 0
     )
 
 
-def _shortfall(a: Values, log_x: Values) -> Values:
+def _half_deviance(a: Values, log_x: Values) -> Values:
     """a log(a / x) − a + x."""
-    gap = log_x - jnp.log(a)
-    return a * (expm1(gap) - gap)
+    log_ratio = log_x - jnp.log(a)
+    return a * (expm1(log_ratio) - log_ratio)
 
 
 def log_gamma_tails(a: Values, x: Values) -> Tails:
     """log P(G ≤ x) and log P(G > x), for G a gamma of shape a > 0 and a finite x > 0."""
     a, x = jnp.broadcast_arrays(a, x)
-    log_density = log_poisson_peak(a) + jnp.log(a) - _shortfall(a, jnp.log(x))
+    log_density = log_poisson_peak(a) + jnp.log(a) - _half_deviance(a, jnp.log(x))
     rate = jnp.abs(a - x) + jnp.sqrt(x)
 
     def fall(v: Array) -> Array:
@@ -161,10 +161,10 @@ def log_beta_tails(a: Values, b: Values, logit: Values) -> Tails:
     a, b, logit = jnp.broadcast_arrays(a, b, logit)
     (p, q), (minus_log_q, minus_log_p), total = sigmoids(logit), softpluses(logit), a + b
     log_density = log_poisson_peak(a) + log_poisson_peak(b) - log_poisson_peak(total)
-    log_density += jnp.log(a / total * b) - _shortfall(a, jnp.log(total) - minus_log_p)
-    log_density -= _shortfall(b, jnp.log(total) - minus_log_q)
-    slope = a * q - b * p
-    rate = jnp.minimum(jnp.abs(slope) + jnp.sqrt(total * p * q), where(slope > 0, a, b))
+    log_density += jnp.log(a / total * b) - _half_deviance(a, jnp.log(total) - minus_log_p)
+    log_density -= _half_deviance(b, jnp.log(total) - minus_log_q)
+    derivative = a * q - b * p
+    rate = jnp.minimum(jnp.abs(derivative) + jnp.sqrt(total * p * q), where(derivative > 0, a, b))
 
     def fall(v: Array) -> Array:
         # Written from the nearer end of (0, 1), in a form that overflows in neither direction.
@@ -173,7 +173,7 @@ def log_beta_tails(a: Values, b: Values, logit: Values) -> Tails:
         growth = jnp.log1p(share * expm1(short)) + (v - short) * (share > 1e-26)
         return total[..., None] * growth - where(logit > 0, b, a)[..., None] * v
 
-    return _both_tails(log_density, fall, slope, rate)
+    return _both_tails(log_density, fall, derivative, rate)
 
 
 def log_poisson_tails(count: Values, mean: Values) -> Tails:

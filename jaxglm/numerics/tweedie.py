@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxglm.numerics.draws import poisson
 from jaxglm.numerics.roots import bisect
 from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import Values, log_poisson_peak, where
+from jaxglm.numerics.special import Values, log_poisson_peak, polynomial, where
 
 _TABLE, _WINDOW, _NODES = 96, 12, 96
 _MOST_PIECES = 2048
@@ -24,30 +24,27 @@ def _series(log_xi: Scalar, power: Scalar) -> Scalar:
     """The sum over the number of gammas j, whose terms peak at j = λ."""
     shape, log_rate = (2 - power) / (power - 1), -log_xi - jnp.log(2 - power)
 
-    def total(j: Array, log_rate: Scalar) -> Scalar:
-        rate = jnp.exp(log_rate)
+    def total(j: Array, half_deviance: Array) -> Scalar:
         fixed = log_poisson_peak(j) + log_poisson_peak(j * shape) + jnp.log(j * shape)
-        gap = j * (jnp.log(j) - log_rate) - (j - rate)
-        return jax.nn.logsumexp(fixed - (1 + shape) * gap)
+        return jax.nn.logsumexp(fixed - (1 + shape) * half_deviance)
 
     # Up to λ = 35 every row has the same j, so all that depends on j alone is computed once.
     few = log_rate < math.log(35)
-    low = total(jnp.arange(1, _TABLE + 1, dtype=log_xi.dtype), where(few, log_rate, 0))
+    j, log_few = jnp.arange(1, _TABLE + 1, dtype=log_xi.dtype), where(few, log_rate, 0)
+    low = total(j, j * (jnp.log(j) - log_few) - (j - jnp.exp(log_few)))
     # Beyond, the terms are a smooth bell, which a few of them sum to within rounding.
     log_rate = where(few, 4, log_rate)
     rate = jax.lax.stop_gradient(jnp.exp(log_rate))
     spacing = jax.lax.stop_gradient(jnp.maximum(jnp.sqrt(rate / (1 + shape)) / 1.3, 1))
     j = jnp.maximum(jnp.round(rate) + spacing * jnp.arange(-_WINDOW, _WINDOW + 1), 0.1)
     excess = j - jnp.exp(log_rate)
-    gap = j * jnp.log1p(excess * jnp.exp(-log_rate)) - excess
-    terms = log_poisson_peak(j) + log_poisson_peak(j * shape) + jnp.log(j * shape)
-    high = jax.nn.logsumexp(terms - (1 + shape) * gap) + jnp.log(spacing)
+    high = total(j, j * jnp.log1p(excess * jnp.exp(-log_rate)) - excess) + jnp.log(spacing)
     return where(few, low, high)
 
 
 def _log_sinc(x: Values, sine: Values) -> Values:
     s = x * x
-    series = -s * (1 / 6 + s * (1 / 180 + s * (1 / 2835 + s / 37800)))
+    series = -s * polynomial(s, [1 / 6, 1 / 180, 1 / 2835, 1 / 37800])
     return where(x < 0.05, series, jnp.log(where(x < 0.05, 1, sine / jnp.maximum(x, 0.05))))
 
 

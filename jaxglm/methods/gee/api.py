@@ -11,7 +11,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_problem
 from jaxglm.inference.covariance import Clustered
-from jaxglm.methods.gee.correlation import CORRELATIONS, Working
+from jaxglm.methods.gee.correlation import CORRELATIONS, CorrelationStructure
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve
 from jaxglm.runtime.arrays import as_codes, as_numbers
@@ -67,7 +67,7 @@ def gee_arguments(
         )
     if isinstance(others.get("solver"), Optax):
         raise ValueError("Estimating equations have no loss for optax: use Newton or IRLS.")
-    working = Working(correlation)
+    working = CorrelationStructure(correlation)
     if correlation == "unstructured":
         working, time = _occasions(as_codes("groups", groups), time)
     elif correlation != "ar1":
@@ -80,7 +80,9 @@ def gee_arguments(
     return others | {"cluster": groups, "time": time, "working": working, "dispersion": "pearson"}
 
 
-def _occasions(groups: np.ndarray, time: ArrayLike | None) -> tuple[Working, np.ndarray | None]:
+def _occasions(
+    groups: np.ndarray, time: ArrayLike | None
+) -> tuple[CorrelationStructure, np.ndarray | None]:
     codes = None if time is None else as_codes("time", time)
     if isinstance(groups, jax.Array) or isinstance(codes, jax.Array):
         raise ValueError(
@@ -96,5 +98,5 @@ def _occasions(groups: np.ndarray, time: ArrayLike | None) -> tuple[Working, np.
             f"An unstructured correlation of {times} times cannot be estimated from {count} "
             "groups. Round the times to a few occasions, or use 'ar1' or 'exchangeable'."
         )
-    working = Working("unstructured", count, max(times, 1))
+    working = CorrelationStructure("unstructured", count, max(times, 1))
     return working, None if codes is None else np.where(codes < 0, np.nan, codes)

@@ -18,7 +18,7 @@ Columns = Float[Array, "n q"]
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Working:
+class CorrelationStructure:
     """A kind of working correlation. An unstructured one knows how many groups and times it has."""
 
     kind: str
@@ -45,8 +45,10 @@ class Sequence:
 class Correlation:
     """Independence; and what the other kinds share. A removed row has a residual of 0."""
 
-    def __init__(self, working: Working, group: Array, time: Array | None, used: Array):
-        self.working, self.group, self.used = working, jnp.where(used, group, 0), used
+    def __init__(
+        self, structure: CorrelationStructure, group: Array, time: Array | None, used: Array
+    ):
+        self.structure, self.group, self.used = structure, jnp.where(used, group, 0), used
 
     def estimate(self, residuals: Rows) -> Array:
         """The parameters, from residuals whose mean square is 1."""
@@ -61,7 +63,7 @@ class Correlation:
 
 
 class Exchangeable(Correlation):
-    """One correlation for every pair. It is held within the range that the largest group allows."""
+    """One correlation for every pair. It is kept within the range that the largest group allows."""
 
     def _sums(self, values: Array) -> Array:
         return jax.ops.segment_sum(values, self.group, len(values))
@@ -79,10 +81,12 @@ class Exchangeable(Correlation):
 
 
 class Autoregressive(Correlation):
-    """α to the power of the time between two rows. Inside, time is in units of the least gap."""
+    """α to the power of the time between two rows. Inside, time is in units of the shortest gap."""
 
-    def __init__(self, working: Working, group: Array, time: Array | None, used: Array):
-        super().__init__(working, group, time, used)
+    def __init__(
+        self, structure: CorrelationStructure, group: Array, time: Array | None, used: Array
+    ):
+        super().__init__(structure, group, time, used)
         self.rows = Sequence(group, time, used)
         least = jnp.min(self.rows.gap, where=self.rows.follows, initial=jnp.max(self.rows.gap))
         self.least, self.steps = least, jnp.where(self.rows.follows, self.rows.gap / least, 1)
@@ -125,13 +129,15 @@ class Autoregressive(Correlation):
 class Unstructured(Correlation):
     """A correlation for each pair of times. If those are not positive definite, a fit fails."""
 
-    def __init__(self, working: Working, group: Array, time: Array | None, used: Array):
-        super().__init__(working, group, time, used)
+    def __init__(
+        self, structure: CorrelationStructure, group: Array, time: Array | None, used: Array
+    ):
+        super().__init__(structure, group, time, used)
         time = Sequence(group, None, used).position if time is None else time.astype(int)
         self.time = jnp.where(used, time, 0)
 
     def _table(self, values: Array) -> Array:
-        shape = (self.working.groups, self.working.times, *values.shape[1:])
+        shape = (self.structure.groups, self.structure.times, *values.shape[1:])
         return jnp.zeros(shape, values.dtype).at[self.group, self.time].add(values)
 
     def estimate(self, residuals: Rows) -> Float[Array, "times times"]:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Rows, Scalar, Vector
-from jaxglm.numerics.special import epsilon, largest, sigmoids
+from jaxglm.numerics.special import epsilon, largest, sigmoids, with_derivative
 from jaxglm.stored import stored_as
 
 _NODES = 16385
@@ -57,7 +57,7 @@ class Nodes(NamedTuple):
 
     def on(self, interval: Interval) -> tuple[Rows, Rows]:
         """The points, and the logs of their weights."""
-        x, stretch = jax.jvp(interval.point, (self.v,), (jnp.ones_like(self.v),))
+        x, stretch = with_derivative(interval.point)(self.v)
         return x, self.log_step + jnp.log(stretch)
 
 
@@ -66,7 +66,7 @@ def place_nodes(statistic: Callable[[Array], Vector], moments: Vector, interval:
     moments, interval = jax.lax.stop_gradient((moments, interval))
     whole, span = interval.low is None and interval.high is None, math.log(largest(moments))
     v = jax.lax.stop_gradient(_centre(statistic, moments, interval))
-    centre, stretch = jax.jvp(interval.point, (v,), (jnp.ones_like(v),))
+    centre, stretch = with_derivative(interval.point)(v)
     scale = jax.lax.stop_gradient(_scale(statistic, moments, interval, centre))
     step = scale if whole else jnp.minimum(scale / stretch, 1)
     reach = 1.2 * -math.log(epsilon(v)) if whole else jnp.arcsinh(0.9 * span / step)
@@ -83,7 +83,7 @@ def _centre(statistic: Callable[[Array], Vector], moments: Vector, interval: Int
     def opened(u: Array) -> Array:
         return jnp.sinh(2 * u) * math.exp(-span) if whole else u
 
-    def miss(u: Scalar) -> Scalar:
+    def discrepancy(u: Scalar) -> Scalar:
         t = statistic(interval.point(opened(u)))
         size = jnp.abs(t) + jnp.abs(moments)
         total = jnp.sum(jnp.abs(t - moments) / jnp.where(size > 0, size, 1))
@@ -93,7 +93,7 @@ def _centre(statistic: Callable[[Array], Vector], moments: Vector, interval: Int
         # Ties go to the middle, which comes first.
         offsets = np.array(sorted(range(-1024, 1025), key=abs)) / 1024
         u = best + jnp.asarray(offsets, best.dtype) * (span * 512.0**-k).astype(best.dtype)
-        return u[jnp.argmin(jax.vmap(miss)(u))]
+        return u[jnp.argmin(jax.vmap(discrepancy)(u))]
 
     return opened(jax.lax.fori_loop(0, 5, zoom, jnp.zeros((), moments.dtype)))
 
@@ -112,13 +112,15 @@ def _scale(
             jnp.minimum(centre + 1.7 * scale, high),
         )
         x = first + (last - first) * ((jnp.arange(32, dtype=scale.dtype) + 0.5) / 32)
-        gaps: Float[Array, "32 k"] = jax.vmap(statistic)(x) - moments
-        mean = jnp.mean(gaps, axis=0)
-        covariance = dot((gaps - mean).T, gaps - mean) / 32
-        found = jnp.sum(mean * ldl(covariance, epsilon(mean)).solve(mean))
+        deviations: Float[Array, "32 k"] = jax.vmap(statistic)(x) - moments
+        mean = jnp.mean(deviations, axis=0)
+        covariance = dot((deviations - mean).T, deviations - mean) / 32
+        mahalanobis = jnp.sum(mean * ldl(covariance, epsilon(mean)).solve(mean))
         still = diagonal(covariance) == 0
         useless = jnp.all(still) | jnp.any(still & (mean != 0)) | (scale > high - low)
-        return jnp.where(useless | ~jnp.isfinite(found + jnp.sum(covariance)), jnp.inf, found)
+        return jnp.where(
+            useless | ~jnp.isfinite(mahalanobis + jnp.sum(covariance)), jnp.inf, mahalanobis
+        )
 
     distances = jax.vmap(distance)(scales)
     return jnp.max(scales, where=distances <= jnp.min(distances) + 0.1, initial=scales[0])

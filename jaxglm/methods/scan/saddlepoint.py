@@ -117,10 +117,7 @@ class EmpiricalResiduals(AbstractResiduals):
         position = jnp.floor(jnp.arcsinh(u / self.scale) / self.spacing) + _NODES
         index = jnp.clip(position, 0, 2 * _NODES - 1).astype(jnp.int32)
         left, *terms = (row[index] for row in self.pieces)
-        total = terms.pop()
-        for term in reversed(terms):
-            total = total * (u - left) + term
-        return jnp.where(position == index, total, jnp.inf)
+        return jnp.where(position == index, polynomial(u - left, terms), jnp.inf)
 
 
 class Sum(NamedTuple):
