@@ -92,8 +92,11 @@ def _leading_bits(like: Float[Array, "p p"]) -> int:
     return (jnp.finfo(like.dtype).nmant - 1 - (len(like) - 1).bit_length()) // 2
 
 
-def _combine(T: Float[Array, "p p"], Xt: Float[Array, "p n"]) -> tuple[Array, Array, Array]:
-    """(X T)ᵀ for an X below 2; its rows' largest values; and its rounding, over a plain product's.
+def _combine(
+    T: Float[Array, "p p"], Xt: Float[Array, "p n"], scale: Float[Array, "p 1"]
+) -> tuple[Array, Array, Array]:
+    """(X T)ᵀ, for an X that `scale` brings below 2; its rows' largest values; and the rounding
+    error that each column of X brings to it, relative to that in a plain product.
 
     Where the terms cancel, as for a year and its square, each factor is split into leading bits,
     whose product is exact, and a remainder.
@@ -102,19 +105,23 @@ def _combine(T: Float[Array, "p p"], Xt: Float[Array, "p n"]) -> tuple[Array, Ar
     sizes = jnp.abs(Tt)
 
     def carefully(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        scale = (reciprocal_scale(jnp.max(sizes, axis=1)) * grid)[:, None]
+        unit = (reciprocal_scale(jnp.max(sizes, axis=1)) * grid)[:, None]
         # Xt goes through the loop's state, or XLA would lift the body out of the loop.
-        rows = where(state[0], Xt, 0)
-        top, lead = _round(Tt * scale) / scale, _round(rows * grid) / grid
+        given = where(state[0], Xt, 0)
+        rows = given * scale
+        top, lead = _round(Tt * unit) / unit, _round(rows * grid) / grid
         Qt = dot(top, lead) + (dot(top, rows - lead) + dot(Tt - top, rows))
-        return ~state[0], Qt, jnp.max(jnp.abs(Qt), axis=1)
+        # Whole numbers were stored exactly, and others were rounded.
+        whole = jnp.all((given == _round(given)) & (jnp.abs(given) < 1 / epsilon(T)), axis=1)
+        return ~state[0], Qt, jnp.max(jnp.abs(Qt), axis=1), where(whole, state[3] / grid, state[3])
 
-    Qt = dot(Tt, Xt)
+    Qt = dot(Tt, Xt * scale)
     reach = jnp.max(jnp.abs(Qt), axis=1)
     cancels = jnp.any(jnp.sum(sizes, axis=1) > _CANCELLATION * where(reach > 0, reach, 2))
     # A loop, because under `vmap` a loop that no model enters is skipped and a branch is not.
-    _, Qt, reach = jax.lax.while_loop(lambda state: state[0], carefully, (cancels, Qt, reach))
-    return Qt, reach, where(cancels, T.dtype.type(1 / grid), 1)
+    state = (cancels, Qt, reach, jnp.ones_like(reach))
+    _, Qt, reach, rounding = jax.lax.while_loop(lambda state: state[0], carefully, state)
+    return Qt, reach, rounding
 
 
 def _examine(state: _Round, sizes: Float[Array, " p"]) -> tuple[Array, Array, Array]:
@@ -155,12 +162,10 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
 
         def improve(old: _Round) -> _Round:
             T = where(aliased[:, None], eye, dot(old.T, upper))
-            Qt, reach, gain = _combine(T, scaled)
-            # Whole numbers were stored exactly, and others were rounded. That matters only where
-            # there is a gain, and saying so keeps XLA from lifting this pass out of the loop.
-            rows = where(gain < 1, Xt, 0)
-            whole = jnp.all((rows == _round(rows)) & (jnp.abs(rows) < 1 / eps), axis=1)
-            errors = where(whole, sizes * gain, sizes)
+            # X is scaled again, in a way that XLA cannot lift out of the loop. Otherwise a design
+            # that never comes here would pay for a second copy of it.
+            Qt, reach, rounding = _combine(T, Xt, where(old.number < _ROUNDS, row_scale, 0))
+            errors = sizes * rounding
             rescale = where(aliased, 0, reciprocal_scale(reach))
             gram, Qt = inner_products(Qt), Qt * rescale[:, None]
             return _Round(old.number + 1, T, gram, scalar(eps), errors, aliased, rescale, Qt, reach)
