@@ -9,16 +9,17 @@ from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
 from jaxglm.families.continuous import Exponential, Gamma, InverseGaussian, Normal, Tweedie
 from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
-from jaxglm.families.links import Link
-from jaxglm.families.quasi import Quasi
-from jaxglm.families.vectors import (
+from jaxglm.families.distributional import (
     Beta,
     Dirichlet,
     GammaShapeRate,
-    MultivariateNormal,
     NormalMeanVariance,
     VonMises,
 )
+from jaxglm.families.likelihood import Likelihood
+from jaxglm.families.links import Link
+from jaxglm.families.multivariate_normal import MultivariateNormal
+from jaxglm.families.quasi import Quasi
 from jaxglm.fit import fit, fit_many
 from jaxglm.frames.formula import glm
 from jaxglm.inference.hypotheses import Test
@@ -41,7 +42,10 @@ from jaxglm.methods.mle import MLE, mle
 from jaxglm.methods.moderation import moderate
 from jaxglm.methods.paths.api import CrossValidation, Path, cross_validate, path
 from jaxglm.methods.scan.api import Scan, scan
-from jaxglm.penalties.shrinkage import ElasticNet, Firth, Ridge
+from jaxglm.penalties.base import Penalty
+from jaxglm.penalties.elastic_net import ElasticNet
+from jaxglm.penalties.firth import Firth
+from jaxglm.penalties.ridge import Ridge
 from jaxglm.result import Fit
 from jaxglm.runtime.failures import FitWarning
 from jaxglm.runtime.hypotheses import adjust_pvalues
@@ -68,6 +72,7 @@ __all__ = [
     "Gamma",
     "GammaShapeRate",
     "InverseGaussian",
+    "Likelihood",
     "Link",
     "MaxEnt",
     "Multinomial",
@@ -78,6 +83,7 @@ __all__ = [
     "NormalMeanVariance",
     "Optax",
     "Path",
+    "Penalty",
     "Poisson",
     "Quasi",
     "Ridge",

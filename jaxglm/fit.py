@@ -14,7 +14,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
 from jaxglm.numerics.packing import is_numeric
-from jaxglm.penalties.shrinkage import Penalty
+from jaxglm.penalties.base import Penalty
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import cast, place, resolve
 from jaxglm.runtime.arrays import Origin, Placement, check_count
@@ -26,7 +26,7 @@ from jaxglm.runtime.memory import refuse_if_too_large
 from jaxglm.runtime.padding import padded, trimmed
 from jaxglm.runtime.passes import estimate_many, estimate_one
 from jaxglm.runtime.streamed.choice import is_streamed
-from jaxglm.solvers.objective import AbstractSolver
+from jaxglm.solvers.base import AbstractSolver
 
 
 def fit(

@@ -10,24 +10,20 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxglm.designs.layout import Layout, forms_of
+from jaxglm.designs.layout import Layout
 from jaxglm.families.base import Family
-from jaxglm.families.categorical import Multinomial
-from jaxglm.families.links import AbstractLink, MeanLink
-from jaxglm.families.vector_forms import VectorForms
+from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_as_traced
-from jaxglm.inference.predictive import Predictive
-from jaxglm.models.geometry import Geometry
-from jaxglm.models.vector.landmarks import Landmarks
+from jaxglm.inference.heldout import Predictive
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import as_floats
 from jaxglm.numerics.products import dot
-from jaxglm.penalties.shrinkage import Ridge
+from jaxglm.penalties.ridge import Ridge
 from jaxglm.runtime.arguments import resolve, resolve_link
 from jaxglm.runtime.arrays import as_numbers
 from jaxglm.runtime.heldout import HeldOut
-from jaxglm.solvers.objective import AbstractSolver
+from jaxglm.solvers.base import AbstractSolver
 
 
 class GLMLayer(eqx.Module):
@@ -130,8 +126,8 @@ class GLMLayer(eqx.Module):
 
     def _held_out(self, y: Array, eta: Array, dispersion: ArrayLike) -> HeldOut:
         eta, family = as_numbers("eta", eta), self.family
-        if isinstance(family, Multinomial) and not family.num_classes and eta.ndim == 2:
-            family = Multinomial(eta.shape[1] + 1)
+        if family.response_type == "class" and not family.class_count() and eta.ndim == 2:
+            family = family.with_classes(eta.shape[1] + 1)
         X = np.ones((*eta.shape[:1], 1))
         like = resolve(X, y, family, link=self.link)
         if like.alpha_method is not None:
@@ -156,17 +152,14 @@ def _plain_predictor(
         lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf,
         (family, link, y, offset, weights),
     )
-    forms, shape = forms_of(family, layout, y.dtype, y[0]), layout.predictor if layout else ()
+    likelihood, shape = (
+        family.likelihood(link, layout, y.dtype, y[0]),
+        layout.predictor if layout else (),
+    )
     offset = jnp.zeros((len(y), 1)) if offset is None else jnp.reshape(offset, (len(y), -1))
-    usable = jax.vmap(forms.row_valid)(y) & jnp.all(jnp.isfinite(offset), axis=1)
+    usable = jax.vmap(likelihood.is_valid)(y) & jnp.all(jnp.isfinite(offset), axis=1)
     usable &= True if weights is None else weights > 0
-    if isinstance(forms, VectorForms):
-        assert layout is not None
-        y = jnp.where(usable, y.T, y[jnp.argmax(usable)][..., None]).T
-        eta = Landmarks.of(forms, link, layout, y, usable.astype(y.dtype)).predictor
-    else:
-        t = jnp.where(usable, jax.vmap(family.statistic)(y), 0)
-        eta = Geometry.of(family, forms, link, t, usable.astype(y.dtype)).typical_predictor
+    eta = likelihood.domain(y.T, usable.astype(y.dtype), shape, None).null.eta
     eta -= jnp.sum(offset, axis=0, where=usable[:, None]) / jnp.maximum(jnp.sum(usable), 1)
     return jnp.where(jnp.isfinite(eta), eta, 0).astype(y.dtype).reshape(shape)
 
@@ -198,7 +191,7 @@ class GLMHead(eqx.Module):
     ):
         if not (isinstance(in_features, int | np.integer) and in_features > 0):
             raise ValueError(f"in_features must be a positive integer; got {in_features!r}.")
-        if isinstance(family, Multinomial) and not (family.num_classes or response_size):
+        if family.response_type == "class" and not (family.class_count() or response_size):
             raise ValueError("A head must know how many classes there are: give num_classes.")
         nothing = np.full((1, response_size) if response_size else 1, np.nan)
         like = resolve(np.ones((1, 1)), nothing, family, link=link)
@@ -237,10 +230,9 @@ class GLMHead(eqx.Module):
 
     @filter_jit
     def _means(self, eta: Array) -> Array:
-        forms = forms_of(self.family, self._layout, eta.dtype)
-        means = jax.vmap(lambda eta: forms.row_mean(eta, self.link))
-        found = means(eta.reshape(-1, *self.coef.shape[1:]))
-        return found.reshape(eta.shape[: eta.ndim + 1 - self.coef.ndim] + found.shape[1:])
+        means = jax.vmap(self.family.likelihood(self.link, self._layout, eta.dtype).mean)
+        values = means(eta.reshape(-1, *self.coef.shape[1:]))
+        return values.reshape(eta.shape[: eta.ndim + 1 - self.coef.ndim] + values.shape[1:])
 
     def loss(
         self,
@@ -267,26 +259,22 @@ class GLMHead(eqx.Module):
     def _loss(self, X: Array, y: Array, w: Array, offset: Array | None) -> Array:
         layout, predictor, response = self._layout, self.coef.shape[1:], y.shape[w.ndim :]
         X, y, w = X.reshape(-1, X.shape[-1]), y.reshape(-1, *response), w.ravel()
-        used, forms = w != 0, forms_of(self.family, layout, y.dtype, y[0])
+        used, likelihood = w != 0, self.family.likelihood(self.link, layout, y.dtype, y[0])
 
         def in_use(values: Array, spare: Any) -> Array:
             return jnp.where(used, values.T, jax.lax.stop_gradient(jnp.asarray(spare))[..., None]).T
 
         offset = None if offset is None else in_use(offset.reshape(-1, *predictor), 0.0)
         eta = in_use(self(in_use(X, 0.0), offset), self._plain(y, w)).astype(y.dtype)
-        y = in_use(y, y[jnp.argmax(jax.vmap(forms.row_valid)(y))])
+        y = in_use(y, y[jnp.argmax(jax.vmap(likelihood.is_valid)(y))])
 
         def row(y: Array, eta: Array) -> Array:
-            one, link = jnp.ones((), y.dtype), self.link
-            if isinstance(forms, VectorForms):
-                chart = forms.row_chart(y, eta, link)
-                known = ~jnp.isnan(chart.measure)
-                loss = jnp.where(known, -forms.row_log_prob(y, eta, link, one), chart.loss(eta))
-                return jnp.where(forms.row_valid(y), loss, jnp.nan)
-            peak, t = forms.row_log_peak(y, one), self.family.statistic(y)
-            valid = forms.row_valid(y) & (link.allows(eta) if isinstance(link, MeanLink) else True)
-            loss = forms.row_deviance(t, eta, link) / 2 - jnp.where(jnp.isnan(peak), 0, peak)
-            return jnp.where(valid & jnp.isfinite(forms.row_loss(eta, link)(t)), loss, jnp.nan)
+            one, plain = jnp.ones((), y.dtype), likelihood.loss(y, eta)
+            loss = plain if layout else likelihood.unit_deviance(y, eta) / 2
+            if self.family.has_density:
+                density = likelihood.log_prob(y, eta, one, one)
+                loss = jnp.where(jnp.isnan(density), jnp.nan_to_num(loss), -density)
+            return jnp.where(likelihood.is_valid(y) & jnp.isfinite(plain), loss, jnp.nan)
 
         total = jnp.sum(jnp.where(w < 0, jnp.nan, w) * in_use(jax.vmap(row)(y, eta), 0.0))
         return total / jnp.where(jnp.any(used), jnp.sum(w), 1)

@@ -13,23 +13,22 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxglm.designs.layout import Layout
-from jaxglm.estimation.problem import BY_COEFFICIENT, Estimates, Problem
+from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
-from jaxglm.families.continuous import Normal
-from jaxglm.families.discrete import NegativeBinomial
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.covariance import SANDWICHES
 from jaxglm.inference.estimability import Undetermined
+from jaxglm.inference.heldout import Predictive
 from jaxglm.inference.hypotheses import Test, wald_intervals, wald_log_pvalues
 from jaxglm.inference.predictions import Predictor
-from jaxglm.inference.predictive import Predictive
+from jaxglm.inference.report import BY_COEFFICIENT, Estimates
 from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import exp, namespace
 from jaxglm.numerics.products import dot
-from jaxglm.penalties.shrinkage import Penalty
+from jaxglm.penalties.base import Penalty
 from jaxglm.runtime.arrays import as_numbers, tail_of
 from jaxglm.runtime.heldout import HeldOut
 from jaxglm.runtime.hypotheses import wald_test
@@ -117,7 +116,6 @@ class Fit(eqx.Module):
             fields |= {name: layout.shaped(fields[name]) for name in BY_COEFFICIENT}
         family, estimated = problem.family, isinstance(problem.dispersion, str)
         if (alpha := fields.pop("alpha")) is not None:
-            assert isinstance(family, NegativeBinomial)
             family = family.with_alpha(alpha)
         # A module's constructor checks each field, which would take longer than a small fit does.
         fit = object.__new__(Fit)
@@ -128,7 +126,8 @@ class Fit(eqx.Module):
             _alpha_method=problem.alpha_method,
             _parts=Packed.of((family, problem.link, problem.penalty)),
             _layout=layout,
-            _uses_t=(estimated and problem.working is None) or problem.alpha_method == "cox_reid",
+            _uses_t=(estimated and problem.method.has_likelihood)
+            or problem.alpha_method == "cox_reid",
         )
         return fit
 
@@ -289,7 +288,7 @@ class Fit(eqx.Module):
         """
         if kind not in ("mean", "observation"):
             raise ValueError(f"kind must be 'mean' or 'observation'; got {kind!r}.")
-        if kind == "observation" and not isinstance(self.family, Normal):
+        if kind == "observation" and not self.family.is_normal:
             raise ValueError(
                 "Prediction intervals are available only for the Normal family. For another, take "
                 "quantiles of the draws from this fit's `sample`."

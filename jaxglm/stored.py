@@ -22,8 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.designs.layout import Layout
+from jaxglm.families.distributional import UsualParameters
 from jaxglm.families.links import LINKS
-from jaxglm.families.vectors import UsualParameters
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.estimability import Undetermined
 from jaxglm.inference.residuals import Influence

@@ -15,7 +15,6 @@ from support import (
 )
 
 import jaxglm as jg
-from jaxglm.estimation.model import row_terms
 from jaxglm.families.links import LINKS
 
 every_family = pytest.mark.parametrize("known", FAMILIES.values(), ids=FAMILIES)
@@ -67,13 +66,13 @@ def test_closed_forms_match_the_derivation_from_A(known):
     link = LINKS["identity"]
 
     def answers(family, y, mean):
-        forms = family.forms(y.dtype)
-        loss, score, curvature = row_terms(family, forms, link, y, mean, False)
-        change = loss - forms.row_loss(jnp.asarray(known.means[-2]), link)(y)
+        likelihood = family.likelihood(link, None, y.dtype)
+        loss, score, curvature = likelihood.row_terms(y, mean, False)
+        change = loss - likelihood.loss(y, jnp.asarray(known.means[-2]))
         return (
-            forms.row_natural(mean),
-            forms.row_conjugate(y),
-            forms.row_deviance(y, mean, link),
+            likelihood.natural(mean),
+            (likelihood.table or family).conjugate(y),
+            likelihood.unit_deviance(y, mean),
             change,
             score,
             curvature,
@@ -145,7 +144,8 @@ def test_natural_inverts_the_mean(family, means, rtol):
 )
 def test_the_range_of_y_follows_from_A(family, valid, invalid):
     got = compiled(
-        jax.vmap(lambda y: family.forms(y.dtype).row_valid(y)), np.array(valid + invalid, float)
+        jax.vmap(lambda y: family.likelihood(LINKS["identity"], None, y.dtype).is_valid(y)),
+        np.array(valid + invalid, float),
     )
     assert got.tolist() == [True] * len(valid) + [False] * len(invalid)
 

@@ -11,7 +11,6 @@ from scipy import stats
 from scipy.special import ndtri_exp
 
 import jaxglm as jg
-from jaxglm.estimation.model import row_terms
 from jaxglm.families.links import LINKS
 from jaxglm.numerics import roots, special
 from jaxglm.numerics.tails import critical_value, log_two_sided, normal_quantile
@@ -91,7 +90,10 @@ def test_every_loss_with_every_link(name, means):
     y, eta = (a.ravel() for a in np.meshgrid(responses, POINTS))
     found = jax.jit(
         jax.vmap(
-            lambda y, eta: {k: row_terms(family, family, LINKS[k], y, eta, False) for k in MEANS}
+            lambda y, eta: {
+                k: family.likelihood(LINKS[k], None, y.dtype).row_terms(y, eta, False)
+                for k in MEANS
+            }
         )
     )(y, eta)
     faults, checked = [], 0

@@ -1,4 +1,4 @@
-"""The shapes of a model whose family has several statistics.
+"""The shapes of a model whose response or predictor is a vector.
 
 Inside, its coefficients are one flat vector: a (p, m) matrix row by row, or those of each
 predictor's own design in turn. Its designs lie side by side in one X.
@@ -6,17 +6,12 @@ predictor's own design in turn. Its designs lie side by side in one X.
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxglm.families.base import Family
-from jaxglm.families.forms import Forms
-from jaxglm.families.vector_forms import VectorForms
 from jaxglm.numerics.products import dot
 
 
@@ -49,14 +44,14 @@ class Layout:
         ends = np.cumsum([0, *(self.widths or ())]).tolist()
         return [slice(*ends[j : j + 2]) for j in range(len(ends) - 1)] or [slice(None)]
 
-    def shaped(self, flat: Any) -> Any:
+    def shaped(self, flat: PyTree) -> PyTree:
         """A value for each coefficient, as the user sees them."""
         if self.widths:
             return tuple(flat[..., block] for block in self.blocks())
         columns = flat.shape[-1] // self.predictors
         return flat.reshape(*flat.shape[:-1], columns, *self.predictor)
 
-    def flat(self, shaped: Any) -> Any:
+    def flat(self, shaped: PyTree) -> PyTree:
         """The inverse of `shaped`."""
         if self.widths:
             traced = any(isinstance(part, jax.Array) for part in shaped)
@@ -69,12 +64,3 @@ class Layout:
         if not self.widths:
             return dot(coef.reshape(len(Xt), self.predictors).T, Xt)
         return dot(jnp.where(self.owners(len(Xt)) == np.c_[: self.predictors], coef, 0), Xt)
-
-
-def forms_of(
-    family: Family, layout: Layout | None, dtype: DTypeLike, y: Array | None = None
-) -> Forms | VectorForms:
-    """What a family says about one row of a model. `y` is any one response."""
-    if layout is None:
-        return family.forms(dtype)
-    return family.vector_forms(jnp.zeros(layout.statistics, dtype), y)

@@ -1,10 +1,14 @@
-"""A model's design and penalty, which are all that its basis depends on."""
+"""The model matrix X as it was given, from which a design is made."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.designs.base import Design
+from jaxglm.designs.blocks import blocks
+from jaxglm.designs.dense import Dense
 from jaxglm.designs.layout import Layout
 from jaxglm.numerics.basis import (
     Basis,
@@ -13,49 +17,42 @@ from jaxglm.numerics.basis import (
     rescale_only,
     side_by_side,
 )
-from jaxglm.numerics.ldl import diagonal
+from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import dot
+from jaxglm.numerics.shapes import Coefficients, Predictors, Rows, Square
 from jaxglm.numerics.special import epsilon
-from jaxglm.penalties.shrinkage import ElasticNet, Penalty, Shrinkage, default_factors, root
-from jaxglm.solvers.objective import Sparsity
 
 Columns = Float[Array, " p"]
+AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
 
-class Design(NamedTuple):
-    """X as given, with the weights that remove some of its rows."""
+class ModelMatrix(NamedTuple):
+    """X, with the weights that remove some of its rows."""
 
     X: Float[Array, "n p"]
-    weights: Float[Array, " n"] | None
-    frequency: Float[Array, " n"] | None
-    penalty: Penalty | None
-    several: Layout | None = None
-    """Given where X is the designs of several predictors, side by side."""
+    weights: Rows | None
+    frequency: Rows | None
+    layout: Layout | None
 
     def used_rows(self) -> Bool[Array, " n"]:
         """The rows that neither a weight nor a frequency of 0 removes."""
-        used = jnp.ones(len(self.X), bool)
-        for factor in (self.weights, self.frequency):
-            used = used if factor is None else used & (factor != 0)
-        return used
+        given = [factor != 0 for factor in (self.weights, self.frequency) if factor is not None]
+        return given[0] & given[-1] if given else jnp.ones(len(self.X), bool)
 
     def cleaned(self) -> Float[Array, "n p"]:
         """X with zeros in removed rows and in place of anything not finite."""
         return jnp.where(self.used_rows()[:, None] & jnp.isfinite(self.X), self.X, 0)
 
     def _blocks(self) -> list[slice]:
-        return self.several.blocks() if self.several else [slice(None)]
+        return self.layout.blocks() if self.layout else [slice(None)]
 
-    def _factors(self, penalty: Shrinkage) -> Float[Array, "p p"] | Columns:
-        if penalty.factors is not None:
-            return (penalty.factors + penalty.factors.T) / 2
-        default = [default_factors(self.X[:, block], self.used_rows()) for block in self._blocks()]
-        return jnp.concatenate(default).astype(self.X.dtype)
+    def intercepts(self) -> Bool[Array, " p"]:
+        """In each predictor's design, the first column of ones."""
+        used = self.used_rows()
+        return jnp.concatenate([first_ones(self.X[:, block], used) for block in self._blocks()])
 
-    def _scales(self, penalty: Shrinkage) -> Columns:
-        """The weighted standard deviations if the penalty standardizes; 1 if constant."""
-        if not penalty.standardize:
-            return jnp.ones_like(self.X[0])
+    def standard_deviations(self) -> Columns:
+        """Those of the columns, weighted; 1 for a constant one."""
         w, X = self.used_rows().astype(self.X.dtype), self.cleaned()
         for factor in (self.weights, self.frequency):
             w = w if factor is None else w * jnp.where(w > 0, factor, 0)
@@ -64,63 +61,67 @@ class Design(NamedTuple):
         variance = dot(w, (X - mean) ** 2)
         return jnp.sqrt(jnp.where(variance > (100 * epsilon(X) * mean) ** 2, variance, 1))
 
-    def penalty_matrix(self) -> Float[Array, "p p"] | Columns | None:
-        """The penalty's Hessian, or its diagonal, beside the mean of the row losses."""
-        if not isinstance(penalty := self.penalty, Shrinkage):
-            return None
-        factors, scales = self._factors(penalty), self._scales(penalty)
-        share = 1 - penalty.l1_ratio if isinstance(penalty, ElasticNet) else 1
-        return (
-            penalty.strength
-            * share
-            * factors
-            * scales
-            * (scales[:, None] if factors.ndim > 1 else scales)
-        )
+    def mv(self, coef: Coefficients) -> Predictors:
+        """X β."""
+        if self.layout is None or not self.layout.predictor:
+            return dot(self.cleaned(), coef)
+        return self.layout.linear(coef, self.cleaned().T)
 
-    def sparsity(self) -> Sparsity | None:
-        """An elastic net's L1 weights, beside the mean of the row losses."""
-        if not isinstance(penalty := self.penalty, ElasticNet):
-            return None
-        factors = penalty.strength * self._factors(penalty)
-        return Sparsity(penalty.l1_ratio * factors * self._scales(penalty), factors > 0)
+    def rmv(self, score: Predictors) -> Coefficients:
+        """Xᵀ s."""
+        sums, p = dot(score, self.cleaned()), self.X.shape[1]
+        if self.layout is None or not self.layout.predictor:
+            return sums
+        return sums[self.layout.owners(p), self.layout.columns(p)]
 
-    def _ridge(self) -> Float[Array, "p p"] | Columns | None:
-        """The penalty's Hessian, or its diagonal, beside rows of weight 1."""
-        if self.penalty is None or (matrix := self.penalty_matrix()) is None:
-            return None
-        if (sparsity := self.sparsity()) is not None:
-            # Of an elastic net, all that matters here is which columns it holds in check.
-            return jnp.where(sparsity.penalised, 1 + jnp.sum(self.cleaned() ** 2, axis=0), 0)
-        matrix = jnp.where(self.penalty.valid_parameters(), jnp.sum(self.used_rows()) * matrix, 0)
-        if len(self.X) >= self.X.shape[1] or epsilon(self.X) < 1e-10:
-            return matrix
-        # Where a wide model separates its rows, their weights fall to the size of a weak penalty.
-        # A basis halfway to that keeps either case within the reach of float32.
-        own = matrix if matrix.ndim == 1 else diagonal(matrix)
-        ratio = jnp.sum(jnp.where(own > 0, self.cleaned(), 0) ** 2) / jnp.sum(own)
-        return matrix * jnp.sqrt(jnp.where(jnp.isfinite(ratio), jnp.maximum(ratio / 30, 1), 1))
-
-    def augmented(self) -> Float[Array, "rows p"]:
-        """X over the penalty's pseudo-rows, so that a direction the penalty sees is not aliased."""
-        ridge = self._ridge()
+    def augmented(self, ridge: Square | Columns | None) -> Float[Array, "rows p"]:
+        """X over pseudo-rows with the inner products `ridge`, so that a direction which a penalty
+        determines is neither aliased nor separating."""
         return self.cleaned() if ridge is None else jnp.concatenate([self.cleaned(), root(ridge)])
 
-    def basis(self, matrix_free: bool) -> Basis:
-        """A basis for the rows in use; if `matrix_free`, one that only scales the columns."""
-        if not matrix_free:
-            return self.basis_of(self.augmented())
-        ridge = self._ridge()
+    def basis(
+        self, augmented: Float[Array, "rows p"], kept: Bool[Array, " p"] | None = None
+    ) -> Basis:
+        """A basis for `augmented`, in which any `kept` columns have coefficients of their own."""
+        n = len(self.X)
+        bases = [
+            orthogonalise(augmented[:, block]).first_rows(n)
+            if kept is None
+            else partly_orthogonalise(augmented[:n, block], kept[block])
+            for block in self._blocks()
+        ]
+        return side_by_side(bases) if len(bases) > 1 else bases[0]
+
+    def diagonal_basis(self, ridge: Square | Columns | None) -> Basis:
+        """A basis that only scales the columns, and so holds no p × p array."""
         extra = 0.0 if ridge is None else ridge if ridge.ndim == 1 else diagonal(ridge)
         return rescale_only(self.cleaned(), extra)
 
-    def basis_of(self, augmented: Float[Array, "rows p"]) -> Basis:
-        """The basis of `augmented`, in which more rows or columns may have been zeroed."""
-        n, sparsity = len(self.X), self.sparsity()
-        bases = [
-            orthogonalise(augmented[:, block]).first_rows(n)
-            if sparsity is None
-            else partly_orthogonalise(augmented[:n, block], sparsity.penalised[block])
-            for block in self._blocks()
-        ]
-        return side_by_side(bases) if self.several else bases[0]
+    def with_rows(self, basis: Basis) -> Basis:
+        """A basis with its Q formed from this X, so that it follows X's derivatives."""
+        X, T = self.cleaned(), basis.T
+        return basis._replace(Qt=(X * T).T if T.ndim == 1 else dot(T.T, X.T))
+
+    def design(self, basis: Basis, unit: Array) -> Design:
+        """The design of all the coefficients, given the unit of each predictor."""
+        return blocks(basis, self.layout, unit) if self.layout and unit.ndim else Dense(basis)
+
+
+def first_ones(X: AnyArray, used: AnyArray) -> AnyArray:
+    """Which column is the first that is 1 in every row in use."""
+    ones = ((X == 1) | ~used[:, None]).all(axis=0)
+    return ones & (ones.cumsum() == 1)
+
+
+def root(P: Square | Columns) -> Square:
+    """R with Rᵀ R = P, for a positive semi-definite matrix or its diagonal."""
+    if P.ndim == 1:
+        return jnp.diag(jnp.sqrt(P))
+    factors = ldl(P, 1000 * epsilon(P))
+    rows = jnp.triu(dot(factors.lower, P)) / jnp.sqrt(factors.pivots)[:, None]
+    return jnp.where(factors.kept[:, None], rows, 0)
+
+
+def is_semidefinite(P: Square) -> Bool[Array, ""]:
+    R, sizes = root(P), jnp.sqrt(diagonal(P))
+    return jnp.all(jnp.abs(dot(R.T, R) - P) <= 10 * epsilon(P) ** 0.4 * sizes * sizes[:, None])

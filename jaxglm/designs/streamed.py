@@ -1,6 +1,6 @@
-"""A transposed design that stays outside JAX, and is only asked for products.
+"""An out-of-core design, which stays on the host and is only asked for products.
 
-The solver needs Q γ, Qᵀ s and Qᵀ W Q, and a cluster sandwich the first two by group. Here each is a
+The solver needs Q x, Qᵀ s and Qᵀ W Q, and a cluster sandwich the first two by group. Here each is a
 call back to the host, which goes through X a block of rows at a time, so X may be sparse or larger
 than memory.
 """
@@ -10,16 +10,22 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxglm.designs.base import Design
+from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.inverse import refined_inverse
+from jaxglm.numerics.products import dot
+from jaxglm.numerics.shapes import Coefficients, Rows, Scalar, Square
 
 
-class Rows(Protocol):
+class HostMatrix(Protocol):
     """The host's side. Q is X T."""
 
     def linear(self, coef: np.ndarray) -> np.ndarray: ...
@@ -29,11 +35,11 @@ class Rows(Protocol):
     def project_by(self, s: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray: ...
 
 
-_OPEN: dict[int, Rows] = {}
+_OPEN: dict[int, HostMatrix] = {}
 
 
 @contextlib.contextmanager
-def opened(rows: Rows) -> Iterator[Any]:
+def opened(rows: HostMatrix) -> Iterator[np.int32]:
     """A handle by which programs reach a design. It is data, so a new design does not compile."""
     handle = next(k for k in itertools.count() if _OPEN.setdefault(k, rows) is rows)
     try:
@@ -42,50 +48,48 @@ def opened(rows: Rows) -> Iterator[Any]:
         del _OPEN[handle]
 
 
-def _answer(method: str, dtype: np.dtype, extra: tuple, handle: Any, *words: Any) -> np.ndarray:
+def _answer(
+    method: str, dtype: np.dtype, extra: tuple, handle: np.ndarray, *words: np.ndarray
+) -> np.ndarray:
     def decoded(a: np.ndarray) -> np.ndarray:
         return a.view(dtype)[..., 0].astype(float, copy=False) if a.dtype == np.uint32 else a
 
     arguments = (decoded(np.ascontiguousarray(a)) for a in words)
-    found = getattr(_OPEN[int(handle)], method)(*arguments, *extra)
-    return np.ascontiguousarray(found, dtype)[..., None].view(np.uint32)
+    product = getattr(_OPEN[int(handle)], method)(*arguments, *extra)
+    return np.ascontiguousarray(product, dtype)[..., None].view(np.uint32)
 
 
 @partial(
     jax.tree_util.register_dataclass,
-    data_fields=["handle", "T", "sizes"],
-    meta_fields=["n", "dtype", "refined"],
+    data_fields=["basis", "handle", "T", "sizes"],
+    meta_fields=["n", "precision"],
 )
 @dataclasses.dataclass(frozen=True)
-class Remote:
-    """(X T)ᵀ. In a lower `dtype` than T's, its Gram matrices may be as rough as that."""
+class Streamed(Design):
+    """Q = Z T, for a host's matrix Z that spans X's columns."""
 
     handle: Int[Array, ""]
-    T: Float[Array, "p p"]
-    sizes: Float[Array, " p"]
-    """A bound on the size of each column of X."""
+    T: Square
+    sizes: Coefficients
+    """A bound on the size of each column of Z."""
     n: int
-    dtype: np.dtype
-    refined: bool = False
-    """Whether T was made for some weights, so that X T must be formed before its Gram matrix."""
+    precision: np.dtype
+    """If lower than T's, Gram matrices may be as rough as that."""
 
     @staticmethod
-    def of(handle: Any, T: ArrayLike, sizes: ArrayLike, n: int, dtype: DTypeLike) -> Any:
-        """A stand-in for an array, from the host's values, to pass to a program."""
-        values: Any = np.asarray(T, dtype), np.asarray(sizes, dtype)
-        return Remote(handle, values[0], values[1], n, np.dtype(dtype))
+    def of(
+        basis: Basis, handle: np.int32, T: ArrayLike, sizes: ArrayLike, n: int, dtype: DTypeLike
+    ) -> "Streamed":
+        """From the host's values, to pass to a program."""
+        T, sizes = np.asarray(T, dtype), np.asarray(sizes, dtype)
+        return Streamed(basis, handle, T, sizes, n, np.dtype(dtype))  # pyright: ignore[reportArgumentType]
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.T), self.n
+    def dtype(self) -> np.dtype:
+        return self.precision
 
-    def astype(self, dtype: DTypeLike) -> "Remote":
-        return dataclasses.replace(self, dtype=np.dtype(dtype))
-
-    def combined(self, M: Float[Array, "p p"]) -> "Remote":
-        """M Qᵀ."""
-        T = jnp.matmul(self.T, M.T, precision="highest")
-        return dataclasses.replace(self, T=T, refined=True)
+    def astype(self, dtype: DTypeLike) -> Self:
+        return dataclasses.replace(self, precision=np.dtype(dtype))
 
     def _ask(
         self, method: str, shape: tuple[int, ...], *arguments: Array, extra: tuple = ()
@@ -100,34 +104,39 @@ class Remote:
         )
         like = jax.ShapeDtypeStruct((*shape, width), jnp.uint32)
         answer = partial(_answer, method, dtype, extra)
-        found = jax.pure_callback(answer, like, self.handle, *words, vmap_method="sequential")
-        return jax.lax.bitcast_convert_type(found if width > 1 else found[..., 0], dtype)
+        product = jax.pure_callback(answer, like, self.handle, *words, vmap_method="sequential")
+        return jax.lax.bitcast_convert_type(product if width > 1 else product[..., 0], dtype)
 
-    def linear(self, x: Float[Array, " p"]) -> Float[Array, " n"]:
-        return self._ask("linear", (self.n,), jnp.sum(self.T * x, axis=1)).astype(x.dtype)
+    def mv(self, x: Coefficients) -> Rows:
+        return self._ask("linear", (self.n,), jnp.sum(self.T * x, axis=1)).astype(self.dtype)
 
-    def project(self, s: Float[Array, " n"]) -> Float[Array, " p"]:
-        return jnp.sum(self.T * self._ask("project", self.sizes.shape, s)[:, None], 0).astype(
-            s.dtype
+    def rmv(self, score: Rows) -> Coefficients:
+        sums = self._ask("project", self.sizes.shape, score)
+        return jnp.sum(self.T * sums[:, None], axis=0).astype(score.dtype)
+
+    def mv_by(self, V: Float[Array, "g p"], ids: Int[Array, " n"], like: Rows) -> Rows:
+        return self._ask("linear_by", (self.n,), dot(V, self.T.T), ids.astype(jnp.int32)).astype(
+            V.dtype
         )
 
-    def linear_by(self, V: Float[Array, "groups p"], ids: Int[Array, " n"]) -> Float[Array, " n"]:
-        """Each row of Q times its own group's row of V."""
-        coefs = jnp.matmul(V, self.T.T, precision="highest")
-        return self._ask("linear_by", (self.n,), coefs, ids.astype(jnp.int32)).astype(V.dtype)
+    def rmv_by(self, score: Rows, ids: Int[Array, " n"], count: int) -> Float[Array, "g p"]:
+        sums = self._ask(
+            "project_by", (count, len(self.T)), score, ids.astype(jnp.int32), extra=(count,)
+        )
+        return dot(sums, self.T).astype(score.dtype)
 
-    def project_by(
-        self, s: Float[Array, " n"], ids: Int[Array, " n"], count: int
-    ) -> Float[Array, "groups p"]:
-        """Qᵀ s over the rows of each group."""
-        shape = (count, len(self.T))
-        sums = self._ask("project_by", shape, s, ids.astype(jnp.int32), extra=(count,))
-        return jnp.matmul(sums, self.T, precision="highest").astype(s.dtype)
+    def gram(self, w: Rows, M: Square | None = None) -> Square:
+        """With M it is that of Q Mᵀ, which the host forms row by row."""
+        T, how = (
+            self.T if M is None else dot(self.T, M.T),
+            (self.dtype != self.T.dtype, M is not None),
+        )
+        return self._ask("gram", T.shape, T, w, extra=how).astype(w.dtype)
 
-    def gram(self, w: Float[Array, " n"]) -> Float[Array, "p p"]:
-        how = self.dtype != self.T.dtype, self.refined
-        return self._ask("gram", self.T.shape, self.T, w, extra=how).astype(w.dtype)
+    def inverse(
+        self, w: Rows, extra: Square | None, refine: bool
+    ) -> tuple[Square, Bool[Array, ""]]:
+        return refined_inverse(self.gram(w), partial(self.gram, w), extra, self.aliased, refine)
 
-    def spread(self, sizes: Float[Array, " p"]) -> Float[Array, ""]:
-        """A bound on |Q| times `sizes`, in every row."""
+    def bound_mv(self, sizes: Coefficients, by_row: bool) -> Scalar:
         return jnp.sum(jnp.abs(self.T) * sizes * self.sizes[:, None])

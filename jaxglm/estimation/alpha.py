@@ -6,35 +6,29 @@ along with α, one Newton step at a time. `peaks.py` checks that no other root i
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxglm.designs.base import Design
+from jaxglm.estimation.method import Equations, Method, Profile, Settings
 from jaxglm.estimation.model import Model
+from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.peaks import LARGEST_ALPHA, highest
-from jaxglm.families.discrete import NegativeBinomial
-from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.inverse import general_inverse, symmetric_inverse
-from jaxglm.numerics.products import apply, dot, fused_sum, gram, project
-from jaxglm.numerics.shapes import Rows, Scalar
-from jaxglm.numerics.special import epsilon, log1p_remainder, polynomial
-from jaxglm.solvers.objective import Coefficients, EarlyExit, Objective
+from jaxglm.numerics.products import apply, dot, fused_sum
+from jaxglm.numerics.shapes import Coefficients, Rows, Scalar, Square, Vector
+from jaxglm.numerics.special import derivative, epsilon, log1p_remainder, polynomial
+from jaxglm.solvers.base import EarlyExit, Solution
+from jaxglm.solvers.objective import Objective
 
 ROUGH_ALPHA = 0.3
 """An α to find a first β with."""
 _SHIFT = 6
 _DIGAMMA = [1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760]
-
-
-def with_alpha(model: Model, alpha: Scalar | float) -> Model:
-    """The model at a given α."""
-    assert isinstance(model.problem.family, NegativeBinomial)
-    family = model.problem.family.with_alpha(alpha)
-    return replace(model, problem=model.problem._replace(family=family), forms=family)
 
 
 def alpha_score(y: Rows, mean: Rows, alpha: Scalar) -> Rows:
@@ -71,43 +65,43 @@ class _Slope(NamedTuple):
     """dβ̂ / dα."""
 
 
-def _slope(model: Model, basis: Basis, x: Coefficients, alpha: Scalar, coarse: bool) -> _Slope:
-    objective = with_alpha(model, alpha).objective(basis, coarse)
-    Qt, P = objective.steering, objective.quadratic
-    eta, link = model.predictors(objective.linear(x)), model.problem.link
-    means = jax.vmap(lambda eta: model.forms.row_mean(eta, link))(eta)
-    value = fused_sum(model.weigh(alpha_score(model.y, means, alpha)))
-    gradient = objective.gradient(x, with_alpha(model, alpha).terms_at(eta, False).score)
+def _slope(model: Model, design: Design, x: Coefficients, alpha: Scalar, mixed: bool) -> _Slope:
+    objective = model.with_alpha(alpha).objective(design, mixed)
+    rough, P = objective.steering, objective.at(x).penalty.hessian
+    eta = model.predictors(design.mv(x))
+    means = model.means(eta)
+    value = fused_sum(model.data.weigh(alpha_score(model.data.y, means, alpha)))
+    gradient = objective.gradient(x, model.with_alpha(alpha).terms(eta, False).score)
 
     # The rest only steers, or is a small correction, and so is taken in the steering precision.
-    eta, a, means = (b.astype(Qt.dtype) for b in (eta, alpha, means))
+    eta, a, means = (b.astype(rough.dtype) for b in (eta, alpha, means))
     one = jnp.ones_like(a)
     (_, _, w), (_, cross, dw) = jax.jvp(
-        lambda a: with_alpha(model, a).terms_at(eta, False), (a,), (one,)
+        lambda a: model.with_alpha(a).terms(eta, False), (a,), (one,)
     )
 
     def inverted(w: Rows) -> Float[Array, "p p"]:
-        H = gram(Qt, w) if P is None else gram(Qt, w) + P.astype(w.dtype)
-        return symmetric_inverse(H + jnp.diag(basis.aliased))[0]
+        H = rough.gram(w) if P is None else rough.gram(w) + P.astype(w.dtype)
+        return symmetric_inverse(H + jnp.diag(design.aliased))[0]
 
-    inverse, cross = inverted(w).astype(x.dtype), project(Qt, cross).astype(x.dtype)
+    inverse, cross = inverted(w).astype(x.dtype), rough.rmv(cross).astype(x.dtype)
     step, drift = -apply(inverse, gradient), -apply(inverse, cross)
-    shift = dot(step.astype(Qt.dtype), Qt)
+    shift = rough.mv(step).astype(rough.dtype)
     value -= jnp.sum(cross * step) + fused_sum(dw * shift**2) / 2
     if model.problem.alpha_method == "cox_reid":
         w, change = jax.jvp(
-            lambda eta, a: with_alpha(model, a).terms_at(eta, True).curvature,
+            lambda eta, a: model.with_alpha(a).terms(eta, True).curvature,
             (eta + jnp.clip(shift, -objective.unit, objective.unit).astype(eta.dtype), a),
-            (dot(drift.astype(Qt.dtype), Qt), one),
+            (rough.mv(drift).astype(rough.dtype), one),
         )
-        value -= jnp.sum(inverted(w) * gram(Qt, change)) / 2
+        value -= jnp.sum(inverted(w) * rough.gram(change)) / 2
     damped = means / (1 + a * means)
-    information = fused_sum(model.weigh(damped**2)) / 2
-    floor = fused_sum(model.weigh(damped**2 / (means + 1e-30))) / (2 * information)
+    information = fused_sum(model.data.weigh(damped**2)) / 2
+    floor = fused_sum(model.data.weigh(damped**2 / (means + 1e-30))) / (2 * information)
     return _Slope(value, information.astype(x.dtype), floor.astype(x.dtype), step, drift)
 
 
-class Shape(NamedTuple):
+class _Estimate(NamedTuple):
     """Where the search stopped."""
 
     alpha: Scalar
@@ -118,7 +112,7 @@ class Shape(NamedTuple):
 
 
 class _Search(NamedTuple):
-    found: Shape
+    estimate: _Estimate
     low: Scalar
     high: Scalar
     """The root is known to lie between these. `low` starts below 0, which is yet to be tried."""
@@ -129,41 +123,41 @@ class _Search(NamedTuple):
 
 def _first_alpha(model: Model, objective: Objective, x: Coefficients) -> Scalar:
     """A moment estimate that weighs large counts alike, so that the largest do not decide it."""
-    eta = model.predictors(objective.linear(x))
-    means = jax.vmap(lambda eta: model.forms.row_mean(eta, model.problem.link))(eta)
-    w, n = model.weigh(1 / (1 + ROUGH_ALPHA * means) ** 2), model.observations
-    inflation = n / jnp.maximum(n - jnp.sum(~objective.basis.aliased), 1)
-    alpha = jnp.sum(w * ((model.y - means) ** 2 * inflation - means)) / jnp.sum(w * means**2)
+    eta = model.predictors(objective.design.mv(x))
+    means = model.means(eta)
+    w, n = model.data.weigh(1 / (1 + ROUGH_ALPHA * means) ** 2), jnp.sum(model.data.frequency)
+    inflation = n / jnp.maximum(n - jnp.sum(~objective.design.aliased), 1)
+    alpha = jnp.sum(w * ((model.data.y - means) ** 2 * inflation - means)) / jnp.sum(w * means**2)
     return jnp.clip(jnp.nan_to_num(alpha), 0, 5).astype(x.dtype)
 
 
 def _climb(
     model: Model,
-    basis: Basis,
-    start: Shape,
+    design: Design,
+    start: _Estimate,
     growth: Scalar,
     solve: Callable[[Scalar, Coefficients], Coefficients] | None,
-    coarse: bool,
+    mixed: bool,
     early_exit: EarlyExit | None,
     skip: Bool[Array, ""],
-) -> Shape:
+) -> _Estimate:
     """The peak that the slope leads to, by steps that change the variance `growth`-fold at most.
 
     Without `solve`, β takes Newton steps with no line search, and the climb ends if they fail.
     """
-    fast, first = solve is None, with_alpha(model, ROUGH_ALPHA).objective(basis, coarse)
-    silent = _has_no_residual_df(model, basis)
+    fast, first = solve is None, model.with_alpha(ROUGH_ALPHA).objective(design, mixed)
+    silent = _has_no_residual_df(model, design)
     tolerance, near = (4e-7, 1e-5) if epsilon(start.x) < 1e-10 else (3e-4, 1e-2)
 
-    def trip(state: _Search) -> _Search:
-        alpha, x, evaluations, *_ = state.found
+    def turn(state: _Search) -> _Search:
+        alpha, x, evaluations, *_ = state.estimate
         x = x if solve is None else solve(alpha, x)
-        slope = _slope(model, basis, x, alpha, coarse)
-        left = first.reach(slope.step) / first.unit
+        slope = _slope(model, design, x, alpha, mixed)
+        left = first.design.reach(slope.step) / first.unit
         scoring, scale = slope.value / slope.information, alpha + slope.floor
         # A slope seen from too far off is a guide, but its sign is not to be relied on.
-        doubt = left * (left**2 + scale / 10) if fast else 0
-        sure = doubt < jnp.abs(scoring) / 2
+        margin = left * (left**2 + scale / 10) if fast else 0
+        sure = margin < jnp.abs(scoring) / 2
         low = jnp.where(sure & (scoring > 0), alpha, state.low)
         high = jnp.where(sure & (scoring < 0), alpha, state.high)
         secant = (state.last[0] - alpha) / (scoring - state.last[1])
@@ -187,7 +181,7 @@ def _climb(
         # A bracket that has closed on a point with a slope was wrong.
         low, high = jnp.where(still & ~level, -1, low), jnp.where(still & ~level, jnp.inf, high)
         move = slope.step + slope.drift * (aim - alpha)
-        reach = first.reach(move) / first.unit
+        reach = first.design.reach(move) / first.unit
         moved = x + move * jnp.where(reach > 2, jnp.log1p(3 * reach) / reach, 1) if fast else x
         broken = ~jnp.isfinite(aim + reach) if fast else jnp.isnan(aim) | jnp.isnan(jnp.sum(x))
         done = converged | broken | (evaluations >= (30 if fast else 100))
@@ -196,98 +190,138 @@ def _climb(
             if early_exit is None
             else early_exit.leaves(state.done | done, evaluations + 1)
         )
-        found = Shape(
+        latest = _Estimate(
             jnp.where(broken, alpha, aim), moved, evaluations + 1, converged & ~broken, leave
         )
         last = (alpha, jnp.where(sure | (left < 0.1), scoring, jnp.nan))
-        return _Search(found, low, high, last, done | leave)
+        return _Search(latest, low, high, last, done | leave)
 
     alpha, fresh = start.alpha, start._replace(iterations=jnp.int32(0))
     state = _Search(fresh, 0 * alpha - 1, alpha + jnp.inf, (alpha, alpha * jnp.nan), skip)
-    found = jax.lax.while_loop(lambda state: ~state.done, trip, state).found
-    return found._replace(iterations=start.iterations + found.iterations)
+    latest = jax.lax.while_loop(lambda state: ~state.done, turn, state).estimate
+    return latest._replace(iterations=start.iterations + latest.iterations)
 
 
-def _has_no_residual_df(model: Model, basis: Basis) -> Bool[Array, ""]:
+def _has_no_residual_df(model: Model, design: Design) -> Bool[Array, ""]:
     """Whether the data say nothing about α."""
-    return (model.observations <= jnp.sum(~basis.aliased)) & (model.ridge is None)
+    return (jnp.sum(model.data.frequency) <= jnp.sum(~design.aliased)) & (
+        model.problem.penalty is None or not model.problem.penalty.shrinks
+    )
 
 
-def estimate(
+def _highest_peak(
     model: Model,
-    basis: Basis,
+    design: Design,
     x: Coefficients,
     *,
     fast: bool,
-    coarse: bool,
+    mixed: bool,
     early_exit: EarlyExit | None,
-) -> Shape:
+) -> _Estimate:
     """α at the highest peak of its profile, and the coefficients, from a rough β.
 
     It climbs to a peak, checks for a higher point, and climbs again from any that there is. Unless
     `fast`, the model's solver finds β at each α.
     """
-    at, silent = partial(with_alpha, model), _has_no_residual_df(model, basis)
+    at, silent = model.with_alpha, _has_no_residual_df(model, design)
 
     def solved(alpha: Scalar, x: Coefficients) -> Coefficients:
-        return model.problem.solver.minimise(at(alpha).objective(basis), x).x
+        return model.problem.solver.minimise(at(alpha).objective(design), x).x
 
-    def climb_and_check(state: tuple[Shape, Array, Array]) -> tuple[Shape, Array, Array]:
+    def climb_and_check(state: tuple[_Estimate, Array, Array]) -> tuple[_Estimate, Array, Array]:
         start, rounds, done = state
         # Long steps could lead back over the valley that the check has crossed.
         growth, solve = jnp.where(rounds == 0, 6, 1.5), None if fast else solved
-        peak = _climb(model, basis, start, growth, solve, coarse, early_exit, done)
+        peak = _climb(model, design, start, growth, solve, mixed, early_exit, done)
         skip = done | silent | ~peak.converged
         best = highest(
             at,
-            basis,
+            design,
             peak.alpha,
             peak.x,
             solve=solve,
-            coarse=coarse,
+            mixed=mixed,
             early_exit=early_exit,
             skip=skip,
         )
         again = best.complete & ~best.is_estimate
         postponed = again & (early_exit is not None and early_exit.enabled)
-        found = Shape(
+        latest = _Estimate(
             alpha=best.alpha,
             x=jnp.where(again, best.x, peak.x),
             iterations=peak.iterations,
             converged=peak.converged & (silent | (best.complete & best.is_estimate)),
             interrupted=peak.interrupted | best.interrupted | postponed,
         )
-        return found, rounds + 1, ~again | postponed | (rounds >= 3)
+        return latest, rounds + 1, ~again | postponed | (rounds >= 3)
 
     x = x if fast else solved(jnp.asarray(ROUGH_ALPHA, x.dtype), x)
-    alpha = _first_alpha(model, with_alpha(model, ROUGH_ALPHA).objective(basis, coarse), x)
+    alpha = _first_alpha(model, model.with_alpha(ROUGH_ALPHA).objective(design, mixed), x)
     zero, no = jnp.int32(0), jnp.array(False)
-    state = (Shape(alpha, x, zero, no, no), zero, no)
+    state = (_Estimate(alpha, x, zero, no, no), zero, no)
     return jax.lax.while_loop(lambda state: ~state[2], climb_and_check, state)[0]
 
 
-def covariance_slope(model: Model, objective: Objective, x: Coefficients, inverse: Array) -> Array:
-    """The slope in α of the inverse information, in which that is nearly linear."""
-    eta, alpha = model.predictors(objective.linear(x)), model.problem.family.alpha  # pyright: ignore[reportAttributeAccessIssue]
-    change = jax.jvp(
-        lambda a: with_alpha(model, a).terms_at(eta, True).curvature,
-        (alpha,),
-        (jnp.ones_like(alpha),),
-    )[1]
-    return -dot(inverse, dot(gram(objective.basis.Qt, change), inverse))
+@dataclass(frozen=True)
+class ProfileAlpha(Method):
+    """Maximum likelihood for the coefficients, at the α that maximises its profile."""
+
+    criterion: str
+
+    @property
+    def alpha_method(self) -> str:
+        return self.criterion
+
+    def provisional(self, model: Model) -> Model:
+        return model.with_alpha(ROUGH_ALPHA)
+
+    def profile(self, model: Model, design: Design, x: Coefficients, settings: Settings) -> Profile:
+        fast = settings.fast and model.domain.unconstrained is True
+        alpha, *solution = _highest_peak(
+            model, design, x, fast=fast, mixed=settings.mixed, early_exit=settings.early_exit
+        )
+        return Profile(model.with_alpha(alpha), Solution(*solution), alpha >= LARGEST_ALPHA)
+
+    def unknowns(self, model: Model, x: Coefficients) -> Vector:
+        return jnp.append(x, _alpha(model))
+
+    def at_unknowns(self, model: Model, unknowns: Vector) -> tuple[Model, Coefficients]:
+        return model.with_alpha(unknowns[-1]), unknowns[:-1]
+
+    def equations(self, model: Model, design: Design) -> Equations:
+        return _JointEquations(model, design)
+
+    def covariance_derivative(self, optimum: Optimum) -> Square | None:
+        """The inverse information is nearly linear in α."""
+        model, design, inverse = (
+            optimum.model,
+            optimum.objective.design,
+            optimum.certificate.inverse,
+        )
+        if inverse is None or self.criterion != "cox_reid" or model.problem.cov != "expected":
+            return None
+        eta = model.predictors(design.mv(optimum.x))
+        change = derivative(lambda a: model.with_alpha(a).terms(eta, True).curvature)(_alpha(model))
+        return -dot(inverse, dot(design.gram(change), inverse))
 
 
-class JointEquations(NamedTuple):
+def _alpha(model: Model) -> Scalar:
+    return vars(model.problem.family)["alpha"]
+
+
+class _JointEquations(NamedTuple):
     """What the coefficients and α, end to end in one vector, solve. At α = 0 it stays 0."""
 
     model: Model
-    basis: Basis
+    design: Design
 
     def residual(self, z: Float[Array, " p+1"]) -> Float[Array, " p+1"]:
         x, alpha = z[:-1], z[-1]
-        slope = _slope(self.model, self.basis, x, alpha, False).value
+        slope = _slope(self.model, self.design, x, alpha, False).value
         last = jnp.where(alpha > 0, slope, alpha)
-        return jnp.append(with_alpha(self.model, alpha).objective(self.basis).residual(x), last)
+        return jnp.append(self.model.with_alpha(alpha).objective(self.design).residual(x), last)
 
-    def divide(self, z: Float[Array, " p+1"], b: Float[Array, " p+1"]) -> Float[Array, " p+1"]:
+    def linear_solve(
+        self, z: Float[Array, " p+1"], b: Float[Array, " p+1"]
+    ) -> Float[Array, " p+1"]:
         return apply(general_inverse(jax.jacfwd(self.residual)(z)), b)

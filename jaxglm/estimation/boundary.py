@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxglm.estimation.model import Model
-from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.families.rows import RowTerms
+from jaxglm.numerics.shapes import Coefficients, Flag, Rows, Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.newton import Newton
-from jaxglm.solvers.objective import Coefficients, Objective, RowTerms
+from jaxglm.solvers.objective import Objective
 
 _SHRINK = 30.0
 
 
-class Path(NamedTuple):
+class CentralPath(NamedTuple):
     """How far the barrier's path has been followed."""
 
     x: Coefficients
@@ -34,23 +35,25 @@ class Path(NamedTuple):
         return self.closing & (self.height < epsilon(self.x) ** 0.55)
 
 
-def follow_barrier(model: Model, objective: Objective, start: Coefficients, max_iter: int) -> Path:
+def follow_barrier(model: Model, objective: Objective, start: Coefficients) -> CentralPath | None:
     """Minimise from a feasible start under a barrier that is lowered as far as rounding allows."""
-    first, last = model.geometry.feasible_interval()
+    domain, max_iter = model.domain, model.problem.solver.max_iter
+    if domain.unconstrained is True or (interval := domain.feasible_interval()) is None:
+        return None
     # Each row's barrier is in the units of its own loss, so no scale of the data matters.
-    typical = jnp.full_like(model.y, model.geometry.typical_predictor)
-    scale = model.terms_at(typical, True).curvature * objective.unit**2
+    null, (first, last) = jnp.full_like(model.data.weight, domain.null.eta), interval
+    scale = model.terms(null, True).curvature * objective.unit**2
 
     def room(x: Coefficients) -> Rows:
-        eta = model.predictors(objective.linear(x))
+        eta = model.predictors(objective.design.mv(x))
         return jnp.minimum(eta - first, last - eta)
 
-    def lower(path: Path) -> Path:
+    def lower(path: CentralPath) -> CentralPath:
         height = path.height / _SHRINK
 
-        def rows(linear: Rows, expected: Array | bool) -> RowTerms:
+        def rows(linear: Rows, expected: Flag) -> RowTerms:
             eta = model.predictors(linear)
-            loss, score, curvature = model.terms_at(eta, expected)
+            loss, score, curvature = model.terms(eta, expected)
             for sign, end in ((1, first), (-1, last)):
                 gap = jnp.where(jnp.isfinite(end), sign * (eta - end), objective.unit)
                 push = jnp.where(jnp.isfinite(end), height * scale, 0)
@@ -58,15 +61,15 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients, max_
                 score, curvature = score - sign * push / gap, curvature + push / gap / gap
             return RowTerms(loss, score, curvature)
 
-        found = Newton(max_iter).minimise(replace(objective, rows=rows), path.x)
-        closing = jnp.any(room(found.x) < room(path.x) / 3)
+        solution = Newton(max_iter).minimise(replace(objective, rows=rows), path.x)
+        closing = jnp.any(room(solution.x) < room(path.x) / 3)
         closing = jnp.where(height > epsilon(start) ** 0.65, closing, path.closing)
-        good = found.converged & jnp.all(room(found.x) > 0)
-        new = Path(
-            found.x,
+        good = solution.converged & jnp.all(room(solution.x) > 0)
+        new = CentralPath(
+            solution.x,
             height,
             closing,
-            path.iterations + found.iterations,
+            path.iterations + solution.iterations,
             height < 10 * epsilon(start),
         )
         return jax.tree.map(
@@ -74,5 +77,5 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients, max_
         )
 
     unbounded = jnp.isinf(first) & jnp.isinf(last)
-    path = Path(start, jnp.ones((), start.dtype), jnp.array(False), jnp.int32(0), unbounded)
+    path = CentralPath(start, jnp.ones((), start.dtype), jnp.array(False), jnp.int32(0), unbounded)
     return jax.lax.while_loop(lambda path: ~path.done, lower, path)

@@ -17,13 +17,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxglm.designs.base import Design
 from jaxglm.estimation.model import Model
-from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import fused_sum
-from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.shapes import Coefficients, Rows, Scalar
 from jaxglm.numerics.special import epsilon
-from jaxglm.solvers.objective import Coefficients, EarlyExit
+from jaxglm.solvers.base import EarlyExit
 
 LARGEST_ALPHA = 1e8
 """The α that stands for infinity, where a profile rises for ever."""
@@ -85,7 +85,7 @@ def _stirling_error(x: Array) -> Array:
 
 
 def _row_terms(y: Rows, mean: Rows, alpha: Scalar) -> tuple[Rows, Rows]:
-    """Each row's S and D / 2. These are shorter than the family's forms, and have no derivative."""
+    """Each row's S and D / 2. These are shorter than the family's own, and have no derivative."""
     alpha = jnp.maximum(alpha, 1e-18)
     grown, shrunk = 1 + alpha * y, 1 / (1 + alpha * mean)
     saturated = _stirling_error(y + 1 / alpha) - _stirling_error(1 / alpha) - jnp.log(grown) / 2
@@ -95,27 +95,27 @@ def _row_terms(y: Rows, mean: Rows, alpha: Scalar) -> tuple[Rows, Rows]:
 
 
 def _evaluate(
-    at: Callable[[Scalar], Model], basis: Basis, alpha: Scalar, x: Coefficients, coarse: bool
+    at: Callable[[Scalar], Model], design: Design, alpha: Scalar, x: Coefficients, mixed: bool
 ) -> tuple[_Point, Scalar, Scalar]:
     """The profile after one Newton step from x; its error from that, and from rounding."""
-    objective = at(alpha).objective(basis, coarse).rough()
+    objective = at(alpha).objective(design, mixed).rough().at(x)
     dtype = objective.steering.dtype
     model = at(alpha.astype(dtype))
-    eta, y = model.predictors(objective.linear(x)).astype(dtype), model.y.astype(dtype)
-    means = jax.vmap(lambda eta: model.forms.row_mean(eta, model.problem.link))(eta)
-    peaks, halves = map(model.weigh, _row_terms(y, means, alpha.astype(dtype)))
-    terms, saturated = model.terms_at(eta, False), fused_sum(peaks).astype(x.dtype)
+    eta, y = model.predictors(objective.design.mv(x)).astype(dtype), model.data.y.astype(dtype)
+    means = model.means(eta)
+    peaks, halves = map(model.data.weigh, _row_terms(y, means, alpha.astype(dtype)))
+    terms, saturated = model.terms(eta, False), fused_sum(peaks).astype(x.dtype)
     misfit = objective.value(x, terms._replace(loss=halves))
 
     H = objective.hessian(terms.curvature)
-    step, decrement, _ = objective.descent(x, objective.gradient(x, terms.score), H)
-    reach = objective.reach(step) / objective.unit
-    if not model.geometry.unconstrained:
+    step, decrement, _ = objective.step(x, objective.gradient(x, terms.score), H)
+    reach = objective.design.reach(step) / objective.unit
+    if model.domain.unconstrained is not True:
         step, decrement, reach = 0 * x, 0 * alpha, 0 * alpha
     error, sizes, adjustment = decrement * jnp.expm1(reach), misfit - saturated, 0 * alpha
     if model.problem.alpha_method == "cox_reid":
-        H = objective.hessian(model.terms_at(eta, True).curvature)
-        pivots = jnp.where(basis.aliased, 1, objective.factorise(H).pivots)
+        H = objective.hessian(model.terms(eta, True).curvature)
+        pivots = jnp.where(design.aliased, 1, objective.factorise(H).pivots)
         adjustment = -jnp.sum(jnp.log(pivots)) / 2
         error += reach * len(x) / 4
         sizes += jnp.sum(diagonal(H) / pivots)
@@ -127,12 +127,12 @@ def _evaluate(
 
 def highest(
     at: Callable[[Scalar], Model],
-    basis: Basis,
+    design: Design,
     alpha: Scalar,
     x: Coefficients,
     *,
     solve: Callable[[Scalar, Coefficients], Coefficients] | None,
-    coarse: bool,
+    mixed: bool,
     early_exit: EarlyExit | None,
     skip: Bool[Array, ""],
 ) -> Highest:
@@ -142,8 +142,8 @@ def highest(
     found by damped Newton steps, as accurately as each comparison needs.
     """
     model = at(alpha)
-    floor = 1 / jnp.max(jnp.where(model.used, model.y, 0), initial=1)
-    steepest = jnp.sum(~basis.aliased) / 2 if model.problem.alpha_method == "cox_reid" else 0
+    floor = 1 / jnp.max(jnp.where(model.data.used, model.data.y, 0), initial=1)
+    steepest = jnp.sum(~design.aliased) / 2 if model.problem.alpha_method == "cox_reid" else 0
     tolerance = 4e-4 if epsilon(x) < 1e-10 else 4e-3
 
     def either(which: Array, a: _Point, b: _Point) -> _Point:
@@ -154,11 +154,11 @@ def highest(
         aim = last.alpha + (last.alpha + floor) * jnp.expm1(state.step)
         aim = jnp.clip(aim, 0, LARGEST_ALPHA)
         start = state.x if solve is None else solve(aim, state.x)
-        new, error, rounding = _evaluate(at, basis, aim, start, coarse)
+        new, error, rounding = _evaluate(at, design, aim, start, mixed)
         fall = state.best.height - new.height
         allowed = jnp.maximum(tolerance, jnp.where(first, 0, jnp.abs(fall) / 3))
         accurate = (error <= allowed) | (solve is not None)
-        failed = jnp.isnan(new.height) | (coarse & ~first & (rounding > allowed))
+        failed = jnp.isnan(new.height) | (mixed & ~first & (rounding > allowed))
 
         slack = tolerance + rounding
         higher = first | (fall < -slack)

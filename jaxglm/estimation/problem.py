@@ -1,4 +1,4 @@
-"""What goes into one model's fit, and what comes out."""
+"""What goes into one model's fit."""
 
 import functools
 import operator
@@ -7,26 +7,29 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.designs.layout import Layout, forms_of
-from jaxglm.designs.matrix import Design
-from jaxglm.families.base import Family
-from jaxglm.families.forms import Forms
-from jaxglm.families.links import AbstractLink
-from jaxglm.families.vector_forms import VectorForms
-from jaxglm.inference.clusters import Grouping, Satterthwaite
-from jaxglm.inference.estimability import Undetermined
-from jaxglm.methods.gee.correlation import CorrelationStructure, Sequence
-from jaxglm.numerics.packing import floats_as
-from jaxglm.numerics.shapes import Scalar
-from jaxglm.penalties.shrinkage import Penalty
-from jaxglm.solvers.first_order import Optax
-from jaxglm.solvers.objective import AbstractSolver
+from jaxglm.designs.layout import Layout
+from jaxglm.designs.matrix import ModelMatrix
+from jaxglm.estimation.method import Method
+from jaxglm.families.likelihood import AbstractFamily, Likelihood
+from jaxglm.families.links import AbstractLink, is_identity_on_theta
+from jaxglm.numerics.shapes import Flag, Scalar
+from jaxglm.penalties.base import PenalisedMatrix, Penalty
+from jaxglm.solvers.base import AbstractSolver
 
 ROW_FIELDS = ("X", "y", "offset", "weights", "frequency", "cluster", "time")
 """The fields of a `Problem` that have a value for each row, on their first axis."""
+
+
+class Grouping(NamedTuple):
+    """What is known of the clusters before a program is compiled."""
+
+    size: int
+    """A bound on their number."""
+    small: bool
+    """Whether a matrix for each of them is formed, and kept in the fit."""
 
 
 class Problem(NamedTuple):
@@ -39,7 +42,7 @@ class Problem(NamedTuple):
     frequency: Float[Array, " n"] | None
     start: Float[Array, " p"] | None
     dispersion: Scalar | str
-    family: Family
+    family: AbstractFamily
     link: AbstractLink
     penalty: Penalty | None
     solver: AbstractSolver
@@ -47,12 +50,9 @@ class Problem(NamedTuple):
     cluster: Int[Array, " n"] | None
     """Codes from 0, and −1 for a missing one."""
     time: Float[Array, " n"] | None
-    working: CorrelationStructure | None
-    """The working correlation within clusters, if the problem is a GEE."""
+    method: Method
     layout: Layout | None
-    """None for a family with one statistic."""
-    alpha_method: str | None
-    """The method by which a negative binomial's α is to be estimated, if it is."""
+    """None where one row's y and η are both numbers."""
     rounding: float | None = None
     """The epsilon of a shorter dtype in which the data were held, if they were."""
     grouping: Grouping | None = None
@@ -73,80 +73,67 @@ class Problem(NamedTuple):
         return self._replace(**{name: fn(array) for name, array in self.rows.items()})
 
     @property
-    def matrix_free(self) -> bool:
-        """Whether the fit must do without any p × p matrix."""
-        return isinstance(self.solver, Optax) and self.cov is None and self.layout is None
+    def coefficient_columns(self) -> np.ndarray:
+        """For each coefficient, its column of X."""
+        return self.layout.columns(self.p) if self.layout else np.arange(self.p)
 
     @property
-    def design(self) -> Design:
-        several = self.layout if self.layout and self.layout.widths else None
-        return Design(self.X, self.weights, self.frequency, self.penalty, several)
+    def predictor_shape(self) -> tuple[int, ...]:
+        return self.layout.predictor if self.layout else ()
 
-    def forms(self) -> Forms | VectorForms:
-        """What the family says about one row."""
-        some = None if self.layout is None else self.y[jnp.argmax(self.design.used_rows())]
-        return forms_of(self.family, self.layout, self.y.dtype, some)
+    @property
+    def alpha_method(self) -> str | None:
+        return self.method.alpha_method
 
-    def is_valid(self, forms: Forms | VectorForms) -> Bool[Array, ""]:
-        return ~functools.reduce(operator.or_, map(jnp.any, self.faults(forms).values()))
+    @property
+    def has_logits(self) -> bool:
+        """Whether the predictors are the logits of classes against a reference, on one design."""
+        shared = self.layout is not None and not self.layout.widths
+        return shared and self.family.response_type == "class" and is_identity_on_theta(self.link)
 
-    def faults(self, forms: Forms | VectorForms) -> dict[str, Bool[Array, "*rows"]]:
+    @property
+    def reads_residuals(self) -> bool:
+        """Whether the standard errors depend on the size of the residuals."""
+        return isinstance(self.dispersion, str) or self.cov not in ("expected", "observed", None)
+
+    @property
+    def matrix_free(self) -> bool:
+        """Whether the fit must do without any p × p matrix."""
+        simple = self.layout is None and (self.penalty is None or self.penalty.is_quadratic)
+        return simple and self.cov is None and not self.solver.uses_hessian
+
+    @property
+    def matrix(self) -> ModelMatrix:
+        return ModelMatrix(self.X, self.weights, self.frequency, self.layout)
+
+    @property
+    def columns(self) -> PenalisedMatrix:
+        return PenalisedMatrix(self.matrix, self.penalty)
+
+    def likelihood(self) -> Likelihood:
+        some = None if self.layout is None else self.y[jnp.argmax(self.matrix.used_rows())]
+        return self.family.likelihood(self.link, self.layout, self.y.dtype, some)
+
+    def is_valid(self, likelihood: Likelihood) -> Bool[Array, ""]:
+        faults = (fault for fault in self.faults(likelihood).values() if fault is not False)
+        return ~functools.reduce(operator.or_, map(jnp.any, faults))
+
+    def faults(self, likelihood: Likelihood) -> dict[str, Flag]:
         """For each argument, which rows in use are invalid; or, if it has none, whether it is."""
-        used = self.design.used_rows()
-        found = {"family": ~jnp.asarray(self.family.valid_parameters())}
-        if self.penalty is not None:
-            found["penalty"] = ~self.penalty.valid_parameters()
+        used, faults = self.matrix.used_rows(), {}
+        for name, part in (("family", self.family), ("penalty", self.penalty)):
+            if part is not None and (valid := part.valid_parameters()) is not True:
+                faults[name] = ~jnp.asarray(valid)
         if not isinstance(self.dispersion, str):
-            found["dispersion"] = ~(jnp.isfinite(self.dispersion) & (self.dispersion > 0))
+            faults["dispersion"] = ~(jnp.isfinite(self.dispersion) & (self.dispersion > 0))
         for name, factor in (("weights", self.weights), ("frequency", self.frequency)):
             if factor is not None:
-                found[name] = used & ~(jnp.isfinite(factor) & (factor > 0))
-        found["rows"] = ~jnp.any(used)
-        found["X"] = used & ~jnp.all(jnp.isfinite(self.X), axis=1)
+                faults[name] = used & ~(jnp.isfinite(factor) & (factor > 0))
+                faults["rows"] = ~jnp.any(used)
+        faults["X"] = used & ~jnp.all(jnp.isfinite(self.X), axis=1)
         if self.offset is not None:
-            found["offset"] = used & ~jnp.all(jnp.isfinite(self.offset.reshape(len(used), -1)), 1)
-        found["y"] = used & ~jax.vmap(forms.row_valid)(self.y)
+            faults["offset"] = used & ~jnp.all(jnp.isfinite(self.offset.reshape(len(used), -1)), 1)
+        faults["y"] = used & ~jax.vmap(likelihood.is_valid)(self.y)
         if self.cluster is not None:
-            found["cluster"] = used & (self.cluster < 0)
-        if self.cluster is not None and self.time is not None:
-            repeated = Sequence(self.cluster, self.time, used).gap == 0
-            found["time"] = used & (repeated | ~jnp.isfinite(self.time))
-        return found
-
-
-class Estimates(NamedTuple):
-    """The numbers in a `Fit`, which documents them."""
-
-    coef: Float[Array, " p"]
-    cov: Float[Array, "k k"] | None
-    """That of γ, where `coef` is `basis` times γ. The covariance of `coef` itself would cancel in a
-    prediction from columns such as a year's powers."""
-    basis: Float[Array, "p k"] | None
-    stderr: Float[Array, " p"]
-    dispersion: Float[Array, "*responses"]
-    deviance: Scalar
-    pearson: Scalar
-    mean_response: Scalar
-    nobs: Scalar
-    log_likelihood: Scalar
-    aic: Scalar
-    df_model: Scalar
-    df_resid: Scalar
-    df_dispersion: Scalar
-    aliased: Bool[Array, " p"]
-    diverging: Bool[Array, " p"]
-    iterations: Int[Array, ""]
-    status: Int[Array, ""]
-    correlation: Float[Array, "*times"] | None
-    alpha: Scalar | None
-    cov_slope: Float[Array, "k k"] | None
-    undetermined: Undetermined
-    satterthwaite: Satterthwaite | None
-
-    def from_data_in(self, dtype: DTypeLike) -> "Estimates":
-        """The dtype of the undetermined directions sets their tolerance, so it is the data's."""
-        return self._replace(undetermined=floats_as(dtype, self.undetermined))
-
-
-BY_COEFFICIENT = ("coef", "stderr", "aliased", "diverging")
-"""The estimates that are vectors with an element for each coefficient."""
+            faults["cluster"] = used & (self.cluster < 0)
+        return faults | self.method.faults(self, used)

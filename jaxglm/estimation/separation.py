@@ -2,9 +2,9 @@
 
 Row i has a side sᵢ, ±1 if its loss keeps falling as its η runs that way, else 0. A direction
 d separates if sᵢ xᵢ·d ≥ 0 in every row with a side, xᵢ·d = 0 in the rest, and some inequality is
-strict. This linear programme is solved by facial reduction. Rows known to have xᵢ·d = 0 are held;
+strict. This linear programme is solved by facial reduction. Rows known to have xᵢ·d = 0 are fixed;
 in their null space the Newton loop minimises Σ exp(−sᵢ xᵢ·d) over the others. Either that sum falls
-below 1, and d separates them all, or it has a floor, and the rows that make up the floor are held
+below 1, and d separates them all, or it has a floor, and the rows that make up the floor are fixed
 too. Each round shrinks the null space, so there are at most p.
 """
 
@@ -14,11 +14,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.designs.dense import Dense
+from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.basis import orthogonalise
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.newton import Newton
-from jaxglm.solvers.objective import Objective, RowTerms
+from jaxglm.solvers.objective import Objective
 
 
 class Separation(NamedTuple):
@@ -30,8 +32,8 @@ class Separation(NamedTuple):
 
 class _Round(NamedTuple):
     number: Array
-    held: Bool[Array, " n"]
-    found: Separation
+    fixed: Bool[Array, " n"]
+    separation: Separation
     done: Bool[Array, ""]
 
 
@@ -40,10 +42,10 @@ def find_separation(X: Float[Array, "n p"], sides: Float[Array, " n"]) -> Separa
     eps = epsilon(X)
 
     def reduce(state: _Round) -> _Round:
-        null = orthogonalise(jnp.where(state.held[:, None], X, 0)).null
+        null = orthogonalise(jnp.where(state.fixed[:, None], X, 0)).null
         assert null is not None
         Z = dot(X, null)
-        real = ~state.held[:, None] & (jnp.abs(Z) > eps**0.7 * dot(jnp.abs(X), jnp.abs(null)))
+        real = ~state.fixed[:, None] & (jnp.abs(Z) > eps**0.7 * dot(jnp.abs(X), jnp.abs(null)))
         free = jnp.any(real, axis=1)
         basis = orthogonalise(jnp.where(real, Z * sides[:, None], 0))
         # Rows are brought to one length, so that a far one hides no other.
@@ -57,16 +59,18 @@ def find_separation(X: Float[Array, "n p"], sides: Float[Array, " n"]) -> Separa
             loss = jnp.where(free, jnp.exp(-margins), 0)
             return RowTerms(loss, -loss, loss)
 
-        solution = Newton().minimise(Objective(basis, rows, enough=0.9), jnp.zeros_like(X[0]))
+        solution = Newton().minimise(
+            Objective(Dense(basis), rows), jnp.zeros_like(X[0]), enough=0.9
+        )
         losses = rows(dot(solution.x, Qt), False).loss
         separates = jnp.sum(losses) < 0.9
-        found = Separation(free & separates, apply(null, apply(basis.T, solution.x)))
+        separation = Separation(free & separates, apply(null, apply(basis.T, solution.x)))
         return _Round(
-            state.number + 1, ~free | (losses > 0.01), found, separates | ~solution.converged
+            state.number + 1, ~free | (losses > 0.01), separation, separates | ~solution.converged
         )
 
     nothing = Separation(jnp.zeros(len(X), bool), jnp.zeros_like(X[0]))
     start = _Round(jnp.int32(0), sides == 0, nothing, jnp.all(sides == 0))
     return jax.lax.while_loop(
         lambda state: ~state.done & (state.number <= X.shape[1]), reduce, start
-    ).found
+    ).separation

@@ -4,66 +4,126 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
+from jaxglm.designs.base import Weights
 from jaxglm.estimation.model import Model
 from jaxglm.numerics.ldl import back_substitute
-from jaxglm.numerics.products import apply, dot, project, rows_are_sharded
-from jaxglm.numerics.shapes import Rows
-from jaxglm.solvers.objective import Coefficients, Objective
+from jaxglm.numerics.products import apply, rows_are_sharded
+from jaxglm.numerics.shapes import Coefficients, Rows, Scalar
+from jaxglm.penalties.base import Term
+from jaxglm.solvers.objective import LinearSolve, Objective
 
 _FAR = 8.0  # in units of η: how far a start may be from the data before others are tried
+_MULTIPLES = 10
 
 
 def starting_point(model: Model, objective: Objective, fast: bool = False) -> Coefficients:
-    """One scoring step from means near the data, as in R, unless something else is better.
+    """One scoring step from predictors near the data, as in R, unless something else is better.
 
     That step can overshoot at a far point or leave the domain. It then competes with the nearest
-    thing to a constant mean, as it always does with the user's hint. Each allows for the offset.
-    A `fast` caller, who has a second pass for whatever fails, is spared that where it is rare.
+    thing to the null predictor, as it always does with the user's `start`. Each allows for the
+    offset. A `fast` caller, who has a second pass for whatever fails, is spared that if it is rare.
     """
-    geometry, basis = model.geometry, objective.basis
-    eta = geometry.starting_predictors(model.y, objective.steering.dtype)
-    _, score, w = model.terms_at(eta, True)
-    solve = objective.rough_solver(w)
-    scored = solve(project(objective.steering, (w * (eta - model.offset) - score).astype(w.dtype)))
-    if fast and geometry.unconstrained and model.problem.start is None:
-        return scored
-    hints = []
-    if (hint := model.problem.start) is not None and objective.sparsity is not None:
-        # What the penalised coefficients leave is on the others, where T is triangular.
-        part = objective.penalised_part(hint)
-        T = jnp.where(objective.sparsity.penalised, 0, basis.T)
-        hints.append(part + back_substitute(T, hint - apply(basis.T, part)))
-        if fast and geometry.unconstrained:
-            return jnp.where(jnp.isfinite(hints[0]), hints[0], 0)
-    elif hint is not None and objective.matrix_free:
-        hints.append(jnp.where(basis.aliased, 0, hint / basis.T))
-    elif hint is not None:
-        pull = 0 if model.ridge is None else dot(apply(model.ridge, hint), basis.T)
-        hints.append(solve(project(basis.Qt, w * dot(model.problem.design.cleaned(), hint)) + pull))
+    domain, design, offset = model.domain, objective.design, model.data.offset
+    hint, safe, dtype = model.problem.start, domain.unconstrained, objective.steering.dtype
+    eta = domain.starting_predictors(dtype)
+    if eta is None:
+        score, w = 0.0, (model.data.weight / model.unit**2).astype(dtype)
+    else:
+        _, score, w = model.terms(eta, True)
+        w = w if model.likelihood.is_canonical or eta.ndim > 1 else jnp.abs(w)
+    solve, null = objective.rough_solver(w), domain.null.eta[..., None]
+
+    def level(multiple: Scalar | float) -> Coefficients:
+        return solve(design.rmv(design.weigh(w, multiple * null - offset)))
+
+    if eta is None:
+        first = level(1.0)
+    else:
+        first = solve(objective.steering.rmv((design.weigh(w, eta - offset) - score).astype(dtype)))
+    if safe is True and hint is None and (fast or eta is None):
+        return first
+    hints = [] if hint is None else [_in_design(model, objective, w, solve, hint)]
+    if safe is True and fast and not objective.penalty.is_smooth:
+        return jnp.where(jnp.isfinite(hints[0]), hints[0], 0)
+
+    def is_near() -> Bool[Array, ""]:
+        moved = model.predictors(design.mv(first)) - eta
+        return jnp.all(jnp.abs(moved) < _FAR * domain.null.unit[..., None])
+
+    wanted = model.valid
+    if safe is not False and hint is None:
+        wanted &= ~jnp.asarray(safe if fast else safe & is_near())
+    interval = None if safe is True else domain.feasible_interval(wanted)
+    options = [*hints, *([] if eta is None else [first])]
+    # Where an offset carries the null predictor out of the domain, multiples of it are tried too,
+    # since the domains of most families are cones.
+    most = len(options) + (1 if safe is True or interval is not None else _MULTIPLES)
 
     def compare(state: tuple[Array, ...]) -> tuple[Array, ...]:
         k, best, least = state
-        level = solve(project(basis.Qt, w * (geometry.typical_predictor - model.offset)))
-        x = jnp.stack([scored, level, *hints])[k]
+        x = level((4.0 ** jnp.maximum(k - len(options), 0)).astype(first.dtype))
+        x = jnp.where(k < len(options), jnp.stack(options)[k], x) if options else x
         loss = objective.value(x, objective.terms(x))
         better = jnp.isfinite(loss) & (loss < least)
         return k + 1, jnp.where(better, x, best), jnp.where(better, loss, least)
 
     # A loop, because under `vmap` a loop that no model enters is skipped and a branch is not.
-    wanted = model.valid
-    if geometry.unconstrained and not hints:
-        wanted &= ~jnp.all(
-            jnp.abs(model.predictors(objective.linear(scored)) - eta) < _FAR * geometry.unit
-        )
-    state = (jnp.int32(0), scored, jnp.full((), jnp.inf, scored.dtype))
     _, best, least = jax.lax.while_loop(
-        lambda state: wanted & (state[0] < 2 + len(hints)), compare, state
+        lambda s: wanted & ((s[0] <= len(options)) | (jnp.isinf(s[2]) & (s[0] < most))),
+        compare,
+        (jnp.int32(0), first, jnp.full((), jnp.inf, first.dtype)),
     )
-    if geometry.unconstrained:
+    if interval is None or eta is None:
         return best
-    return _enter_domain(model, objective, eta, best, jnp.isfinite(least) | ~model.valid)
+    return _enter_domain(model, objective, interval, eta, best, jnp.isfinite(least) | ~wanted)
+
+
+def _in_design(
+    model: Model, objective: Objective, w: Weights, solve: LinearSolve, coef: Coefficients
+) -> Coefficients:
+    """The user's coefficients as the design's, or the nearest to them if some are aliased."""
+    design, penalty, T = objective.design, objective.penalty, objective.design.basis.T
+    if design.matrix_free:
+        return jnp.where(design.basis.aliased, 0, coef / T)
+    linear, part = model.problem.matrix.mv(coef), penalty.pinned_part(coef)
+    if part is None:
+        return solve(design.rmv(design.weigh(w, linear)) + penalty.pull(coef))
+    if T.shape[0] == T.shape[1]:
+        # What the penalised coefficients leave is on the others, where T is triangular.
+        return part + back_substitute(jnp.where(penalty.pinned, 0, T), coef - apply(T, part))
+    return part + solve(design.rmv(design.weigh(w, linear - design.mv(part))))
+
+
+def _enter_domain(
+    model: Model,
+    objective: Objective,
+    interval: tuple[Scalar, Scalar],
+    eta: Rows,
+    x: Coefficients,
+    done: Bool[Array, ""],
+) -> Coefficients:
+    """Carry feasible predictors `eta` into the span of the design, by affine scaling.
+
+    Each round projects with weights that make rows near an edge hard to move, and goes at most
+    two thirds of the way to any edge. A round that can go the whole way has found a point.
+    """
+    (first, last), design, data = interval, objective.design, model.data
+
+    def closer(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, eta, _, _ = state
+        room = jnp.minimum(eta - first, last - eta)
+        w = jnp.where(data.used, (jnp.min(room) / room) ** 2, 0)
+        solve = replace(objective, penalty=Term(), single=None).rough_solver(w)
+        x = solve(design.rmv(w * (eta - data.offset)))
+        move = model.predictors(design.mv(x)) - eta
+        limit = jnp.min(jnp.where(move < 0, eta - first, last - eta) / jnp.abs(move))
+        return count + 1, eta + jnp.minimum(1, 2 / 3 * limit) * move, x, ~(limit < 1.1)
+
+    eta = jnp.where(data.used, eta, model.domain.null.eta).astype(x.dtype)
+    state = (jnp.int32(0), eta, x, done | (jnp.isinf(first) & jnp.isinf(last)))
+    return jax.lax.while_loop(lambda state: ~state[3] & (state[0] < 60), closer, state)[2]
 
 
 def sample_stride(rows: int, coefficients: int) -> int:
@@ -75,47 +135,28 @@ def sample_stride(rows: int, coefficients: int) -> int:
     return max(stride for stride in (1, 11, 17, 31, 61, 127) if stride <= max(most, 1))
 
 
-def warmed(objective: Objective, x: Coefficients) -> tuple[Coefficients, Array]:
+def warmed_up(
+    model: Model, objective: Objective, x: Coefficients
+) -> tuple[Coefficients, Array | int]:
     """x after a few Newton steps wholly in single precision, at half their cost; and how many.
 
     They have no line search, so they end at the first that is long or no shorter than the last.
+    A solver that has been given few iterations is not helped to more.
     """
-    objective, unit = objective.rough(), objective.unit
+    most, penalty = model.problem.solver.max_iter, objective.penalty
+    simple = penalty.is_smooth and penalty.is_convex and not model.problem.predictor_shape
+    if not (simple and isinstance(most, int) and most >= 50):
+        return x, 0
+    rough, unit = objective.rough(), objective.unit
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, x, last = state
-        _, score, w = objective.terms(x)
-        move = objective.factorise(objective.hessian(w)).solve(objective.gradient(x, score))
-        size = jnp.sqrt(jnp.sum(objective.basis.squares * move**2)) / unit
-        good = (size < last) & (objective.reach(move) < 2 * _FAR * unit)
+        _, score, w = rough.terms(x)
+        move = rough.factorise(rough.hessian(w)).solve(rough.gradient(x, score))
+        size = jnp.sqrt(jnp.sum(rough.design.basis.squares * move**2)) / unit
+        good = (size < last) & (rough.design.reach(move) < 2 * _FAR * unit)
         return count + good, jnp.where(good, x - move, x), jnp.where(good, size, 0)
 
-    state = (jnp.int32(0), x, jnp.ones((), x.dtype))
+    state = (jnp.int32(0), x, jnp.asarray(model.domain.unconstrained, x.dtype))
     count, x, _ = jax.lax.while_loop(lambda s: (s[2] > 4e-3) & (s[0] < 4), step, state)
     return x, count
-
-
-def _enter_domain(
-    model: Model, objective: Objective, eta: Rows, x: Coefficients, found: Array
-) -> Coefficients:
-    """Carry feasible predictors `eta` into the span of the design, by affine scaling.
-
-    Each round projects with weights that make rows near an edge hard to move, and goes at most
-    two thirds of the way to any edge. A round that can go the whole way has found a point.
-    """
-    first, last = model.geometry.feasible_interval()
-
-    def closer(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, eta, _, _ = state
-        room = jnp.minimum(eta - first, last - eta)
-        w = jnp.where(model.used, (jnp.min(room) / room) ** 2, 0)
-        x = replace(objective, quadratic=None).rough_solver(w)(
-            project(objective.basis.Qt, w * (eta - model.offset))
-        )
-        move = model.predictors(objective.linear(x)) - eta
-        limit = jnp.min(jnp.where(move < 0, eta - first, last - eta) / jnp.abs(move))
-        return count + 1, eta + jnp.minimum(1, 2 / 3 * limit) * move, x, ~(limit < 1.1)
-
-    found |= jnp.isinf(first) & jnp.isinf(last)
-    state = (jnp.int32(0), jnp.where(model.used, eta, model.geometry.typical_predictor), x, found)
-    return jax.lax.while_loop(lambda state: ~state[3] & (state[0] < 60), closer, state)[2]

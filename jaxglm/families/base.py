@@ -2,30 +2,30 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxglm.designs.layout import Layout
 from jaxglm.families.distribution import Derivation
-from jaxglm.families.forms import Derived, Flag, Forms, slope
-from jaxglm.families.links import LINKS, AbstractLink, NaturalLink
+from jaxglm.families.likelihood import AbstractFamily, Likelihood
+from jaxglm.families.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
 from jaxglm.families.ranks import has_scalar_response, theta_rank
-from jaxglm.families.vector_forms import DerivedVector, VectorForms
+from jaxglm.families.scalar import FamilyLikelihood, ScalarLikelihood
+from jaxglm.families.vector import VectorLikelihood
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed, parameter
-from jaxglm.numerics.pickling import HoldsFunctions
 from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_arrays
-from jaxglm.numerics.shapes import Scalar, Vector
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.shapes import Flag, Rows, Scalar, Vector
+from jaxglm.numerics.special import derivative, epsilon
 from jaxglm.numerics.tails import Tails
 
 
-class Family(eqx.Module, HoldsFunctions):
+class Family(AbstractFamily):
     """An exponential family, with density exp((⟨T(y), θ⟩ − A(θ)) / φ + c(y, φ)).
 
     A subclass needs only A, written for one θ: a number or a vector. Its fields are its parameters.
@@ -34,43 +34,27 @@ class Family(eqx.Module, HoldsFunctions):
             def log_partition(self, theta):
                 return jnp.exp(theta)
 
-    It may add what A cannot tell: `statistic`, `in_domain`, `in_support`, `initial` and
-    `log_base_measure`.
+    Every other method is optional, and is derived from A where that is possible.
     """
 
     default_link: ClassVar[str | None] = "canonical"
-    has_dispersion: ClassVar[bool] = False
-    """Whether φ is a free parameter, which a fit then estimates by default."""
+    canonical_link: ClassVar[str | None] = None
+    """The named link that equals the canonical one, if there is one."""
     has_log_partition: ClassVar[bool] = True
     """False for a quasi-likelihood, which has no A and so no distribution."""
-    weights_are_precisions: ClassVar[bool] = False
-    """Whether the likelihood takes a prior weight w as dispersion φ / w, and not as a power."""
     is_vector: ClassVar[bool | None] = None
     """Whether θ is a vector. By default that is read from what A and T accept."""
     response_rank: ClassVar[int | None] = None
     """For a vector family, whether one y is a number (0) or a vector (1). By default, as T says."""
-    response_type: ClassVar[Literal["number", "binary", "proportion", "class"]] = "number"
-    """How a formula reads its response. Text may be "binary", a "proportion" or a "class", and a
-    proportion may be given as successes and failures."""
-    support_advice: ClassVar[str] = ""
-    """Added to the error about a y that is refused."""
 
-    # What an author writes.
+    # What an author writes. Only A is needed.
 
     @abc.abstractmethod
     def log_partition(self, theta: Array) -> Scalar:
         """A(θ), a convex function."""
 
-    def statistic(self, y: Array) -> Array:
-        """T(y), with the shape of θ."""
-        return y
-
     def in_domain(self, theta: Array) -> Flag:
         """Whether θ is a natural parameter. Needed only where A is finite outside its domain."""
-        return True
-
-    def in_support(self, y: Array) -> Flag:
-        """Whether y may occur. A number outside the closed range of the mean is always refused."""
         return True
 
     def initial(self, y: Array) -> Array | None:
@@ -79,7 +63,10 @@ class Family(eqx.Module, HoldsFunctions):
 
     def log_base_measure(self, y: Array, dispersion: Scalar) -> Scalar:
         """c(y, φ). Without it a likelihood is NaN, never off by a constant."""
-        return jnp.full((), jnp.nan, y.dtype)
+        conjugate = self.conjugate(self.statistic(y))
+        if conjugate is None or not self.defines("saturated_log_prob"):
+            return jnp.full((), jnp.nan, y.dtype)
+        return self.saturated_log_prob(y, dispersion) - conjugate / dispersion
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
         """The distribution function, for quantile residuals. `dispersion` is φ / weight.
@@ -90,9 +77,38 @@ class Family(eqx.Module, HoldsFunctions):
         """
         return Derivation(self, y).log_tails(y, mean, dispersion)
 
-    def valid_parameters(self) -> Flag:
-        """Whether the fields hold values that the family allows."""
-        return True
+    # Closed forms of what is otherwise derived from A, for speed or for accuracy in the tails.
+
+    def inverse_mean(self, mean: Array) -> Array | None:
+        """θ(μ)."""
+        return None
+
+    def conjugate(self, t: Scalar) -> Scalar | None:
+        """A*(t), the supremum over θ of t θ − A(θ)."""
+        return None
+
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar | None:
+        """A(θ) − t θ, give or take a function of t, from the link's mean and its logarithms.
+
+        It may be None for the canonical link, which then uses A.
+        """
+        return None
+
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        """The unit deviance, written in the same way."""
+        raise NotImplementedError
+
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        """The log-density of y when its mean is T(y). It stands in for `log_base_measure`."""
+        return jnp.full_like(y, jnp.nan)
+
+    def saturated_log_probs(self, y: Rows) -> Rows | None:
+        """The same for all the rows at φ = 1, where together they can be had for less."""
+        return None
+
+    def interior_point(self, mean: Vector) -> Vector | None:
+        """For a vector family with no redundant statistic, a θ from which to search for θ(μ)."""
+        return None
 
     # What follows from A, over any leading axes.
 
@@ -155,37 +171,54 @@ class Family(eqx.Module, HoldsFunctions):
 
     # What a fit asks.
 
+    @property
+    def has_density(self) -> bool:
+        return self.defines("log_base_measure") or self.defines("saturated_log_prob")
+
     def named_link(self, name: str) -> AbstractLink:
         """The link that a name stands for in this family."""
-        return LINKS[name]
+        return LINKS[(self.canonical_link or name) if name == "canonical" else name]
 
-    def forms(self, dtype: DTypeLike) -> Forms:
-        """What a fit asks about one row, where θ is a number."""
-        return Derived(self, dtype)
+    def is_canonical(self, link: AbstractLink) -> bool:
+        """Whether θ = η under a link."""
+        return is_identity_on_theta(link) or type(link) is type(
+            LINKS.get(self.canonical_link or "")
+        )
 
-    def vector_forms(self, like: Vector, y: Array | None = None) -> VectorForms:
-        """The same where θ is a vector, of the size and dtype of `like`."""
-        return DerivedVector.of(self, like, y)
+    def likelihood(
+        self, link: AbstractLink, layout: Layout | None, dtype: DTypeLike, y: Array | None = None
+    ) -> Likelihood:
+        if layout is None:
+            return ScalarLikelihood(self, link, dtype)
+        return VectorLikelihood(self, link, layout.statistics, dtype, y)
 
-    def _map(self, fn: Callable[..., Array], *thetas: Any) -> Array:
+    def _map(self, fn: Callable[..., Array], *thetas: ArrayLike) -> Array:
         rank = theta_rank(self, np.shape(thetas[0]))
         return over_arrays(fn, self, thetas, [rank] * len(thetas))
 
-    def _ranks(self, y: Any, theta: Any) -> tuple[int, int]:
+    def _ranks(self, y: ArrayLike, theta: ArrayLike) -> tuple[int, int]:
         rank = theta_rank(self, np.shape(theta))
         return int(rank and not has_scalar_response(self)), rank
 
 
 def _mean(family: Family, theta: Array) -> Array:
-    return (jax.grad if theta.ndim else slope)(family.log_partition)(theta)
+    return (jax.grad if theta.ndim else derivative)(family.log_partition)(theta)
 
 
 def _covariance(family: Family, theta: Array) -> Array:
     return jax.jacfwd(lambda theta: _mean(family, theta))(theta)
 
 
+def _on_theta(family: Family, theta: Array, y: Array | None = None) -> FamilyLikelihood:
+    """The likelihood whose predictor is θ."""
+    layout = Layout(np.shape(y), len(theta), theta.shape) if theta.ndim else None
+    likelihood = family.likelihood(NaturalLink(), layout, theta.dtype, y)
+    assert isinstance(likelihood, FamilyLikelihood)
+    return likelihood
+
+
 def _natural(family: Family, mean: Array) -> Array:
-    return (family.vector_forms(mean) if mean.ndim else family.forms(mean.dtype)).row_natural(mean)
+    return _on_theta(family, mean).natural(mean)
 
 
 def _variance(family: Family, mean: Array) -> Array:
@@ -210,31 +243,22 @@ def _divergence(family: Family, theta: Array, other: Array) -> Scalar:
 
 
 def _deviance(family: Family, y: Array, theta: Array) -> Scalar:
-    if not theta.ndim:
-        return family.forms(y.dtype).row_deviance(family.statistic(y), theta, NaturalLink())
-    forms = family.vector_forms(theta, y)
-    trials = forms.row_trials(y)
-    return forms.row_deviance(y, theta, NaturalLink()) * (1 if trials is None else trials)
+    likelihood = _on_theta(family, theta, y)
+    trials = likelihood.trials(y)
+    return likelihood.unit_deviance(y, theta) * (1 if trials is None else trials)
 
 
 def _log_prob(family: Family, y: Array, theta: Array, dispersion: Scalar) -> Scalar:
-    if not theta.ndim:
-        forms = family.forms(y.dtype)
-        deviance = forms.row_deviance(family.statistic(y), theta, NaturalLink())
-        density = forms.row_log_peak(y, dispersion) - deviance / (2 * dispersion)
-    else:
-        forms = family.vector_forms(theta, y)
-        density = forms.row_log_prob(y, theta, NaturalLink(), 1 / dispersion)
-        if isinstance(forms, DerivedVector):
-            one = jnp.ones_like(dispersion)
-            measures = [jnp.sum(family.log_base_measure(y, phi)) for phi in (dispersion, one)]
-            density += measures[0] - measures[1] / dispersion
-    return jnp.where(forms.row_valid(y) | jnp.any(jnp.isnan(y)), density, -jnp.inf)
+    likelihood = _on_theta(family, theta, y)
+    density = likelihood.log_density(y, theta, dispersion)
+    return jnp.where(likelihood.is_valid(y) | jnp.any(jnp.isnan(y)), density, -jnp.inf)
 
 
 @numpy_in_numpy_out
 @jit
-def _sample(packed: Packed[Any], key: Array, theta: Array, dispersion: Array) -> Array:
+def _sample(
+    packed: Packed[tuple[Family, tuple[int, ...]]], key: Array, theta: Array, dispersion: Array
+) -> Array:
     family, shape = packed.unpack()
     key = key if key.ndim or jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.key(key)
     theta, dispersion = as_floats(theta, dispersion)

@@ -1,20 +1,28 @@
 """The multinomial family."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, PRNGKeyArray
 
+from jaxglm.designs.layout import Layout
 from jaxglm.families.closed_form import VectorFamily
-from jaxglm.families.forms import Flag
-from jaxglm.families.links import AbstractLink, is_identity_on_theta
-from jaxglm.families.vector_forms import Chart, VectorForms
-from jaxglm.numerics.shapes import Scalar, Vector
-from jaxglm.numerics.special import greatest, log_poisson_peak, log_total, logsumexp, xlogx
+from jaxglm.families.domain import Domain, NullPredictor, Recession
+from jaxglm.families.likelihood import Likelihood
+from jaxglm.families.links import AbstractLink
+from jaxglm.families.rows import Data, RowTerms
+from jaxglm.families.softmax import MOST_CLASSES, softmax_terms
+from jaxglm.families.vector import Parameterisation, VectorLikelihood
+from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
+from jaxglm.numerics.special import epsilon, greatest, log_poisson_peak, log_total, logsumexp, xlogx
+
+
+def _saturated_log_prob(counts: Vector) -> Scalar:
+    return jnp.sum(log_poisson_peak(counts)) - log_poisson_peak(jnp.sum(counts))
 
 
 def _with_reference(theta: Array) -> Array:
@@ -33,6 +41,7 @@ class Multinomial(VectorFamily):
     num_classes: int | None = eqx.field(default=None, static=True)
 
     response_type = "class"
+    predicts_shares = True
     support_advice = " A label is a whole number from 0 to num_classes − 1; counts are at least 0."
 
     def __check_init__(self) -> None:
@@ -64,65 +73,125 @@ class Multinomial(VectorFamily):
         if not jnp.ndim(y):
             return jnp.zeros_like(y, jnp.result_type(float, y))
         counts = y / dispersion
-        return self._log_peak(counts) - jnp.sum(xlogx(counts)) + xlogx(jnp.sum(counts))
+        return _saturated_log_prob(counts) - jnp.sum(xlogx(counts)) + xlogx(jnp.sum(counts))
 
     def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
         return jax.random.categorical(key, _with_reference(theta))
 
-    def vector_forms(self, like: Vector, y: Array | None = None) -> VectorForms:
-        if self.num_classes not in (None, len(like) + 1):
-            raise ValueError(f"theta must have num_classes − 1 elements; got {len(like)}.")
-        return Multinomial(len(like) + 1)
+    def inverse_mean(self, mean: Vector) -> Vector:
+        return jnp.log(mean) - jnp.log1p(-jnp.sum(mean))
 
-    def _ranks(self, y: Any, theta: Any) -> tuple[int, int]:
+    def likelihood(
+        self, link: AbstractLink, layout: Layout | None, dtype: DTypeLike, y: Array | None = None
+    ) -> Likelihood:
+        assert layout is not None
+        k = layout.statistics
+        if self.num_classes not in (None, k + 1):
+            raise ValueError(f"theta must have num_classes − 1 elements; got {k}.")
+        return _MultinomialLikelihood(self.with_classes(k + 1), link, k, dtype, y)
+
+    def class_count(self) -> int | None:
+        return self.num_classes
+
+    def with_classes(self, count: int) -> "Multinomial":
+        return Multinomial(count)
+
+    def _ranks(self, y: ArrayLike, theta: ArrayLike) -> tuple[int, int]:
         counted = np.ndim(y) >= np.ndim(theta) > 0 and np.shape(y)[-1] == np.shape(theta)[-1] + 1
         return int(counted), super()._ranks(y, theta)[1]
 
+
+class _MultinomialLikelihood(VectorLikelihood):
+    """A row is one trial, with the shares of its counts. Its total is part of its weight."""
+
+    family: Multinomial  # pyright: ignore[reportIncompatibleVariableOverride]
+
     def shares(self, y: Array) -> Vector:
-        """The share of a row's count that each class has."""
         if not y.ndim:
-            return self.counts(y)
+            return self.family.counts(y)
         return y / jnp.where(jnp.sum(y) > 0, jnp.sum(y), 1)
 
-    def row_statistic(self, y: Array) -> Vector:
+    def statistic(self, y: Array) -> Vector:
         return self.shares(y)[1:]
 
-    def row_trials(self, y: Array) -> Scalar | None:
+    def trials(self, y: Array) -> Scalar | None:
         return jnp.sum(y) if y.ndim else None
 
-    def row_natural(self, mean: Vector) -> Vector:
-        return jnp.log(mean) - jnp.log1p(-jnp.sum(mean))
-
-    def row_chart(self, y: Array, eta: Array, link: AbstractLink) -> Chart:
-        top = greatest(_with_reference(self.row_theta(eta, link)))
+    def parameterisation(self, y: Array, eta: Array) -> Parameterisation:
+        # The logits are taken from the greatest, so that no derivative cancels.
+        top = greatest(_with_reference(self.theta(eta)))
 
         def gaps(eta: Array) -> Vector:
-            logits = _with_reference(self.row_theta(eta, link))
+            logits = _with_reference(self.theta(eta))
             return jnp.where(top, 0, logits - jnp.sum(jnp.where(top, logits, 0)))
 
-        return Chart(gaps, lambda gaps: log_total(top, gaps), self.shares(y), jnp.zeros(()))
+        return Parameterisation(
+            gaps, lambda gaps: log_total(top, gaps), self.shares(y), jnp.zeros(())
+        )
 
-    def row_deviance(self, y: Array, eta: Array, link: AbstractLink) -> Scalar:
-        saturated = jnp.sum(xlogx(self.shares(y))) if y.ndim else 0
-        return 2 * (saturated + self.row_chart(y, eta, link).loss(eta))
+    def unit_deviance(self, y: Array, eta: Array) -> Scalar:
+        return 2 * ((jnp.sum(xlogx(self.shares(y))) if y.ndim else 0) + self.loss(y, eta))
 
-    def _log_peak(self, counts: Vector) -> Scalar:
-        return jnp.sum(log_poisson_peak(counts)) - log_poisson_peak(jnp.sum(counts))
-
-    def row_log_prob(self, y: Array, eta: Array, link: AbstractLink, weight: Scalar) -> Scalar:
-        half = weight * self.row_deviance(y, eta, link) / 2
+    def weighted_log_prob(self, y: Array, eta: Array, weight: Scalar) -> Scalar:
+        half = weight * self.unit_deviance(y, eta) / 2
         if not y.ndim:
             return -half
         trials = jnp.where(jnp.abs(jnp.sum(y) - 1) < 1e-5, weight, 1)
-        return weight / trials * self._log_peak(trials * y) - jnp.sum(y) * half
+        return weight / trials * _saturated_log_prob(trials * y) - jnp.sum(y) * half
 
-    def row_mean(self, eta: Array, link: AbstractLink) -> Vector:
-        return jax.grad(jax.nn.logsumexp)(_with_reference(self.row_theta(eta, link)))
+    def mean(self, eta: Array) -> Vector:
+        return jax.grad(jax.nn.logsumexp)(_with_reference(self.theta(eta)))
 
-    def rough_predictor(
-        self, y: Float[Array, "n *response"], share: Float[Array, " n"], link: AbstractLink
-    ) -> Vector | None:
-        if not is_identity_on_theta(link):
-            return None
-        logs = jnp.log(jnp.sum(share[:, None] * jax.vmap(self.shares)(y), axis=0) + 0.1 / len(y))
-        return logs[1:] - logs[0]
+    def residual(self, y: Array, eta: Array) -> Array:
+        return self.shares(y) - self.mean(eta)
+
+    def pearson_residual(self, y: Array, eta: Array) -> Array:
+        return self.residual(y, eta) / jnp.sqrt(self.mean(eta))
+
+    def terms(self, data: Data, eta: Predictors, expected: Flag) -> RowTerms:
+        if not (self.is_canonical and len(eta) < MOST_CLASSES):
+            return super().terms(data, eta, expected)
+        y = data.y.astype(eta.dtype)
+        if y.ndim == 1:
+            shares = (y == jnp.arange(len(eta) + 1)[:, None]).astype(y.dtype)
+        else:
+            shares = y / jnp.where(data.used, jnp.sum(y, axis=0), 1)
+        return RowTerms(*map(data.weigh, softmax_terms(shares, eta)))
+
+    def domain(
+        self, y: Array, weight: Rows, shape: tuple[int, ...], null: NullPredictor | None
+    ) -> Domain:
+        if not self.is_canonical:
+            return super().domain(y, weight, shape, null)
+        y = self.placeholders(y, weight != 0)
+        share = jax.lax.stop_gradient(weight / jnp.sum(weight))
+        logs = jnp.log(jnp.sum(share * jax.vmap(self.shares, -1, -1)(y), axis=1) + 0.1 / len(share))
+        return _Logits(NullPredictor.of(logs[1:] - logs[0], jnp.ones(shape, y.dtype)), y)
+
+
+@dataclass(frozen=True)
+class _Logits(Domain):
+    """If the step that is left moves no logit by over 1/4, it corrects each probability to a
+    positive one. The corrected scores are orthogonal to the design, so nothing is separated."""
+
+    longest_step = 0.25
+
+    @property
+    def unconstrained(self) -> Flag:
+        return True
+
+    def score_rounding(self, data: Data, score: Predictors) -> Predictors:
+        return jnp.abs(score)
+
+    def recession(self, data: Data) -> Recession:
+        """With each row's commonest class as its reference, the logit of a class that the row
+        lacks gains by falling, as the predictor of a zero count does."""
+        k = len(self.null.eta)
+        counts = jax.vmap(Multinomial(k + 1).counts, -1, -1)(data.y)
+        top = jnp.argmax(counts, axis=0)
+        order = jnp.concatenate([top[None], np.c_[:k] + (np.c_[:k] >= top)])
+        counts = jnp.take_along_axis(counts, order, axis=0)
+        marks = (order[..., None] == np.arange(1, k + 1)).astype(counts.dtype)
+        contrasts = jnp.where(data.used[:, None], marks[1:] - marks[0], 0)
+        sides = jnp.where((counts[1:] == 0) & data.used, -1, 0).astype(counts.dtype)
+        return Recession(sides, jnp.full_like(sides, np.log(epsilon(sides))), contrasts, counts)

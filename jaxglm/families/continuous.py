@@ -1,49 +1,48 @@
 """Families for measurements: Normal, and those whose variance is a higher power of the mean."""
 
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxglm.families.closed_form import ClosedFormFamily
+from jaxglm.families.closed_form import ScalarFamily
 from jaxglm.families.distribution import power_variance_tails
-from jaxglm.families.forms import Flag
 from jaxglm.families.links import MeanLink
 from jaxglm.numerics import tweedie
-from jaxglm.numerics.packing import parameter
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.packing import Parameter, parameter
+from jaxglm.numerics.shapes import Flag, Scalar
 from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_ndtr, log_poisson_peak
 from jaxglm.numerics.tails import Tails, at_and_below, log_gamma_tails, log_poisson_tails
 
 
-class Normal(ClosedFormFamily):
+class Normal(ScalarFamily):
     """θ = μ, A = θ² / 2; φ is the variance."""
 
     means = (-math.inf, math.inf)
     canonical_link = "identity"
+    is_normal = True
     has_dispersion = True
     weights_are_precisions = True
 
     def log_partition(self, theta: Scalar) -> Scalar:
         return theta**2 / 2
 
-    def row_natural(self, mean: Scalar) -> Scalar:
+    def inverse_mean(self, mean: Scalar) -> Scalar:
         return mean
 
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        return y**2 / 2
+    def conjugate(self, t: Scalar) -> Scalar:
+        return t**2 / 2
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return -HALF_LOG_2PI - jnp.log(dispersion) / 2
 
-    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        return (link.mean(eta) - y) ** 2 / 2
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return (link.mean(eta) - t) ** 2 / 2
 
-    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        return 2 * self._loss(y, eta, link)
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return 2 * self.mean_loss(t, eta, link)
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
         z = (y - mean) / jnp.sqrt(dispersion)
@@ -54,7 +53,7 @@ class Normal(ClosedFormFamily):
         return mean + jnp.sqrt(dispersion) * jax.random.normal(key, mean.shape, mean.dtype)
 
 
-class _Positive(ClosedFormFamily):
+class _Positive(ScalarFamily):
     means = (0.0, math.inf)
     default_link = "log"
 
@@ -66,21 +65,21 @@ class _Scale(_Positive):
     def log_partition(self, theta: Scalar) -> Scalar:
         return -jnp.log(-theta)
 
-    def row_natural(self, mean: Scalar) -> Scalar:
+    def inverse_mean(self, mean: Scalar) -> Scalar:
         return jnp.where(mean < 0, jnp.nan, -1 / mean)
 
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        return -1 - jnp.log(y)
+    def conjugate(self, t: Scalar) -> Scalar:
+        return -1 - jnp.log(t)
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         peak = log_poisson_peak(1 / dispersion) - jnp.log(dispersion * y)
         return jnp.where(dispersion == 0, jnp.inf, peak)
 
-    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        return link.log_mean(eta) + y * jnp.exp(-link.log_mean(eta))
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return link.log_mean(eta) + t * jnp.exp(-link.log_mean(eta))
 
-    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        log_ratio = jnp.log(y) - link.log_mean(eta)
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        log_ratio = jnp.log(t) - link.log_mean(eta)
         return 2 * (expm1(log_ratio) - log_ratio)
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
@@ -109,21 +108,21 @@ class InverseGaussian(_Positive):
     def log_partition(self, theta: Scalar) -> Scalar:
         return -jnp.sqrt(-2 * theta)
 
-    def row_natural(self, mean: Scalar) -> Scalar:
+    def inverse_mean(self, mean: Scalar) -> Scalar:
         return jnp.where(mean < 0, jnp.nan, -0.5 / mean**2)
 
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        return 0.5 / y
+    def conjugate(self, t: Scalar) -> Scalar:
+        return 0.5 / t
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return -HALF_LOG_2PI - (jnp.log(dispersion) + 3 * jnp.log(y)) / 2
 
-    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         reciprocal = jnp.exp(-link.log_mean(eta))
-        return reciprocal * (y * reciprocal / 2 - 1)
+        return reciprocal * (t * reciprocal / 2 - 1)
 
-    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        return (y * jnp.exp(-link.log_mean(eta)) - 1) ** 2 / y
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return (t * jnp.exp(-link.log_mean(eta)) - 1) ** 2 / t
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
         return power_variance_tails(self, 3, y, mean, dispersion)
@@ -144,7 +143,7 @@ class Tweedie(_Positive):
     the exponent is 0. The default link is the log. At power 1, y / φ is a Poisson count.
     """
 
-    power: Any = eqx.field(converter=parameter)
+    power: Parameter = eqx.field(converter=parameter)
 
     has_dispersion = True
 
@@ -159,16 +158,16 @@ class Tweedie(_Positive):
     def in_support(self, y: Scalar) -> Flag:
         return (y > 0) | (self.power < 2)
 
-    def row_natural(self, mean: Scalar) -> Scalar:
+    def inverse_mean(self, mean: Scalar) -> Scalar:
         return _power_over(jnp.log(mean), 1 - self.power)
 
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        log = jnp.log(jnp.where(y == 0, 1, y))
+    def conjugate(self, t: Scalar) -> Scalar:
+        log = jnp.log(jnp.where(t == 0, 1, t))
         return jnp.where(
-            y == 0, 0, y * _power_over(log, 1 - self.power) - _power_over(log, 2 - self.power)
+            t == 0, 0, t * _power_over(log, 1 - self.power) - _power_over(log, 2 - self.power)
         )
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         power, log = jnp.asarray(self.power, y.dtype), jnp.log(jnp.where(y > 0, y, 1))
         log_xi = (jnp.log(dispersion) + (power - 2) * log).astype(y.dtype)
         count = y / dispersion
@@ -186,20 +185,20 @@ class Tweedie(_Positive):
         power = jnp.asarray(self.power, mean.dtype)
         return mean * tweedie.draw(key, dispersion * mean ** (power - 2), power)
 
-    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         # Shifted by constants, θ and A are smooth in the power through 1 and 2.
         log_mean = link.log_mean(eta)
         power = jnp.asarray(self.power, log_mean.dtype)
-        # With y = 0 the second term must be 0, however far the mean has fallen.
-        held = jnp.where((y == 0) & ((1 - power) * log_mean > 80), 0, log_mean)
-        return box_cox(log_mean, 2 - power) - y * box_cox(held, 1 - power)
+        # With t = 0 the second term must be 0, however far the mean has fallen.
+        held = jnp.where((t == 0) & ((1 - power) * log_mean > 80), 0, log_mean)
+        return box_cox(log_mean, 2 - power) - t * box_cox(held, 1 - power)
 
-    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        log_mean, log = link.log_mean(eta), jnp.log(jnp.where(y == 0, 1, y))
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        log_mean, log = link.log_mean(eta), jnp.log(jnp.where(t == 0, 1, t))
         power = jnp.asarray(self.power, log_mean.dtype)
-        gap = jnp.where(y == 0, 0, log_mean - log)
+        gap = jnp.where(t == 0, 0, log_mean - log)
         positive = jnp.exp((2 - power) * log) * (box_cox(gap, 2 - power) - box_cox(gap, 1 - power))
-        return 2 * jnp.where(y == 0, _power_over(log_mean, 2 - power), positive)
+        return 2 * jnp.where(t == 0, _power_over(log_mean, 2 - power), positive)
 
 
 def _power_over(log_mean: Scalar, a: Scalar) -> Scalar:

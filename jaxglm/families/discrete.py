@@ -1,20 +1,26 @@
 """Families for binary responses, proportions and counts."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxglm.families.closed_form import ClosedFormFamily
-from jaxglm.families.forms import Flag
+from jaxglm.families.closed_form import ScalarFamily
 from jaxglm.families.links import MeanLink
 from jaxglm.numerics import draws
-from jaxglm.numerics.packing import parameter
-from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import log1p_remainder, log_poisson_peak, softpluses, xlogx
+from jaxglm.numerics.packing import Parameter, parameter
+from jaxglm.numerics.shapes import Flag, Rows, Scalar
+from jaxglm.numerics.special import (
+    log1p_remainder,
+    log_poisson_peak,
+    log_poisson_peaks,
+    scaled_softpluses,
+    softpluses,
+    xlogx,
+)
 from jaxglm.numerics.tails import (
     Tails,
     at_and_below,
@@ -24,7 +30,7 @@ from jaxglm.numerics.tails import (
 )
 
 
-class _Proportion(ClosedFormFamily):
+class _Proportion(ScalarFamily):
     means = (0.0, 1.0)
     canonical_link = "logit"
     support_advice = " Give y as successes / trials, and the trials as weights."
@@ -32,14 +38,17 @@ class _Proportion(ClosedFormFamily):
     def log_partition(self, theta: Scalar) -> Scalar:
         return softpluses(jnp.asarray(theta, jnp.result_type(float, theta)))[0]
 
-    def row_natural(self, mean: Scalar) -> Scalar:
+    def inverse_mean(self, mean: Scalar) -> Scalar:
         return jnp.log(mean) - jnp.log1p(-mean)
 
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        return xlogx(y) + xlogx(1 - y)
+    def conjugate(self, t: Scalar) -> Scalar:
+        return xlogx(t) + xlogx(1 - t)
 
-    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        return -y * link.log_mean(eta) - (1 - y) * link.log_complement(eta)
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return -t * link.log_mean(eta) - (1 - t) * link.log_complement(eta)
+
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return 2 * (self.conjugate(t) + self.mean_loss(t, eta, link))
 
 
 class Bernoulli(_Proportion):
@@ -47,8 +56,8 @@ class Bernoulli(_Proportion):
 
     response_type = "binary"
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
-        return self.row_conjugate(y)
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
+        return self.conjugate(y)
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
         return at_and_below(log_binomial_tails, y, mean, 1.0)
@@ -63,7 +72,7 @@ class Binomial(_Proportion):
     response_type = "proportion"
     weights_are_precisions = True
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         trials = 1 / dispersion
         peak = (
             log_poisson_peak(trials * y)
@@ -90,7 +99,7 @@ def _half_poisson_deviance(y: Scalar, mean: Scalar, log_mean: Scalar) -> Scalar:
     return y * jnp.where(close, near, jnp.log(jnp.where(y == 0, 1, y)) - log_mean) - (y - mean)
 
 
-class Poisson(ClosedFormFamily):
+class Poisson(ScalarFamily):
     """Counts: θ = log μ, A = exp θ. For quasi-Poisson, fit with `dispersion="pearson"`."""
 
     means = (0.0, math.inf)
@@ -99,20 +108,23 @@ class Poisson(ClosedFormFamily):
     def log_partition(self, theta: Scalar) -> Scalar:
         return jnp.exp(theta)
 
-    def row_natural(self, mean: Scalar) -> Scalar:
+    def inverse_mean(self, mean: Scalar) -> Scalar:
         return jnp.log(mean)
 
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        return xlogx(y) - y
+    def conjugate(self, t: Scalar) -> Scalar:
+        return xlogx(t) - t
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return log_poisson_peak(y)
 
-    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        return link.mean(eta) - y * link.log_mean(eta)
+    def saturated_log_probs(self, y: Rows) -> Rows:
+        return log_poisson_peaks(y)
 
-    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        return 2 * _half_poisson_deviance(y, link.mean(eta), link.log_mean(eta))
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar | None:
+        return None if self.is_canonical(link) else link.mean(eta) - t * link.log_mean(eta)
+
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return 2 * _half_poisson_deviance(t, link.mean(eta), link.log_mean(eta))
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
         return at_and_below(log_poisson_tails, y, mean)
@@ -129,49 +141,7 @@ def _log1p_over(x: Scalar, alpha: Scalar) -> Scalar:
     return jnp.where(small, x - x * u * log1p_remainder(u, log), log / jnp.where(small, 1, alpha))
 
 
-@jax.custom_jvp
-def _shares(log_mean: Scalar, alpha: Scalar) -> tuple[Scalar, Scalar]:
-    """1 / (1 + α μ) and μ / (1 + α μ): the slopes of θ and A in log μ."""
-    mean = jnp.exp(log_mean)
-    rest = 1 / (1 + alpha * mean)
-    return rest, mean * rest
-
-
-@_shares.defjvp
-def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]):
-    (_, alpha), (dlog, dalpha) = primals, tangents
-    rest, part = _shares(*primals)
-    return (rest, part), (
-        -part * rest * (alpha * dlog + dalpha),
-        part * (rest * dlog - part * dalpha),
-    )
-
-
-@jax.custom_jvp
-def _natural_and_partition(log_mean: Scalar, alpha: Scalar) -> tuple[Scalar, Scalar]:
-    """The negative binomial's θ and A(θ) at log μ, from one exponential and one logarithm."""
-    mean = jnp.exp(log_mean)
-    log = jnp.log1p(alpha * mean)
-    return log_mean - log, jnp.where(alpha == 0, mean, log / alpha)
-
-
-def _natural_and_partition_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]):
-    (_, alpha), (dlog, dalpha) = primals, tangents
-    theta, partition = _natural_and_partition(*primals)
-    rest, part = _shares(*primals)
-    dtheta = dpartition = jnp.zeros_like(theta)
-    if not isinstance(dlog, jax.custom_derivatives.SymbolicZero):
-        dtheta, dpartition = rest * dlog, part * dlog
-    if not isinstance(dalpha, jax.custom_derivatives.SymbolicZero):
-        dtheta -= part * dalpha
-        dpartition -= part**2 * log1p_remainder(-alpha * part, -alpha * partition) * dalpha
-    return (theta, partition), (dtheta, dpartition)
-
-
-_natural_and_partition.defjvp(_natural_and_partition_jvp, symbolic_zeros=True)
-
-
-class NegativeBinomial(ClosedFormFamily):
+class NegativeBinomial(ScalarFamily):
     """Counts with variance μ + α μ², for α ≥ 0.
 
     θ = log(μ / (1 + α μ)) and A = −log(1 − α exp θ) / α, so α = 0 is the Poisson.
@@ -181,7 +151,7 @@ class NegativeBinomial(ClosedFormFamily):
     whose z tests are too bold for a few rows.
     """
 
-    alpha: Any = eqx.field(default=None, converter=parameter)
+    alpha: Parameter = eqx.field(default=None, converter=parameter)
     method: Literal["cox_reid", "ml"] = eqx.field(default="cox_reid", static=True)
 
     means = (0.0, math.inf)
@@ -191,7 +161,11 @@ class NegativeBinomial(ClosedFormFamily):
         if self.method not in ("cox_reid", "ml"):
             raise ValueError(f"method must be 'cox_reid' or 'ml'; got {self.method!r}.")
 
-    def with_alpha(self, alpha: Any) -> "NegativeBinomial":
+    @property
+    def alpha_method(self) -> str | None:
+        return self.method if self.alpha is None else None
+
+    def with_alpha(self, alpha: Parameter) -> "NegativeBinomial":
         """The family at an α that is taken as it is, in any dtype and shape."""
         return eqx.tree_at(lambda f: f.alpha, self, alpha, is_leaf=lambda a: a is None)
 
@@ -206,19 +180,22 @@ class NegativeBinomial(ClosedFormFamily):
     def valid_parameters(self) -> Flag:
         return self.alpha is None or (self.alpha >= 0) & (self.alpha < math.inf)
 
-    def row_natural(self, mean: Scalar) -> Scalar:
+    def inverse_mean(self, mean: Scalar) -> Scalar:
         self._require_alpha()
         return jnp.log(mean) - jnp.log1p(self.alpha * mean)
 
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        return xlogx(y) - y * jnp.log1p(self.alpha * y) - _log1p_over(y, self.alpha)
+    def conjugate(self, t: Scalar) -> Scalar:
+        return xlogx(t) - t * jnp.log1p(self.alpha * t) - _log1p_over(t, self.alpha)
 
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
+    def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         self._require_alpha()
-        return log_poisson_peak(y) + self.peak_beyond_poisson(y)
+        return log_poisson_peak(y) + self._peak_beyond_poisson(y)
 
-    def peak_beyond_poisson(self, y: Scalar) -> Scalar:
-        """The part of `row_log_peak` that depends on α."""
+    def saturated_log_probs(self, y: Rows) -> Rows:
+        return log_poisson_peaks(y) + self._peak_beyond_poisson(y)
+
+    def _peak_beyond_poisson(self, y: Scalar) -> Scalar:
+        """The part of `saturated_log_prob` that depends on α."""
         # log_poisson_peak(1/α) − log_poisson_peak(y + 1/α), by Stirling's series where it cancels.
         alpha, log = self.alpha, jnp.log1p(self.alpha * y)
         small = alpha < 1e-2
@@ -229,17 +206,19 @@ class NegativeBinomial(ClosedFormFamily):
         exact = log_poisson_peak(size) - log_poisson_peak(y + size)
         return jnp.where(small, log / 2 + series, exact) - log
 
-    def _loss(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         log_mean = link.log_mean(eta)
-        theta, partition = _natural_and_partition(log_mean, jnp.asarray(self.alpha, log_mean.dtype))
-        return partition - y * theta
+        partition, minus_theta = scaled_softpluses(
+            log_mean, jnp.asarray(self.alpha, log_mean.dtype)
+        )
+        return partition + t * minus_theta
 
-    def _deviance(self, y: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        # With k = (1 + α y) / (1 + α μ), the Poisson deviances of y from k μ and of 1/α from k/α.
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        # With k = (1 + α t) / (1 + α μ), the Poisson deviances of t from k μ and of 1/α from k/α.
         alpha, mean = self.alpha, link.mean(eta)
-        gap, ratio = (y - mean) / (1 + alpha * mean), (1 + alpha * y) / (1 + alpha * mean)
+        gap, ratio = (t - mean) / (1 + alpha * mean), (1 + alpha * t) / (1 + alpha * mean)
         log = jnp.log(ratio)
-        counts = _half_poisson_deviance(y, mean * ratio, link.log_mean(eta) + log)
+        counts = _half_poisson_deviance(t, mean * ratio, link.log_mean(eta) + log)
         return 2 * (counts + alpha * gap * gap * log1p_remainder(alpha * gap, log))
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:

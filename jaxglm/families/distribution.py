@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.families.links import LINKS
+from jaxglm.families.links import Identity, NaturalLink
+from jaxglm.families.scalar import ScalarLikelihood
 from jaxglm.numerics.monotone import Monotone
 from jaxglm.numerics.roots import last_inside
 from jaxglm.numerics.shapes import Scalar
@@ -124,9 +125,9 @@ class Derivation:
     """What the distribution functions of a family's members have in common."""
 
     def __init__(self, family: "Family", like: Scalar):
-        self.family, self.forms = family, family.forms(like.dtype)
+        self.family, self.likelihood = family, ScalarLikelihood(family, NaturalLink(), like.dtype)
         self.statistic = Monotone(family.statistic, like.dtype)
-        self.means = jax.lax.stop_gradient(jnp.asarray(self.forms.mean_range(), like.dtype))
+        self.means = jax.lax.stop_gradient(jnp.asarray(self.likelihood.range(), like.dtype))
         # Near an end of the range a count is far from continuous, so there the two cannot be mixed.
         low, high = self.means[:2]
         inset = 0.3 * jnp.minimum(high - low, 1)
@@ -164,7 +165,7 @@ class Derivation:
         eps, A, ends = epsilon(mean), self.family.log_partition, self.means[:2]
         gaps = 2 * self.means[2:] + eps * where(jnp.isinf(ends), 0, jnp.abs(ends)) + 1e-30
         mean = jnp.clip(mean, ends[0] + gaps[0], ends[1] - gaps[1])
-        theta, centre = self.forms.row_natural(mean), self.statistic.solve(mean)
+        theta, centre = self.likelihood.natural(mean), self.statistic.solve(mean)
         deviation = jnp.sqrt(dispersion * derivative(derivative(A))(theta))
         scale = deviation / jnp.abs(derivative(self.family.statistic)(centre))
         size = (jnp.abs(theta * mean) + jnp.abs(A(theta))) / dispersion
@@ -218,11 +219,11 @@ def power_variance_tails(
     The support is known and the density is costly, so one short rule in log y takes only the tail
     that leads away from the mean.
     """
-    forms, upper = family.forms(y.dtype), y > mean
+    upper = y > mean
 
     def log_density(t: Scalar) -> Scalar:
-        deviance = forms.row_deviance(t, mean, LINKS["identity"])
-        return forms.row_log_peak(t, dispersion) - deviance / (2 * dispersion)
+        deviance = family.unit_deviance(t, mean, Identity())
+        return family.saturated_log_prob(t, dispersion) - deviance / (2 * dispersion)
 
     start = where(y > 0, y, mean)
     spread = jnp.sqrt(dispersion * start ** (power - 2))

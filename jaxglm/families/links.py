@@ -8,11 +8,11 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from jaxglm.numerics import special
 from jaxglm.numerics.pickling import HoldsFunctions
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Flag, Scalar
 
 
 def as_pytree(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -35,6 +35,19 @@ def _guarded_log(x: Scalar) -> Scalar:
 class AbstractLink(eqx.Module, HoldsFunctions):
     """Any link."""
 
+    @abc.abstractmethod
+    def __call__(self, eta: Array) -> Array:
+        """μ or θ, whichever the link leads to."""
+
+    def allows(self, eta: Array) -> Flag:
+        """Whether η is on the branch of the link that a fit may use."""
+        return True
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether it holds no function of the user's."""
+        return False
+
 
 class MeanLink(AbstractLink):
     """A link given by the map η → μ."""
@@ -51,9 +64,8 @@ class MeanLink(AbstractLink):
         """log(1 − μ)."""
         return _guarded_log(1 - self.mean(eta))
 
-    def allows(self, eta: Scalar) -> Bool[Array, ""] | bool:
-        """Whether η is on the branch of the link that a fit may use."""
-        return True
+    def __call__(self, eta: Array) -> Array:
+        return self.mean(eta)
 
 
 class NaturalLink(AbstractLink):
@@ -64,6 +76,13 @@ class NaturalLink(AbstractLink):
     def natural(self, eta: Scalar) -> Scalar:
         """θ."""
         return eta if self.fn is None else self.fn(eta)
+
+    def __call__(self, eta: Array) -> Array:
+        return self.natural(eta)
+
+    @property
+    def is_self_contained(self) -> bool:
+        return self.fn is None or getattr(self.fn, "is_self_contained", False)
 
 
 def is_identity_on_theta(link: AbstractLink) -> bool:
@@ -97,6 +116,12 @@ class NamedLink(MeanLink):
     means: ClassVar[tuple[float, float]]
     whole_line: ClassVar[bool] = True
     """Whether every η is allowed."""
+    asymptotes: ClassVar[dict[float, int]] = {}
+    """Each finite mean that is reached only as η runs to ±∞, with that sign."""
+
+    @property
+    def is_self_contained(self) -> bool:
+        return True
 
     @abc.abstractmethod
     def predictor(self, mean: Scalar) -> Scalar:
@@ -125,6 +150,7 @@ class Log(NamedLink):
     """μ = exp(η)."""
 
     means = (0.0, math.inf)
+    asymptotes: ClassVar = {0.0: -1}
 
     def mean(self, eta: Scalar) -> Scalar:
         return jnp.exp(eta)
@@ -139,10 +165,13 @@ class Log(NamedLink):
         return jnp.log(mean)
 
 
-class Logit(NamedLink):
-    """μ = 1 / (1 + exp(−η))."""
-
+class _Sigmoid(NamedLink):
     means = (0.0, 1.0)
+    asymptotes: ClassVar = {0.0: -1, 1.0: 1}
+
+
+class Logit(_Sigmoid):
+    """μ = 1 / (1 + exp(−η))."""
 
     def mean(self, eta: Scalar) -> Scalar:
         return special.sigmoids(eta)[0]
@@ -157,10 +186,8 @@ class Logit(NamedLink):
         return jnp.log(mean / (1 - mean))
 
 
-class Probit(NamedLink):
+class Probit(_Sigmoid):
     """μ = Φ(η)."""
-
-    means = (0.0, 1.0)
 
     def mean(self, eta: Scalar) -> Scalar:
         return special.ndtr(eta)
@@ -175,10 +202,8 @@ class Probit(NamedLink):
         return jax.scipy.special.ndtri(mean)
 
 
-class CLogLog(NamedLink):
+class CLogLog(_Sigmoid):
     """μ = 1 − exp(−exp(η))."""
-
-    means = (0.0, 1.0)
 
     def mean(self, eta: Scalar) -> Scalar:
         return -special.expm1(self.log_complement(eta))
@@ -193,10 +218,8 @@ class CLogLog(NamedLink):
         return jnp.log(-jnp.log1p(-mean))
 
 
-class LogLog(NamedLink):
+class LogLog(_Sigmoid):
     """μ = exp(−exp(−η))."""
-
-    means = (0.0, 1.0)
 
     def mean(self, eta: Scalar) -> Scalar:
         return jnp.exp(self.log_mean(eta))
@@ -211,10 +234,8 @@ class LogLog(NamedLink):
         return -jnp.log(-jnp.log(mean))
 
 
-class Cauchit(NamedLink):
+class Cauchit(_Sigmoid):
     """μ = 1/2 + arctan(η) / π."""
-
-    means = (0.0, 1.0)
 
     def mean(self, eta: Scalar) -> Scalar:
         return jnp.arctan2(1, -eta) / math.pi
@@ -249,7 +270,7 @@ class _Power(NamedLink):
     def predictor(self, mean: Scalar) -> Scalar:
         return mean ** (1 / self.exponent)
 
-    def allows(self, eta: Scalar) -> Bool[Array, ""] | bool:
+    def allows(self, eta: Scalar) -> Flag:
         return eta > 0
 
 
@@ -263,15 +284,17 @@ class InverseSquared(_Power):
     """μ = 1 / √η, for η > 0."""
 
     exponent = -0.5
+    asymptotes: ClassVar = {0.0: 1}
 
 
 class Inverse(_Power):
     """μ = 1 / η. It may be negative where the family allows that."""
 
     exponent = -1
+    asymptotes: ClassVar = {0.0: 1}
     means = (-math.inf, math.inf)
 
-    def allows(self, eta: Scalar) -> Bool[Array, ""] | bool:
+    def allows(self, eta: Scalar) -> Flag:
         return True
 
 

@@ -9,10 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxglm.families.base import Family
-from jaxglm.families.forms import Forms, MeanRange
-from jaxglm.families.links import AbstractLink, MeanLink, as_pytree
+from jaxglm.families.links import MeanLink, as_pytree
 from jaxglm.numerics.precision import over_arrays
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Flag, Scalar
 from jaxglm.numerics.special import epsilon, sigmoids
 
 _NO_DISTRIBUTION = "A Quasi family has a variance function but no θ, no A and no distribution."
@@ -44,8 +43,21 @@ class Quasi(Family):
     def variance(self, mean: ArrayLike) -> Array:
         return over_arrays(_variance, self, (mean,), (0,))
 
-    def forms(self, dtype: DTypeLike) -> Forms:
-        return _QuasiForms(self, dtype)
+    def mean_range(self) -> tuple[Scalar, Scalar]:
+        integral = _Integral(self, jax.dtypes.canonicalize_dtype(float))
+        return integral.low, integral.high
+
+    def in_support(self, y: Array) -> Flag:
+        return _Integral(self, y.dtype).starts_at(y)
+
+    def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return _Integral(self, t.dtype).loss(t, link.mean(eta).astype(t.dtype))
+
+    def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
+        return _Integral(self, t.dtype).deviance(t, link.mean(eta).astype(t.dtype))
+
+    def inverse_mean(self, mean: Array) -> Array:
+        raise TypeError(_NO_DISTRIBUTION)
 
 
 def _variance(family: Quasi, mean: Scalar) -> Scalar:
@@ -57,7 +69,7 @@ def _integrate(fn: Callable[[Scalar], Scalar], start: Scalar, end: Scalar, nodes
     return (end - start) * jnp.sum(w * jax.vmap(fn)(start + (0.5 + x) * (end - start)))
 
 
-class _QuasiForms:
+class _Integral:
     """The loss is ∫ (y − t) / V(t) dt from μ to y, taken on a scale that spreads out the ends."""
 
     def __init__(self, family: Quasi, dtype: DTypeLike):
@@ -96,33 +108,26 @@ class _QuasiForms:
         converges = (rate > 1e-3) | (value == 0)
         return jnp.where(converges, jnp.abs(value) / jnp.where(rate > 1e-3, rate, 1), jnp.nan)
 
-    def _held(self, y: Scalar, mean: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
+    def _inside(self, y: Scalar, mean: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
         """A mean inside the range; and whether the true one has rounded to the end that y is on."""
         gap = jnp.where(y == 0, epsilon(y) ** 4, 4 * epsilon(y))
         inside = (mean >= self.low) & (mean <= self.high)
         arrived = (self._side(y) != 0) & inside & (jnp.abs(mean - y) < gap)
         return jnp.where(arrived, y - self._side(y) * gap, mean), arrived
 
-    def row_mean(self, eta: Scalar, link: AbstractLink) -> Scalar:
-        assert isinstance(link, MeanLink)
-        return link.mean(eta)
+    def loss(self, y: Scalar, mean: Scalar) -> Scalar:
+        mean, arrived = self._inside(y, mean)
+        # The value only guides the line search, so a short rule will do. The derivatives come
+        # from a second integral, over an interval of no length, and are exact to sixth order.
+        at = jax.lax.stop_gradient(mean)
+        end = jnp.where(self._side(y) == 0, self._spread(y), 0)
+        value = jax.lax.stop_gradient(_integrate(self._integrand(y), self._spread(at), end, 12))
+        unbounded = jnp.isnan(self._tail(y, self._side(y) * _reach(y)))
+        value = jnp.where((self.V(at) > 0) & ~(arrived & unbounded), value, jnp.nan)
+        return value + _integrate(lambda t: (t - y) / self.V(t), at, mean, 3)
 
-    def row_loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
-        def loss(y: Scalar) -> Scalar:
-            mean, arrived = self._held(y, self.row_mean(eta, link).astype(y.dtype))
-            # The value only guides the line search, so a short rule will do. The derivatives come
-            # from a second integral, over an interval of no length, and are exact to sixth order.
-            at = jax.lax.stop_gradient(mean)
-            end = jnp.where(self._side(y) == 0, self._spread(y), 0)
-            value = jax.lax.stop_gradient(_integrate(self._integrand(y), self._spread(at), end, 12))
-            unbounded = jnp.isnan(self._tail(y, self._side(y) * _reach(y)))
-            value = jnp.where((self.V(at) > 0) & ~(arrived & unbounded), value, jnp.nan)
-            return value + _integrate(lambda t: (t - y) / self.V(t), at, mean, 3)
-
-        return loss
-
-    def row_deviance(self, y: Scalar, eta: Scalar, link: AbstractLink) -> Scalar:
-        mean, _ = self._held(y, self.row_mean(eta, link).astype(y.dtype))
+    def deviance(self, y: Scalar, mean: Scalar) -> Scalar:
+        mean, _ = self._inside(y, mean)
         side, start = self._side(y), self._spread(mean)
         # A gap from 0 can be far smaller than one from any other end.
         far = side * jnp.maximum(side * start + jnp.where(y == 0, _reach(y), 0), _reach(y))
@@ -130,21 +135,8 @@ class _QuasiForms:
         tail = self._tail(y, jnp.where(side == 0, start, far))
         return 2 * (_integrate(self._integrand(y), start, end, 48) + jnp.where(side == 0, 0, tail))
 
-    def row_valid(self, y: Scalar) -> Bool[Array, ""]:
-        inside = jnp.isfinite(y) & (y >= self.low) & (y <= self.high)
-        return inside & ((self._side(y) != 0) | (self.V(y) >= 0))
-
-    def mean_range(self) -> MeanRange:
-        return MeanRange(self.low, self.high)
-
-    def row_log_peak(self, y: Scalar, dispersion: Scalar) -> Scalar:
-        return jnp.full_like(y, jnp.nan)
-
-    def row_natural(self, mean: Scalar) -> Scalar:
-        raise TypeError(_NO_DISTRIBUTION)
-
-    def row_conjugate(self, y: Scalar) -> Scalar:
-        raise TypeError(_NO_DISTRIBUTION)
+    def starts_at(self, y: Scalar) -> Bool[Array, ""]:
+        return (self._side(y) != 0) | (self.V(y) >= 0)
 
 
 def _reach(y: Scalar) -> float:

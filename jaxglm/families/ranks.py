@@ -1,14 +1,18 @@
 """Whether a family's θ and y are numbers or vectors, found by tracing what its author wrote."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
+from jaxtyping import Array
+
+if TYPE_CHECKING:
+    from jaxglm.families.base import Family
 
 Shape = tuple[int, ...]
 
 
-def shape_of(fn: Callable[[Any], Any], shape: Shape) -> Shape | None:
+def shape_of(fn: Callable[[Array], Array], shape: Shape) -> Shape | None:
     """The shape of `fn` of an argument of this shape; None if it cannot take one."""
     try:
         like = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(float))
@@ -17,14 +21,14 @@ def shape_of(fn: Callable[[Any], Any], shape: Shape) -> Shape | None:
         return None
 
 
-def has_scalar_response(family: Any) -> bool:
+def has_scalar_response(family: "Family") -> bool:
     """Whether a vector family makes its statistics from one number."""
     if family.response_rank is not None:
         return family.response_rank == 0
     return len(shape_of(family.statistic, ()) or ()) == 1
 
 
-def takes_vectors(family: Any, k: int | None) -> bool | None:
+def takes_vectors(family: "Family", k: int | None) -> bool | None:
     """Whether θ is a vector, of length k if so. None where A would take either."""
     if family.is_vector is not None:
         return family.is_vector
@@ -36,7 +40,7 @@ def takes_vectors(family: Any, k: int | None) -> bool | None:
     return True if shape_of(family.log_partition, ()) != () else None
 
 
-def theta_rank(family: Any, shape: Shape) -> int:
+def theta_rank(family: "Family", shape: Shape) -> int:
     """How many of an array's last axes belong to one θ."""
     vector = takes_vectors(family, shape[-1] if shape else None)
     # A sum over θ takes any length. One that takes only this length, or a number, is in doubt.

@@ -13,13 +13,14 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
-from jaxglm.families.closed_form import ClosedFormFamily
 from jaxglm.families.continuous import Normal
 from jaxglm.families.discrete import Bernoulli
 from jaxglm.families.links import LINKS, AbstractLink
 from jaxglm.fit import fit
 from jaxglm.numerics.precision import over_arrays
-from jaxglm.penalties.shrinkage import ElasticNet, Firth, Ridge
+from jaxglm.penalties.elastic_net import ElasticNet
+from jaxglm.penalties.firth import Firth
+from jaxglm.penalties.ridge import Ridge
 from jaxglm.stored import stored_as
 
 
@@ -60,7 +61,7 @@ class _GLM(BaseEstimator):
 
 
 def _deviance(family: Family, y: Array, mean: Array) -> Array:
-    return family.forms(y.dtype).row_deviance(y, mean, LINKS["identity"])
+    return family.likelihood(LINKS["identity"], None, y.dtype).unit_deviance(y, mean)
 
 
 @stored_as("jaxglm.GLMRegressor")
@@ -96,7 +97,9 @@ class GLMRegressor(RegressorMixin, _GLM):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = (
-            isinstance(self.family, ClosedFormFamily) and self.family.means[0] == 0
+            isinstance(self.family, Family)
+            and self.family.is_self_contained
+            and (self.family.mean_range() or [None])[0] == 0
         )
         return tags
 

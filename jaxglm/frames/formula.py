@@ -10,10 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
-from jaxglm.penalties.shrinkage import Penalty
+from jaxglm.penalties.base import Penalty
 from jaxglm.runtime.arguments import resolve_link
 from jaxglm.runtime.failures import warn_user
-from jaxglm.solvers.objective import AbstractSolver
+from jaxglm.solvers.base import AbstractSolver
 
 if TYPE_CHECKING:
     from jaxglm.frames.models import Model, Models

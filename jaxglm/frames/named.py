@@ -9,7 +9,6 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from jaxglm.estimation.status import Status
-from jaxglm.families.vectors import Beta, GammaShapeRate, NormalMeanVariance, VonMises
 from jaxglm.frames.anova import analysis_of_deviance
 from jaxglm.frames.formula import Column
 from jaxglm.frames.model_frame import ModelFrame
@@ -18,13 +17,6 @@ from jaxglm.frames.tables import Table, numbers
 from jaxglm.methods.paths.api import CrossValidation, Path, path
 from jaxglm.result import Fit
 from jaxglm.runtime.hypotheses import wald_table
-
-_PREDICTORS = {
-    Beta: ["mean", "precision"],
-    GammaShapeRate: ["mean", "shape"],
-    NormalMeanVariance: ["mean", "sd"],
-    VonMises: ["cos", "sin"],
-}
 
 Pandas: TypeAlias = pd.Series | pd.DataFrame
 
@@ -90,7 +82,7 @@ class NamedFit:
         layout, family = self.fit._layout, self.fit.family
         if layout is None or not layout.predictor:
             return []
-        names = list(_PREDICTORS.get(type(family), self._frame.response.levels or []))
+        names = list(family.predictor_names or self._frame.response.levels or [])
         names = names[1:] if family.response_type == "class" else names
         return names if len(names) == layout.predictors else list(range(layout.predictors))
 

@@ -16,12 +16,12 @@ from jaxglm.frames.model_frame import ModelFrame
 from jaxglm.inference.covariance import Covariance
 from jaxglm.methods.gee.api import gee_arguments
 from jaxglm.methods.paths.api import CrossValidation, cross_validate
-from jaxglm.penalties.shrinkage import Penalty
+from jaxglm.penalties.base import Penalty
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve
 from jaxglm.runtime.axes import resolve_batch
 from jaxglm.runtime.failures import RowError
-from jaxglm.solvers.objective import AbstractSolver
+from jaxglm.solvers.base import AbstractSolver
 from jaxglm.stored import stored_as
 
 Arguments = dict[str, Any]

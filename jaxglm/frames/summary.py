@@ -11,8 +11,8 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from jaxglm.estimation.status import Status
+from jaxglm.families.distributional import UsualParameters
 from jaxglm.families.links import LINKS, AbstractLink, NaturalLink
-from jaxglm.families.vectors import UsualParameters
 from jaxglm.frames.named import label_text
 from jaxglm.numerics.packing import is_numeric
 from jaxglm.stored import stored_as

@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.inference.estimability import generic
+from jaxglm.estimation.problem import Grouping
+from jaxglm.numerics.draws import generic
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import dot, inner_products
 from jaxglm.numerics.shapes import Scalar
@@ -31,17 +32,8 @@ Vectors = Float[Array, "clusters p"]
 _MOST_CELLS = 2**16  # in the matrices H_g of all the clusters of one model
 
 
-class Grouping(NamedTuple):
-    """What is known of the clusters before a program is compiled."""
-
-    size: int
-    """A bound on their number."""
-    small: bool
-    """Whether a matrix for each of them is formed, and kept in the fit."""
-
-    @staticmethod
-    def of(count: int, coefficients: int) -> "Grouping":
-        return Grouping(count, count * coefficients**2 <= _MOST_CELLS)
+def grouping(count: int, coefficients: int) -> Grouping:
+    return Grouping(count, count * coefficients**2 <= _MOST_CELLS)
 
 
 class Satterthwaite(NamedTuple):

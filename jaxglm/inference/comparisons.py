@@ -3,10 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxglm.estimation.problem import Estimates
 from jaxglm.estimation.status import Status
 from jaxglm.inference.hypotheses import Test, test_of
-from jaxglm.inference.likelihood import ratio_as_f
+from jaxglm.inference.report import Estimates
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
 from jaxglm.numerics.special import epsilon
@@ -84,3 +83,13 @@ def _rao(log_ratio: Array, k: int, df: Array, df_resid: Array) -> tuple[Array, A
     power = jnp.where(power > 1, power, 1)
     denominator = (df_resid - (k - q + 1) / 2) * power - (df - 2) / 2
     return jnp.expm1(log_ratio / power) * denominator / df, denominator
+
+
+def ratio_as_f(gain: Array, drop: Array, nobs: Array, df_reduced: Array) -> Array:
+    """F times its first df, from twice the `gain` in log-likelihood and the deviance's `drop`.
+
+    Each likelihood is at its own α, as a Normal's would be at its own unbiased variance. The log of
+    their ratio, t, then turns the likelihood ratio into F, exactly so for a Normal.
+    """
+    t = (gain - drop) / nobs
+    return gain + df_reduced * jnp.expm1(t) - nobs * t

@@ -5,33 +5,19 @@ that, a generic combination of those directions serves as well as all of them, s
 combinations, and its size does not depend on how many directions there are.
 """
 
-from types import ModuleType
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.numerics.draws import generic
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.special import epsilon
 
 Directions = Float[Array, "2 p"]
 Gradients = Float[Array, "q p"]
-
-
-def generic(size: int, dtype: DTypeLike) -> Float[Array, "2 size"]:
-    """Two fixed vectors of numbers near ±1, among which no simple relation holds."""
-    # A multiplicative hash of the index, which compiles far faster than `jax.random` does.
-    # A short one is a constant of the program, which then has no kernel for it.
-    xp: ModuleType = np if size <= 4096 else jnp
-    bits = xp.arange(1, 2 * size + 1, dtype=np.uint32).reshape(size, 2).T
-    for _ in range(3):
-        bits = bits * np.uint32(2654435761)
-        bits ^= bits >> 15
-    draws = bits.astype(dtype) / 2.0**32 - 0.5
-    return jnp.asarray(draws + xp.copysign(0.5, draws), dtype)
 
 
 def tolerance(like: Array) -> float:

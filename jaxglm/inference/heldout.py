@@ -1,14 +1,38 @@
 """One model's new rows, scored or drawn at their η."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxglm.inference.predictive import Predictive
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.numerics.precision import over_axes
-from jaxglm.numerics.shapes import Rows
+from jaxglm.numerics.shapes import Rows, Scalar
+
+
+class Predictive(NamedTuple):
+    """One model's distribution for a row with a given η and prior weight."""
+
+    likelihood: Likelihood
+    dispersion: Array
+
+    def deviance(self, y: Array, eta: Array, weight: Scalar) -> Scalar:
+        """The row's part of a deviance; NaN if y is outside the support or η is infeasible."""
+        trials = self.likelihood.trials(y)
+        unit = self.likelihood.unit_deviance(y, eta) * (1 if trials is None else trials)
+        return jnp.where(self.likelihood.is_valid(y), weight * unit, jnp.nan)
+
+    def log_prob(self, y: Array, eta: Array, weight: Scalar) -> Scalar:
+        """The log-density; −∞ outside the support, and NaN for a quasi-likelihood."""
+        outside = ~self.likelihood.is_valid(y) & ~jnp.any(jnp.isnan(y)) & ~jnp.any(jnp.isnan(eta))
+        exists = self.likelihood.has_free_dispersion(y) | jnp.all(self.dispersion == 1)
+        density = self.likelihood.log_prob(y, eta, weight, self.dispersion)
+        return jnp.where(outside & exists, -jnp.inf, density)
+
+    def draw(self, key: PRNGKeyArray, eta: Array, weight: Scalar) -> Float[Array, "*response"]:
+        return self.likelihood.draw(key, eta, weight, self.dispersion)
 
 
 def score_rows(

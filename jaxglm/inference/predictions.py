@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxglm.designs.layout import Layout, forms_of
+from jaxglm.designs.layout import Layout
 from jaxglm.families.base import Family
-from jaxglm.families.categorical import Multinomial
 from jaxglm.families.links import AbstractLink, MeanLink
-from jaxglm.families.vectors import Beta, Dirichlet
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.contrasts import stderr_of, wald_statistic
 from jaxglm.inference.estimability import Undetermined, tolerance
@@ -53,8 +51,7 @@ class Predictor(NamedTuple):
 
     def means(self, eta: Float[Array, "n *m"]) -> Float[Array, "n *k"]:
         family, link = self.parts.unpack()
-        forms = forms_of(family, self.layout, eta.dtype)
-        return jax.vmap(lambda eta: forms.row_mean(eta, link))(eta)
+        return jax.vmap(family.likelihood(link, self.layout, eta.dtype).mean)(eta)
 
     def linear(self, X: Float[Array, "n p"], offset: Array | None) -> Float[Array, "n *m"]:
         return self.where_estimable(self._eta(X, offset), X, offset)
@@ -170,7 +167,7 @@ class Predictor(NamedTuple):
             J = X.astype(eta.dtype)
             half = (critical(self.degrees(J)) * self.errors(J))[:, None]
             return self.where_estimable(self._through_link(eta, eta + signs * half), X, offset)
-        shares = isinstance(family, Multinomial | Beta | Dirichlet)
+        shares = family.predicts_shares
         there, back = (jax.scipy.special.logit, jax.nn.sigmoid) if shares else (jnp.asarray,) * 2
         value, J = self._linearised(lambda one: there(one.means(one._eta(X, offset))))
         errors, df = self.errors(J), self.degrees(J)
@@ -216,7 +213,7 @@ class Predictor(NamedTuple):
         allowed = link.allows(ends) if isinstance(link, MeanLink) else True
         means = jnp.where(allowed, jax.vmap(self.means)(ends), jnp.nan)
         low, high = jnp.where(slope < 0, means.T[::-1], means.T)
-        least, most, *_ = family.forms(eta.dtype).mean_range()
+        least, most, *_ = family.likelihood(link, None, eta.dtype).range()
         low = jnp.maximum(jnp.where(low <= centre, low, -jnp.inf), least)
         high = jnp.minimum(jnp.where(high >= centre, high, jnp.inf), most)
         return jnp.where(jnp.isnan(ends), jnp.nan, jnp.stack([low, high], axis=1))

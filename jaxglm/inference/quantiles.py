@@ -5,6 +5,7 @@ from jaxtyping import Array, Bool
 
 from jaxglm.families.base import Family
 from jaxglm.families.distribution import Derivation
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import evaluating, host_dtype
 from jaxglm.numerics.shapes import Scalar
@@ -14,16 +15,18 @@ from jaxglm.numerics.tails import normal_quantile
 
 def derives_tails(family: Family) -> bool:
     """Whether a family leaves its distribution function to be derived from its density."""
-    return type(family).log_tails is Family.log_tails
+    return not family.defines("log_tails")
 
 
-def why_no_quantiles(family: Family) -> str | None:
+def why_no_quantiles(family: AbstractFamily) -> str | None:
     """Why a scalar family has no distribution function, or None if it should have one."""
+    if not isinstance(family, Family):
+        return "a loss does not say which responses are possible"
     if not derives_tails(family):
         return None
     if not family.has_log_partition:
         return "a quasi-likelihood has only a mean and a variance"
-    if type(family).log_base_measure is Family.log_base_measure:
+    if not family.has_density:
         return "A alone does not give the density. Add the method log_base_measure(y, dispersion)"
     return None
 

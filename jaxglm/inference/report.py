@@ -1,174 +1,211 @@
-"""From what was measured and how a fit ended to the statistics that it reports."""
+"""From an optimum to the statistics that a fit reports."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.estimation.certificate import Measures
 from jaxglm.estimation.model import Model
-from jaxglm.estimation.problem import Estimates
-from jaxglm.estimation.status import Status
-from jaxglm.inference.dispersion import most_likely
+from jaxglm.estimation.optimum import Optimum
+from jaxglm.families.likelihood import Sums
+from jaxglm.inference.clusters import Satterthwaite
+from jaxglm.inference.covariance import CovarianceEstimate, covariance
 from jaxglm.inference.estimability import Undetermined
-from jaxglm.inference.likelihood import log_likelihood
-from jaxglm.models.vector.model import VectorModel
-from jaxglm.numerics.basis import Basis, reciprocal_scale
+from jaxglm.numerics.basis import reciprocal_scale
+from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import dot
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Flag, Scalar
 from jaxglm.numerics.special import epsilon, root
-from jaxglm.solvers.objective import Coefficients, Objective
+from jaxglm.solvers.objective import Objective
 
 
-class Outcome(NamedTuple):
-    """How a fit ended."""
+class Estimates(NamedTuple):
+    """The numbers in a `Fit`, which documents them."""
 
-    status: Int[Array, ""]
-    iterations: Int[Array, ""]
+    coef: Float[Array, " p"]
+    cov: Float[Array, "k k"] | None
+    """That of γ, where `coef` is `basis` times γ. The covariance of `coef` itself would cancel in a
+    prediction from columns such as a year's powers."""
+    basis: Float[Array, "p k"] | None
+    stderr: Float[Array, " p"]
+    dispersion: Float[Array, "*responses"]
+    deviance: Scalar
+    pearson: Scalar
+    mean_response: Scalar
+    nobs: Scalar
+    log_likelihood: Scalar
+    aic: Scalar
+    df_model: Scalar
+    df_resid: Scalar
+    df_dispersion: Scalar
     aliased: Bool[Array, " p"]
     diverging: Bool[Array, " p"]
-    regular: Bool[Array, ""]
-    """Whether standard errors hold, for the coefficients that are neither of the above."""
-    lost_df: Scalar | float = 0.0
-    """The residual degrees of freedom in separated rows, which say nothing of the dispersion."""
-    whole: Basis | None = None
-    """The basis of all the rows, if the objective's is that of the rows not separated."""
+    iterations: Int[Array, ""]
+    status: Int[Array, ""]
+    correlation: Float[Array, "*times"] | None
+    alpha: Scalar | None
+    cov_slope: Float[Array, "k k"] | None
+    undetermined: Undetermined
+    satterthwaite: Satterthwaite | None
+
+    def from_data_in(self, dtype: DTypeLike) -> "Estimates":
+        """The dtype of the undetermined directions sets their tolerance, so it is the data's."""
+        return self._replace(undetermined=floats_as(dtype, self.undetermined))
 
 
-def estimates(
-    model: Model | VectorModel,
-    objective: Objective,
-    coef: Coefficients,
-    found: Measures,
-    outcome: Outcome,
-) -> Estimates:
-    """The statistics of a fit. Those that its outcome or its data leave undefined are NaN.
+BY_COEFFICIENT = ("coef", "stderr", "aliased", "diverging")
+"""The estimates that are vectors with an element for each coefficient."""
+
+
+def report(optimum: Optimum) -> Estimates:
+    """The statistics of a fit. Those that its status or its data leave undefined are NaN.
 
     NaN is put in last and by selection, so that it never enters another statistic's derivative.
     """
-    problem, T = model.problem, objective.basis.T
-    df_model = jnp.sum(~outcome.aliased if found.free is None else found.free).astype(coef.dtype)
-    counted = True
-    if objective.quadratic is not None and found.inverse is not None:
-        df_model -= jnp.sum(found.inverse * objective.quadratic)
-    elif objective.matrix_free:
-        counted = objective.quadratic is None and _has_full_rank(objective, model.used)
-    responses = len(found.pearson) if model.pooled else 1
-    df_resid = (model.observations - df_model) / responses
-    df_dispersion = df_resid - outcome.lost_df
+    certificate, design, separated = (
+        optimum.certificate,
+        optimum.objective.design,
+        optimum.separated,
+    )
+    model = optimum.model if separated is None else separated.model
+    problem, data, likelihood, coef = model.problem, model.data, model.likelihood, optimum.coef
+    aliased = design.aliased if separated is None else separated.aliased
+    diverging = jnp.zeros_like(aliased) if separated is None else separated.diverging
 
-    deviance = jnp.where(found.deviance < 0, 0, found.deviance)
-    dispersion, estimable = _dispersion(model, found._replace(deviance=deviance), df_dispersion)
-    estimable &= counted | (not isinstance(problem.dispersion, str))
-    if isinstance(problem.dispersion, str):
-        df_dispersion = jnp.where(found.exact, 0, df_dispersion)
-    if found.likelihood is not None:
-        likelihood, extra = found.likelihood
-    else:
-        assert isinstance(model, Model)
-        rows = (model.response, model.prior, model.frequency)
-        given = problem.dispersion if isinstance(problem.dispersion, str) else None
-        likelihood, extra = log_likelihood(
-            problem.family, model.forms, *rows, deviance, dispersion, given
+    sums = certificate.sums._replace(
+        deviance=jnp.where(certificate.sums.deviance < 0, 0, certificate.sums.deviance)
+    )
+    df_model, counted = _df_model(optimum, aliased)
+    responses = len(sums.pearson) if sums.pearson.ndim else 1
+    observations = likelihood.observations(data)
+    df_resid = df_dispersion = (observations - df_model) / responses
+    if separated is not None:
+        df_dispersion -= separated.lost_df
+    dispersion, estimable = _dispersion(model, sums, df_dispersion)
+    if data.estimates_dispersion:
+        estimable &= counted
+        df_dispersion = jnp.where(certificate.exact_fit, 0, df_dispersion)
+    log_likelihood, parameters = jnp.nan + 0 * sums.deviance, 0
+    if problem.method.has_likelihood:
+        log_likelihood, parameters = likelihood.log_likelihood(
+            data, certificate.eta, sums, dispersion
         )
+    alpha = None if problem.alpha_method is None else vars(problem.family)["alpha"]
 
-    extra = extra + int(problem.alpha_method is not None)
-    alpha = None if problem.alpha_method is None else getattr(problem.family, "alpha", None)
+    def where(defined: Flag, value: Array) -> Array:
+        return jnp.where(model.valid if defined is True else model.valid & defined, value, jnp.nan)
 
-    def where(defined: Array | bool, value: Array) -> Array:
-        return jnp.where(model.valid & defined, value, jnp.nan)
-
-    undetermined = _undetermined(objective, found, outcome)
-    cov, slope, stderr = None, None, jnp.full_like(coef, jnp.nan)
-    if problem.cov is not None and found.inverse is not None:
+    errors, T = covariance(optimum), design.basis.T
+    undetermined = _undetermined(optimum, aliased, errors)
+    cov, cov_slope, stderr = None, None, jnp.full_like(coef, jnp.nan)
+    if errors is not None:
         factor, known = dispersion, estimable
-        if found.scaling != "dispersion":
-            known = (df_dispersion > 0) & ~jnp.asarray(found.exact)
-            ratio = model.observations / responses / jnp.where(known, df_resid, 1)
-            factor = ratio if found.scaling == "df" else jnp.ones_like(ratio)
-        known &= outcome.regular
-        known &= ~jnp.asarray(found.unknown) & (
-            problem.alpha_method != "cox_reid" or df_dispersion > 0
-        )
-        if objective.sparsity is not None:
-            known &= jnp.all(objective.sparsity.weights == 0)
-        if found.slope is not None:
-            slope = where(known, found.slope)
+        if errors.scaling != "dispersion":
+            known = (df_dispersion > 0) & ~jnp.asarray(certificate.exact_fit)
+            ratio = observations / responses / jnp.where(known, df_resid, 1)
+            factor = ratio if errors.scaling == "df" else jnp.ones_like(ratio)
+        known &= optimum.regular & errors.known & certificate.penalty.has_errors()
+        if problem.alpha_method == "cox_reid":
+            known &= df_dispersion > 0
+        if (derivative := problem.method.covariance_derivative(optimum)) is not None:
+            cov_slope = where(known, derivative)
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.
         scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=1))
-        inner = found.inverse if found.covariance is None else found.covariance
-        variances = jnp.sum(dot(T * scale[:, None], inner) * T * scale[:, None], axis=1)
-        cov = where(known, inner * factor)
-        known &= ~outcome.aliased & ~outcome.diverging
+        scaled = T * scale[:, None]
+        variances = jnp.sum(dot(scaled, errors.matrix) * scaled, axis=1)
+        cov = where(known, errors.matrix * factor)
+        known &= ~(aliased | diverging)
         if undetermined.variance is not None:
             known &= ~undetermined.moves(jnp.eye(len(T), dtype=T.dtype), undetermined.variance)
         stderr = where(known, root(variances) * root(factor) / scale)
+
     return Estimates(
         coef=where(True, coef),
         cov=cov,
         basis=None if cov is None else T,
         stderr=stderr,
         dispersion=where(estimable, dispersion),
-        deviance=where(True, deviance),
-        pearson=where(True, deviance if model.pooled else found.pearson),
-        mean_response=where(True, model.mean_response),
-        nobs=where(True, jnp.sum(model.frequency)),
-        log_likelihood=where(True, likelihood),
-        aic=where(counted, 2 * (df_model + extra - likelihood)),
+        deviance=where(True, sums.deviance),
+        pearson=where(True, sums.deviance if sums.pearson.ndim else sums.pearson),
+        mean_response=where(True, _mean_response(model)),
+        nobs=where(True, jnp.sum(data.frequency)),
+        log_likelihood=where(True, log_likelihood),
+        aic=where(counted, 2 * (df_model + parameters + (alpha is not None) - log_likelihood)),
         df_model=where(counted, df_model),
         df_resid=where(counted, df_resid),
         df_dispersion=where(counted, df_dispersion),
-        aliased=outcome.aliased & model.valid,
-        diverging=outcome.diverging & model.valid,
-        iterations=jnp.where(model.valid, outcome.iterations, 0),
-        status=jnp.where(model.valid, outcome.status, Status.INVALID).astype(jnp.int32),
-        correlation=None if found.correlation is None else where(True, found.correlation),
+        aliased=aliased & model.valid,
+        diverging=diverging & model.valid,
+        iterations=jnp.where(model.valid, optimum.iterations, 0),
+        status=optimum.status,
+        correlation=None
+        if errors is None or errors.correlation is None
+        else where(True, errors.correlation),
         alpha=None if alpha is None else where(True, alpha),
-        cov_slope=slope,
+        cov_slope=cov_slope,
         undetermined=undetermined,
-        satterthwaite=found.satterthwaite,
+        satterthwaite=None if errors is None else errors.satterthwaite,
     )
 
 
-def _undetermined(objective: Objective, found: Measures, outcome: Outcome) -> Undetermined:
-    rest, T = objective.basis, objective.basis.T
-    whole = rest if outcome.whole is None else outcome.whole
-    none, scale = jnp.zeros((2, len(T)), T.dtype), jnp.ones(len(T), T.dtype)
-    directions = Undetermined(none, none, scale)
-    if whole.null is not None and rest.null is not None and whole.scale is not None:
-        # These depend on the design alone, so a batch that shares it finds them once.
-        null = jnp.where(outcome.aliased, whole.null, rest.null)
-        directions = Undetermined.of(null, whole.scale, outcome.aliased)
-        unit = jnp.where(jnp.isfinite(objective.unit) & (objective.unit > 0), objective.unit, 1)
-        directions = jax.tree.map(lambda a: a * unit.astype(a.dtype), directions)
-    return directions if found.unseen is None else directions.with_variance(found.unseen, T)
-
-
-def _dispersion(model: Model | VectorModel, found: Measures, df: Scalar) -> tuple[Array, Array]:
-    """φ, finite even where it does not exist; and whether it does."""
-    method = model.problem.dispersion
-    if not isinstance(method, str):
-        return method, jnp.array(True)
-    total = found.pearson if method == "pearson" or model.pooled else found.deviance
-    estimable = (df > 0) & jnp.all(jnp.isfinite(total))
-    total = jnp.where(estimable, total, 1)
-    if method != "ml":
-        return total / jnp.where(estimable, df, 1), estimable
-    if isinstance(model, VectorModel):
-        return total / jnp.where(estimable, jnp.sum(model.frequency), 1), estimable
-    likeliest = most_likely(model.forms, model.response, model.prior, model.frequency, total)
-    return jnp.where(jnp.isnan(likeliest), 1, likeliest), estimable & ~jnp.isnan(likeliest)
+def _df_model(optimum: Optimum, aliased: Bool[Array, " p"]) -> tuple[Scalar, Flag]:
+    """The rank, or under a penalty the effective degrees of freedom; and whether that is known."""
+    penalty, inverse = optimum.certificate.penalty, optimum.certificate.inverse
+    rank = jnp.sum(~aliased if penalty.free is None else penalty.free).astype(optimum.x.dtype)
+    if inverse is None:
+        return rank, penalty.hessian is None and _has_full_rank(
+            optimum.objective, optimum.model.data.used
+        )
+    return rank if penalty.hessian is None else rank - jnp.sum(inverse * penalty.hessian), True
 
 
 def _has_full_rank(objective: Objective, used: Bool[Array, " n"]) -> Bool[Array, ""]:
     """Whether a vector with no pattern can be recovered from its product with Qᵀ Q."""
-    basis = jax.lax.stop_gradient(objective.basis)
-    probe = jnp.where(
-        basis.aliased, 0, jnp.cos(jnp.arange(len(basis.aliased), dtype=basis.Qt.dtype) ** 1.5)
-    )
-    back = replace(objective, basis=basis).exact_solver(used.astype(probe.dtype))(
-        dot(basis.Qt, dot(probe, basis.Qt))
-    )
-    return jnp.max(jnp.abs(back - probe)) < epsilon(probe) ** 0.33
+    design = replace(objective.design, basis=jax.lax.stop_gradient(objective.design.basis))
+    index = jnp.arange(len(design.aliased), dtype=design.dtype)
+    probe = jnp.where(design.aliased, 0, jnp.cos(index**1.5))
+    solve = replace(objective, design=design).exact_solver(used.astype(design.dtype))
+    return jnp.max(jnp.abs(solve(design.rmv(design.mv(probe))) - probe)) < epsilon(probe) ** 0.33
+
+
+def _dispersion(model: Model, sums: Sums, df: Scalar) -> tuple[Array, Flag]:
+    """φ, finite even where it does not exist; and whether it does."""
+    method = model.data.dispersion
+    if not isinstance(method, str):
+        return method, True
+    total = sums.pearson if method == "pearson" or sums.pearson.ndim else sums.deviance
+    estimable = (df > 0) & jnp.all(jnp.isfinite(total))
+    total = jnp.where(estimable, total, 1)
+    if method != "ml":
+        return total / jnp.where(estimable, df, 1), estimable
+    likeliest = model.likelihood.ml_dispersion(model.data, Sums(total, total))
+    return jnp.where(jnp.isnan(likeliest), 1, likeliest), estimable & ~jnp.any(jnp.isnan(likeliest))
+
+
+def _mean_response(model: Model) -> Scalar:
+    """The mean of the statistic; for several, a sum that is weighted so as to tell their order."""
+    data, total = model.data, jnp.sum(model.data.weight)
+    sums = jnp.sum(data.weigh(jax.vmap(model.likelihood.statistic, -1, -1)(data.y)), axis=-1)
+    sums = jnp.sum(sums * jnp.arange(1, len(sums) + 1)) if sums.ndim else sums
+    return sums / jnp.where(total > 0, total, 1)
+
+
+def _undetermined(
+    optimum: Optimum, aliased: Bool[Array, " p"], errors: CovarianceEstimate | None
+) -> Undetermined:
+    rest, unit = optimum.objective.design.basis, optimum.objective.unit
+    whole = rest if optimum.separated is None else optimum.separated.basis
+    if whole.null is None or rest.null is None or whole.scale is None:
+        none = jnp.zeros((2, len(rest.T)), rest.T.dtype)
+        directions = Undetermined(none, none, jnp.ones_like(none[0]))
+    else:
+        # These depend on the design alone, so a batch that shares it finds them once.
+        null = whole.null if whole is rest else jnp.where(aliased, whole.null, rest.null)
+        unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1).astype(null.dtype)
+        directions = jax.tree.map(lambda a: a * unit, Undetermined.of(null, whole.scale, aliased))
+    if errors is None or errors.unseen is None:
+        return directions
+    return directions.with_variance(errors.unseen, rest.T)

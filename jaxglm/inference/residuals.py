@@ -6,76 +6,39 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxglm.estimation.model import Model
-from jaxglm.families.categorical import Multinomial
-from jaxglm.families.forms import slope
-from jaxglm.families.vectors import VonMises
 from jaxglm.inference.fitted import Fitted
 from jaxglm.inference.quantiles import quantile_residual
-from jaxglm.inference.sandwich import leverages
-from jaxglm.numerics.convex import derivatives
-from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.shapes import Rows
-from jaxglm.numerics.special import epsilon, root
+from jaxglm.numerics.special import derivative, epsilon, root
 
 KINDS = ("deviance", "pearson", "response", "working", "quantile")
 
 
 def residuals(fitted: Fitted, kind: str, uniform: Rows | None = None) -> Float[Array, "n *k"]:
     """The residuals of one kind, as R defines them. `uniform` is for quantile residuals."""
-    model = fitted.model
-    found = _scalar(fitted, kind, uniform) if isinstance(model, Model) else _vector(fitted, kind).T
-    return jnp.where(model.used, found, jnp.nan).T
-
-
-def _scalar(fitted: Fitted, kind: str, uniform: Rows | None) -> Rows:
     model, eta = fitted.model, fitted.eta
-    link, gap = model.problem.link, model.y - fitted.means
-    if kind == "response":
-        return gap
-    if kind == "deviance":
-        deviances = jax.vmap(lambda y, eta: model.forms.row_deviance(y, eta, link))(model.y, eta)
-        return jnp.where(
-            jnp.isnan(deviances), jnp.nan, jnp.sign(gap) * root(model.prior * deviances)
+    data, likelihood = model.data, model.likelihood
+    if kind == "pearson":
+        values = jax.vmap(likelihood.pearson_residual, -1, -1)(data.y, eta)
+        values *= jnp.sqrt(data.weight / jnp.where(data.used, data.frequency, 1))
+    elif kind == "quantile":
+        each, dispersion = (
+            jax.vmap(quantile_residual, (None, 0, 0, None, 0, 0)),
+            fitted.estimates.dispersion,
         )
-    if kind == "quantile":
-        assert uniform is not None
-        one = jax.vmap(quantile_residual, (None, 0, 0, None, 0, 0))
-        dispersion = fitted.estimates.dispersion
-        return one(
-            model.problem.family, model.response, fitted.means, dispersion, model.prior, uniform
-        )
+        values = each(
+            model.problem.family, data.y, model.means(eta), dispersion, data.prior, uniform
+        )  # pyright: ignore[reportArgumentType]
+    else:
+        values = jax.vmap(likelihood.residual, -1, -1)(data.y, eta)
     if kind == "working":
-        return gap / jax.vmap(slope(lambda eta: model.forms.row_mean(eta, link)))(eta)
-    _, score, w = model.terms_at(eta, True)
-    informed = w * model.frequency > 0
-    return jnp.sign(gap) * jnp.abs(score) / jnp.sqrt(jnp.where(informed, w * model.frequency, 1))
-
-
-def _vector(fitted: Fitted, kind: str) -> Float[Array, "n *k"]:
-    model = fitted.model
-    forms, link = model.forms, model.problem.link
-
-    def response(y: Array, eta: Array) -> Array:
-        mean = forms.row_mean(eta, link)
-        if isinstance(forms, Multinomial):
-            return forms.shares(y) - mean
-        if isinstance(forms, VonMises):
-            return jnp.arctan2(jnp.sin(y - mean), jnp.cos(y - mean))
-        return (y if forms is model.problem.family else forms.row_statistic(y)) - mean
-
-    def pearson(y: Array, eta: Array) -> Array:
-        chart = forms.row_chart(y, eta, link)
-        _, mean, covariance = derivatives(chart.partition, chart.natural(eta))
-        if isinstance(forms, Multinomial):
-            return response(y, eta) / jnp.sqrt(forms.row_mean(eta, link))
-        return (chart.statistic - mean) / jnp.sqrt(diagonal(covariance))
-
-    eta = fitted.eta.reshape(*model.layout.predictor, -1)
-    if kind == "response":
-        return jax.vmap(response, -1)(model.y, eta)
-    precision = model.weight / jnp.where(model.used, model.frequency, 1)
-    return jnp.sqrt(precision)[:, None] * jax.vmap(pearson, -1)(model.y, eta)
+        values /= jax.vmap(derivative(likelihood.mean))(eta)
+    if kind == "deviance":
+        deviances = jax.vmap(likelihood.unit_deviance, -1)(data.y, eta)
+        values = jnp.where(
+            jnp.isnan(deviances), jnp.nan, jnp.sign(values) * root(data.prior * deviances)
+        )
+    return jnp.where(data.used, values, jnp.nan).T
 
 
 class Influence(NamedTuple):
@@ -89,15 +52,19 @@ class Influence(NamedTuple):
 
 def influence(fitted: Fitted) -> Influence:
     """A row whose leverage is 1 has no residual, and so no distance."""
-    model, held = fitted.model, fitted.estimates
+    model, estimates = fitted.model, fitted.estimates
     objective, w, inverse, accurate = fitted.information()
-    h = leverages(objective.basis.Qt, inverse, w / jnp.where(model.used, model.frequency, 1))
+    h = (
+        objective.design.row_covariances(inverse)
+        * w
+        / jnp.where(model.data.used, model.data.frequency, 1)
+    )
     free = 1 - h > epsilon(h) ** 0.6
     room = jnp.where(free, 1 - h, 1)
     distance = (
-        (_scalar(fitted, "pearson", None) / room) ** 2 * h / (held.dispersion * held.df_model)
+        (residuals(fitted, "pearson") / room) ** 2 * h / (estimates.dispersion * estimates.df_model)
     )
-    standardized = _scalar(fitted, "deviance", None) / jnp.sqrt(held.dispersion * room)
-    known = model.used & fitted.regular & accurate
+    standardized = residuals(fitted, "deviance") / jnp.sqrt(estimates.dispersion * room)
+    known = model.data.used & fitted.regular & accurate
     others = (jnp.where(known & free, a, jnp.nan) for a in (distance, standardized))
     return Influence(jnp.where(known, jnp.minimum(h, 1), jnp.nan), *others)

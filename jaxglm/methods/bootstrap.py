@@ -8,10 +8,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxglm.estimation.problem import Estimates
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
 from jaxglm.fit import fit, fit_batch, fit_problem
+from jaxglm.inference.report import Estimates
 from jaxglm.numerics.precision import holds_tracer, numpy_in_numpy_out
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve

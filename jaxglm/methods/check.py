@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxglm.families.base import Family
 from jaxglm.families.ranks import has_scalar_response, shape_of, takes_vectors
-from jaxglm.families.vector_forms import DerivedVector
+from jaxglm.families.vector import search_domain
 from jaxglm.methods.maxent.quadrature import Interval, Nodes
 from jaxglm.numerics.precision import evaluating, host_dtype
 from jaxglm.numerics.shapes import Rows, Scalar
@@ -75,7 +75,7 @@ def check_family(
         origin, directions = np.zeros(()), np.ones(1)
         if vector:
             (k,) = shape_of(family.statistic, sample.shape) or (0,)
-            origin = np.asarray(DerivedVector.of(family, jnp.zeros(k, dtype), sample).known)
+            origin = np.asarray(search_domain(family, k, dtype, sample))
             slanted = np.random.default_rng(0).uniform(-1, 1, (4, k))
             directions = np.concatenate([np.eye(k)[:8], slanted])
         elif (hint := family.initial(sample)) is not None:
@@ -85,7 +85,7 @@ def check_family(
         convexity = [next((fault for line in lines for fault in line.convexity()), None)]
         accuracy = next(filter(None, (list(line.accuracy()) for line in lines)), [])
         normalisation, unchecked = [], []
-        if type(family).log_base_measure is Family.log_base_measure:
+        if not family.has_density:
             unchecked = ["normalisation, because there is no log_base_measure."]
         elif sample.ndim and support is None:
             unchecked = ["normalisation, which for vector responses needs the points as support."]

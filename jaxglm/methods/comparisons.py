@@ -4,11 +4,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxglm.families.vectors import MultivariateNormal
 from jaxglm.inference.comparisons import likelihood_ratio
 from jaxglm.inference.hypotheses import Test
 from jaxglm.numerics.packing import Packed
-from jaxglm.penalties.shrinkage import Firth
 from jaxglm.result import Fit, HasFit
 from jaxglm.runtime.arrays import concrete
 
@@ -48,7 +46,7 @@ def lr_test(full: Fit | HasFit, reduced: Fit | HasFit) -> Test:
 def compare(full: Fit, reduced: Fit, largest: Fit) -> tuple[Test, dict[str, Array]]:
     """The test, at the dispersion of `largest`; and the signs that the fits are not nested."""
     estimates = full._as_fitted()
-    if not isinstance(full.family, MultivariateNormal):
+    if not full.family.has_matrix_dispersion:
         estimates = estimates._replace(
             dispersion=largest.dispersion, df_dispersion=largest.df_dispersion
         )
@@ -66,7 +64,7 @@ def _check(full: Fit, reduced: Fit) -> None:
         raise ValueError("A GEE has no likelihood. Test its coefficients with `wald`.")
     for fit in (full, reduced):
         fit._refuse_if_robust("lr_test")
-    if isinstance(full.penalty, Firth):
+    if full.penalty is not None and not full.penalty.shrinks:
         raise ValueError("Two Firth fits have different penalties. Use jaxglm.firth_test.")
     if full.penalty is not None or reduced.penalty is not None:
         raise ValueError("The deviances of penalised fits do not give a test. Fit them without.")
@@ -86,6 +84,6 @@ def _check(full: Fit, reduced: Fit) -> None:
 
 def _statistic_of(fit: Fit) -> tuple[str, bool]:
     """What to compare, and whether by F."""
-    if isinstance(fit.family, MultivariateNormal) and fit._uses_t:
+    if fit.family.has_matrix_dispersion and fit._uses_t:
         return "wilks", True
     return fit._alpha_method or "deviance", fit._uses_t

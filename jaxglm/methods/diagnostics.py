@@ -10,7 +10,6 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxglm.families.vectors import MultivariateNormal
 from jaxglm.inference import residuals as rows
 from jaxglm.inference.fitted import Fitted, dispersion_score, score_statistic
 from jaxglm.inference.hypotheses import Test, test_of
@@ -20,7 +19,6 @@ from jaxglm.inference.residuals import Influence
 from jaxglm.inference.restricted import penalised_drop
 from jaxglm.methods.revisit import Data, revisit
 from jaxglm.numerics.tails import critical_value, log_gamma_tails
-from jaxglm.penalties.shrinkage import Firth, Shrinkage
 from jaxglm.result import Fit
 from jaxglm.runtime.arrays import as_numbers, concrete, tail_of
 
@@ -163,7 +161,7 @@ def score_test(
         raise ValueError("A score test is for a fit without a penalty or a working correlation.")
     if isinstance(fit, Fit):
         fit._refuse_if_robust("score_test")
-    if isinstance(X, tuple) or isinstance(getattr(fit, "family", None), MultivariateNormal):
+    if isinstance(X, tuple) or (isinstance(fit, Fit) and fit.family.has_matrix_dispersion):
         raise ValueError("For a tuple of designs or a MultivariateNormal, use lr_test or wald.")
     if columns.ndim != 2 or columns.shape[0] != np.shape(X)[-2]:
         raise ValueError(f"added must have a row for each of X's; got shape {columns.shape}.")
@@ -193,7 +191,7 @@ def firth_test(
     By default there is one for each coefficient. With `columns` there is one, that those
     coefficients are all 0. The smaller model is fitted under the whole model's penalty.
     """
-    if isinstance(fit, Fit) and not isinstance(fit.penalty, Firth):
+    if isinstance(fit, Fit) and (fit.penalty is None or fit.penalty.shrinks):
         raise ValueError("firth_test is for a fit with penalty=Firth(). For others, use lr_test.")
     if isinstance(fit, Fit):
         fit._refuse_if_robust("firth_test")
@@ -232,7 +230,9 @@ def profile_interval(
     coefficient's robust variance to the model's, so one that has no error has no interval.
     """
     _one_statistic(fit, "profile_interval")
-    if isinstance(fit, Fit) and (isinstance(fit.penalty, Shrinkage) or fit.correlation is not None):
+    if isinstance(fit, Fit) and (
+        (fit.penalty and fit.penalty.shrinks) or fit.correlation is not None
+    ):
         raise ValueError("A profile is of a fit without shrinkage or a working correlation.")
     every = np.arange(np.shape(X)[-1])
     chosen = every if columns is None else np.atleast_1d(every[np.asarray(columns)])

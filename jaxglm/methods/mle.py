@@ -9,8 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
-from jaxglm.families.closed_form import BuiltInFamily
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import AbstractLink, NaturalLink
+from jaxglm.families.scalar import ScalarLikelihood
 from jaxglm.fit import fit_problem
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
@@ -50,7 +51,11 @@ def mle(
     y = as_numbers("samples", samples)
     if not (y.ndim and len(y)):
         raise ValueError(f"samples must have at least one row; got shape {y.shape}.")
-    link = None if isinstance(family, BuiltInFamily) else "canonical"
+    link = (
+        None
+        if getattr(family, "is_self_contained", False) or isinstance(family, Likelihood)
+        else "canonical"
+    )
     intercept = np.ones((len(y), 1), bool)
     problem = resolve(intercept, y, family, link=link, weights=weights, dispersion=1.0)
     fit = fit_problem(problem, dtype)
@@ -66,8 +71,8 @@ def _to_natural(
     def theta(eta: Array) -> Array:
         if isinstance(link, NaturalLink):
             return link.natural(eta)
-        forms = family.forms(eta.dtype)
-        return forms.row_natural(forms.row_mean(eta, link))
+        likelihood = ScalarLikelihood(family, link, eta.dtype)
+        return likelihood.natural(likelihood.mean(eta))
 
     eta = jnp.where(ok, coef[0], 0.5)
     J = jnp.atleast_2d(jax.jacfwd(theta)(eta))

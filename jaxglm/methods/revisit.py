@@ -10,8 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 
-from jaxglm.estimation.problem import Estimates, Problem
+from jaxglm.estimation.problem import Problem
 from jaxglm.inference.fitted import Fitted
+from jaxglm.inference.report import Estimates
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_tracer
 from jaxglm.result import Fit

@@ -4,9 +4,24 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.numerics.special import Values, where
+
+
+def generic(size: int, dtype: DTypeLike) -> Float[Array, "2 size"]:
+    """Two fixed vectors of numbers near ±1, among which no simple relation holds."""
+    # A multiplicative hash of the index, which compiles far faster than `jax.random` does.
+    # A short one is a constant of the program, which then has no kernel for it.
+    xp = np if size <= 4096 else jnp
+    bits = xp.arange(1, 2 * size + 1, dtype=np.uint32).reshape(size, 2).T
+    for _ in range(3):
+        bits = bits * np.uint32(2654435761)
+        bits ^= bits >> 15
+    draws = bits.astype(dtype) / 2.0**32 - 0.5
+    return jnp.asarray(draws + xp.copysign(0.5, draws), dtype)
 
 
 def poisson(key: PRNGKeyArray, mean: Values) -> Values:

@@ -1,5 +1,6 @@
 """The inverse of a weighted Gram matrix, with a verdict on how far it can be trusted."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -30,13 +31,24 @@ def inverse_gram(
     aliased: Bool[Array, " p"],
     refine: bool,
 ) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
-    """(Qᵀ diag(w) Q + extra)⁻¹ over the columns not aliased, and whether it is accurate.
+    """`refined_inverse` of Qᵀ diag(w) Q + extra, differentiably."""
+    return refined_inverse(gram(Qt, w), lambda M: gram(dot(M, Qt), w), extra, aliased, refine)
 
-    Weights of very different sizes make the matrix ill conditioned in any fixed basis. With
-    `refine`, such a matrix is formed again in the basis that its first factorisation suggests,
-    which halves the digits lost. Without, it is only reported.
+
+def refined_inverse(
+    G: Float[Array, "p p"],
+    rotated_gram: Callable[[Float[Array, "p p"]], Float[Array, "p p"]],
+    extra: Float[Array, "p p"] | None,
+    aliased: Bool[Array, " p"],
+    refine: bool,
+) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
+    """(G + extra)⁻¹ over the columns not aliased, and whether it is accurate.
+
+    Weights of very different sizes make a Gram matrix ill conditioned in any fixed basis. With
+    `refine`, such a matrix is formed again, as M G Mᵀ from the rows, in the basis that its first
+    factorisation suggests. That halves the digits lost. Without, it is only reported.
     """
-    eps = epsilon(Qt)
+    eps = epsilon(G)
     limit = 1e6 if eps < 1e-10 else 500.0
 
     def invert(G: Array) -> tuple[Array, LDL, Array]:
@@ -48,11 +60,11 @@ def inverse_gram(
     def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, _, Tt, _ = state
         T = Tt.T
-        rotated = None if extra is None else dot(Tt, dot(extra, T))
-        inverse, factors, good = invert(_information(dot(Tt, Qt), w, rotated))
+        H = rotated_gram(Tt) if extra is None else rotated_gram(Tt) + dot(Tt, dot(extra, T))
+        inverse, factors, good = invert(H)
         return count + 1, dot(T, dot(inverse, Tt)), dot(factors.lower, Tt), good
 
-    G = _information(Qt, w, extra)
+    G = G if extra is None else G + extra
     inverse, factors, good = invert(G)
     if not refine:
         return inverse, good & _is_resolved(G, inverse)

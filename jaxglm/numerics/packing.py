@@ -91,7 +91,11 @@ class Joined(Generic[Tree]):
         return structure.unflatten(leaves)
 
 
-def parameter(value: object) -> Any:
+Parameter = Any
+"""A field that `parameter` converts: a float, an array of either kind, or None."""
+
+
+def parameter(value: object) -> Parameter:
     """A number as a float and a sequence as a NumPy array, so that no value is static."""
     if value is None or isinstance(value, jax.Array):
         return value

@@ -1,7 +1,6 @@
 """Matrix products, all at the highest precision: the default is TF32 on a GPU, bfloat16 on a TPU.
 
 A design is held transposed, as Qt with shape (p, n), so that its long axis is the contiguous one.
-It may be `Remote`.
 """
 
 from collections.abc import Callable
@@ -11,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
-
-from jaxglm.designs.streamed import Remote
 
 SHARDED_ROWS = "jaxglm_rows"
 """The name of the mesh axis over which one fit's rows are divided."""
@@ -26,8 +23,6 @@ _BAND = 64  # the fewest rows of a Gram matrix that are worth a product of their
 
 def dot(a: Array, b: Array) -> Array:
     """a @ b."""
-    if isinstance(b, Remote):
-        return b.linear(a) if a.ndim == 1 else b.combined(a)  # pyright: ignore[reportReturnType]
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
@@ -74,19 +69,13 @@ def _project_vmap(size: int, batched: list[bool], Qt: Array, s: Array) -> tuple[
     return summed(Qt, s), True
 
 
+@jax.custom_jvp
 def project(Qt: Float[Array, "p n"], s: Float[Array, " n"]) -> Float[Array, " p"]:
     """Qᵀ s: one product for the models that share Q, and otherwise a sum, which is faster."""
-    return Qt.project(s) if isinstance(Qt, Remote) else _local_project(Qt, s)
-
-
-@jax.custom_jvp
-def _local_project(Qt: Float[Array, "p n"], s: Float[Array, " n"]) -> Float[Array, " p"]:
     return _project(Qt, s)
 
 
-_local_project.defjvps(
-    lambda dQt, _, Qt, s: _over_rows(s, dQt), lambda ds, _, Qt, s: _over_rows(ds, Qt)
-)
+project.defjvps(lambda dQt, _, Qt, s: _over_rows(s, dQt), lambda ds, _, Qt, s: _over_rows(ds, Qt))
 
 
 def rows_are_sharded() -> bool:
@@ -163,17 +152,13 @@ def _gram_vmap(size: int, batched: list[bool], Qt: Array, w: Array) -> tuple[Arr
     return jax.vmap(_plain_gram, (0, 0 if batched[1] else None))(Qt, w), True
 
 
+@jax.custom_jvp
 def gram(Qt: Float[Array, "p n"], w: Float[Array, " n"]) -> Float[Array, "p p"]:
     """Qᵀ diag(w) Q.
 
     Under a `vmap` that shares Q, every model's matrix comes from one large product: the weights
     times a table of the products of Q's columns.
     """
-    return Qt.gram(w) if isinstance(Qt, Remote) else _local_gram(Qt, w)
-
-
-@jax.custom_jvp
-def _local_gram(Qt: Array, w: Array) -> Array:
     return _gram(Qt, w)
 
 
@@ -182,7 +167,7 @@ def _gram_in_design(dQt: Array, _: Array, Qt: Array, w: Array) -> Array:
     return half + half.T
 
 
-_local_gram.defjvps(_gram_in_design, lambda dw, _, Qt, w: _plain_gram(Qt, dw))
+gram.defjvps(_gram_in_design, lambda dw, _, Qt, w: _plain_gram(Qt, dw))
 
 
 def inner_products(Qt: Float[Array, "p n"]) -> Float[Array, "p p"]:

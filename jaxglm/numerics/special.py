@@ -113,6 +113,44 @@ def _softpluses_jvp(primals: tuple[Array], tangents: tuple[Array]):
     return softpluses(primals[0]), (up * tangents[0], -down * tangents[0])
 
 
+@jax.custom_jvp
+def _scaled_sigmoids(x: Values, a: Values) -> tuple[Values, Values]:
+    """eˣ / (1 + a eˣ) and 1 / (1 + a eˣ)."""
+    grown = jnp.exp(x)
+    down = 1 / (1 + a * grown)
+    return grown * down, down
+
+
+@_scaled_sigmoids.defjvp
+def _scaled_sigmoids_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]):
+    (_, a), (dx, da) = primals, tangents
+    up, down = _scaled_sigmoids(*primals)
+    return (up, down), (up * (down * dx - up * da), -up * down * (a * dx + da))
+
+
+@jax.custom_jvp
+def scaled_softpluses(x: Values, a: Values) -> tuple[Values, Values]:
+    """log(1 + a eˣ) / a and log(a + e⁻ˣ), which are `softpluses` at a = 1, and smooth down to 0."""
+    grown = jnp.exp(x)
+    log = jnp.log1p(a * grown)
+    return jnp.where(a == 0, grown, log / a), log - x
+
+
+def _scaled_softpluses_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]):
+    (_, a), (dx, da) = primals, tangents
+    values, (up, down) = scaled_softpluses(*primals), _scaled_sigmoids(*primals)
+    first = second = jnp.zeros_like(up)
+    if not isinstance(dx, jax.custom_derivatives.SymbolicZero):
+        first, second = up * dx, -down * dx
+    if not isinstance(da, jax.custom_derivatives.SymbolicZero):
+        first -= up**2 * log1p_remainder(-a * up, -a * values[0]) * da
+        second += up * da
+    return values, (first, second)
+
+
+scaled_softpluses.defjvp(_scaled_softpluses_jvp, symbolic_zeros=True)
+
+
 def log1mexp(x: Values) -> Values:
     """log(1 − exp(x)), for x < 0."""
     near = x > -math.log(2)

@@ -9,35 +9,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxglm.estimation.model import is_canonical
-from jaxglm.estimation.problem import ROW_FIELDS, Problem
+from jaxglm.estimation.alpha import ProfileAlpha
+from jaxglm.estimation.method import Method
+from jaxglm.estimation.problem import ROW_FIELDS, Grouping, Problem
 from jaxglm.families.base import Family
-from jaxglm.families.closed_form import BuiltInFamily
-from jaxglm.families.discrete import Bernoulli, Binomial, NegativeBinomial, Poisson
-from jaxglm.families.forms import mean_at
-from jaxglm.families.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
-from jaxglm.families.quasi import Quasi
-from jaxglm.families.vectors import MultivariateNormal
-from jaxglm.inference.clusters import Grouping
+from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.links import LINKS, AbstractLink, NaturalLink, is_identity_on_theta
+from jaxglm.inference.clusters import grouping
 from jaxglm.inference.covariance import CLUSTERED, KINDS
-from jaxglm.numerics.compiling import recompile_if_changed
 from jaxglm.numerics.packing import Packed, is_numeric
-from jaxglm.penalties.shrinkage import ElasticNet, Firth, Penalty, Shrinkage
+from jaxglm.penalties.base import Penalty
 from jaxglm.runtime.arrays import Placement, as_codes, as_numbers
-from jaxglm.runtime.layouts import is_built_in, with_layout
+from jaxglm.runtime.layouts import with_layout
 from jaxglm.runtime.sources import Source, is_sliceable
-from jaxglm.solvers.first_order import Optax
+from jaxglm.runtime.tracing import closed_over
+from jaxglm.solvers.base import AbstractSolver
 from jaxglm.solvers.newton import Newton
-from jaxglm.solvers.objective import AbstractSolver
 
 ARRAYS = ("X", "y", "offset", "weights", "frequency", "start", "time")
-_DEFAULT_SOLVER = Newton()
+_DEFAULT_SOLVER, _MAXIMUM_LIKELIHOOD = Newton(), Method()
 
 
 def resolve(
     X: Any,
     y: Any,
-    family: Family,
+    family: AbstractFamily,
     *,
     cov: str | None = "expected",
     in_axes: Mapping[str, Any] | None = None,
@@ -56,13 +52,17 @@ def resolve(
     ):
         if not isinstance(value := getattr(given, name), kind | None):
             raise TypeError(f"{name} must be an object such as jaxglm.{example}; got {value!r}.")
-    given = given._replace(link=link, **_deferred(given, in_axes is not None))
+    defaults = {
+        "solver": given.solver or _DEFAULT_SOLVER,
+        "method": given.method or _MAXIMUM_LIKELIHOOD,
+    }
+    given = given._replace(link=link, **defaults, **_deferred(given, in_axes is not None))
     given = _with_numbers(given, "y", "offset", "weights", "frequency", "time")
     given = _with_numbers(with_layout(given, in_axes), "X", "start")
     check_penalty(given)
-    if given.working is not None and given.layout is not None:
+    if not given.method.has_likelihood and (given.layout or not isinstance(given.family, Family)):
         raise ValueError(
-            f"A GEE is for families of one statistic, not {type(given.family).__name__}."
+            f"A GEE needs one mean and its variance, so it is for families of one statistic, not {type(given.family).__name__}."
         )
     cluster = None if given.cluster is None else as_codes(_cluster_name(given), given.cluster)
     return given._replace(
@@ -70,8 +70,7 @@ def resolve(
         cov=_cov(given),
         cluster=cluster,
         grouping=None if cluster is None else _grouping(given, cluster),
-        solver=given.solver or _DEFAULT_SOLVER,
-        alpha_method=_alpha_method(given),
+        method=_method(given),
     )
 
 
@@ -83,13 +82,13 @@ def _deferred(given: Problem, batch: bool) -> dict[str, Source]:
 
 
 def _cluster_name(problem: Problem) -> str:
-    return "cluster" if problem.working is None else "groups"
+    return "cluster" if problem.method.has_likelihood else "groups"
 
 
 def _grouping(given: Problem, codes: Any) -> Grouping:
     count = codes.shape[-1] if isinstance(codes, jax.Array) else int(codes.max(initial=0)) + 1
     p = given.X.shape[-1] if given.X.ndim else 0
-    return Grouping.of(count, len(given.layout.columns(p)) if given.layout else p)
+    return grouping(count, len(given.layout.columns(p)) if given.layout else p)
 
 
 def _with_numbers(given: Problem, *names: str) -> Problem:
@@ -112,11 +111,13 @@ def _dispersion(given: Problem) -> Any:
         raise ValueError(
             f"dispersion must be a number, 'pearson', 'deviance' or 'ml'; got {method!r}."
         )
-    fixed = isinstance(family, BuiltInFamily) and not family.has_dispersion
-    vector = given.layout is not None and not isinstance(family, MultivariateNormal)
-    if method == "ml" and (
-        fixed or vector or type(family).log_base_measure is Family.log_base_measure
-    ):
+    if not isinstance(family, Family):
+        raise ValueError(
+            f"{type(family).__name__} has no dispersion to estimate. Give its scale a predictor of "
+            "its own, with a tuple of designs, or use a robust cov such as 'HC3'."
+        )
+    vector = given.layout is not None and not family.has_matrix_dispersion
+    if method == "ml" and (family.has_fixed_dispersion or vector or not family.has_density):
         raise ValueError(
             f"dispersion='ml' needs a density that depends on the dispersion, and "
             f"{type(family).__name__} has none. Use 'pearson'."
@@ -126,36 +127,35 @@ def _dispersion(given: Problem) -> Any:
 
 def check_penalty(given: Problem) -> None:
     """Refuse a penalty that does not go with the family or the solver."""
-    family, penalty, solver = given.family, given.penalty, given.solver
+    penalty, solver = given.penalty, given.solver
     if penalty is None:
         return
-    served = isinstance(family, Bernoulli | Binomial | Poisson) and is_canonical(family, given.link)
-    if isinstance(penalty, Firth) and not served:
+    penalty.check_family(given.family, given.link)
+    name = type(penalty).__name__
+    if not (solver.uses_hessian or (penalty.is_smooth and penalty.shrinks)):
+        raise ValueError(f"{name} needs the solver Newton or IRLS.")
+    if solver.reads_score and not penalty.is_smooth:
         raise ValueError(
-            "Firth serves Bernoulli and Binomial with the logit link, and Poisson with the log; "
-            f"not {type(family).__name__} with this link. A Ridge also keeps estimates finite."
+            f"The optimum under {name} has no score of 0: choose another rule to stop."
         )
-    by_score = getattr(solver, "stop", None) == "score"
-    if isinstance(penalty, ElasticNet | Firth) and isinstance(solver, Optax):
-        raise ValueError(f"{type(penalty).__name__} needs the solver Newton or IRLS.")
-    if isinstance(penalty, ElasticNet) and by_score:
-        raise ValueError("An ElasticNet's optimum has no score of 0: choose another rule to stop.")
 
 
-def _alpha_method(given: Problem) -> str | None:
-    family = given.family
-    if not (isinstance(family, NegativeBinomial) and family.alpha is None):
-        return None
+def _method(given: Problem) -> Method:
+    if (criterion := given.family.alpha_method) is None:
+        return given.method
     for unsuited, reason in (
-        (given.working is not None, "in a GEE"),
+        (not given.method.has_likelihood, "in a GEE"),
         (given.dispersion is not None, "beside a dispersion"),
         (isinstance(given.link, NaturalLink), "under a link that depends on it"),
         (given.matrix_free, "without a Hessian"),
-        (isinstance(given.penalty, ElasticNet), "under an ElasticNet"),
+        (
+            given.penalty and not given.penalty.is_smooth,
+            "under an ElasticNet or another penalty with a kink",
+        ),
     ):
         if unsuited:
             raise ValueError(f"A NegativeBinomial's alpha cannot be estimated {reason}: give it.")
-    return family.method
+    return ProfileAlpha(criterion)
 
 
 def _cov(given: Problem) -> str | None:
@@ -164,10 +164,11 @@ def _cov(given: Problem) -> str | None:
         raise ValueError(f"cov must be one of {', '.join(KINDS)}, or None; got {cov!r}.")
     if cov in CLUSTERED and given.cluster is None:
         raise ValueError(f"cov={cov!r} needs cluster=, with an id for each row.")
-    if cov in ("HC2", "HC3") and given.layout is not None:
+    if cov in ("HC2", "HC3") and given.predictor_shape:
         raise ValueError(f"cov={cov!r} is for families of one statistic. Use 'HC0' or 'HC1'.")
     if given.cluster is None:
-        return cov
+        observed = not (isinstance(given.family, Family) or given.family.defines("information"))
+        return "observed" if observed and cov == "expected" else cov
     if cov not in ("expected", *CLUSTERED):
         raise ValueError(
             f"{_cluster_name(given)}= asks for a clustered covariance ({', '.join(CLUSTERED)}), "
@@ -176,19 +177,25 @@ def _cov(given: Problem) -> str | None:
     return "CR2" if cov == "expected" else cov
 
 
-def resolve_link(family: Any, link: Any) -> AbstractLink:
+def resolve_link(family: object, link: object) -> AbstractLink:
     """The link that a name, an object or None stands for."""
-    if not isinstance(family, Family):
+    if not isinstance(family, AbstractFamily):
         advice = (
             f"Call it: {family.__name__}(...)." if isinstance(family, type) else f"Got {family!r}."
         )
-        raise TypeError(f"family must be a jaxglm.Family, such as jaxglm.Poisson(). {advice}")
+        raise TypeError(
+            f"family must be a jaxglm.Family, such as jaxglm.Poisson(), or a jaxglm.Likelihood. {advice}"
+        )
+    if not isinstance(family, Family):
+        if not (link is None or (isinstance(link, AbstractLink) and is_identity_on_theta(link))):
+            raise ValueError(f"{type(family).__name__} takes no link: its loss is written in η.")
+        return LINKS["canonical"]
     link = family.default_link if link is None else link
     if isinstance(link, AbstractLink) and is_identity_on_theta(link):
         link = "canonical"
     if isinstance(link, str) and link in LINKS:
         link = type(family).named_link(family, link)  # a bound method of a module is slow to make
-    if isinstance(family, Quasi) and (link is None or isinstance(link, NaturalLink)):
+    if not family.has_log_partition and (link is None or isinstance(link, NaturalLink)):
         raise ValueError("A Quasi family has no canonical link: give one, such as link='log'.")
     if not isinstance(link, AbstractLink):
         raise ValueError(
@@ -225,60 +232,15 @@ def check_shapes(one: Problem) -> None:
         want = f"hold {size} values," if one.layout else f"have shape {(p,)}, one value"
         raise ValueError(f"start must {want} for each column of X; got {one.start.shape}.")
     scalars = {} if isinstance(one.dispersion, str) else {"dispersion": one.dispersion}
-    if isinstance(one.family, BuiltInFamily):
+    if one.family.has_scalar_parameters:
         fields = vars(one.family).items()
         scalars |= {f"family's {name}": value for name, value in fields if is_numeric(value)}
-    if isinstance(one.penalty, ElasticNet):
-        scalars["penalty's l1_ratio"] = one.penalty.l1_ratio
-        if np.shape(one.penalty.factors) not in ((), (p,)):
-            raise ValueError(
-                f"An ElasticNet's factors must have shape ({p},), one for each column of X; "
-                f"got {np.shape(one.penalty.factors)}."
-            )
-    if isinstance(one.penalty, Shrinkage):
-        scalars["penalty's strength"] = one.penalty.strength
-        if one.penalty.factors is not None and np.shape(one.penalty.factors) not in ((p,), (p, p)):
-            raise ValueError(
-                f"penalty's factors must have shape ({p},), one for each column of X, or be a "
-                f"({p}, {p}) matrix; got {np.shape(one.penalty.factors)}."
-            )
+    if one.penalty is not None:
+        one.penalty.check_shapes(p)
     for name, value in scalars.items():
         if value is None or np.shape(value) != ():
             got = "None" if value is None else f"shape {np.shape(value)}"
             raise ValueError(f"{name} must be one number for a model; got {got}.")
-
-
-def closed_over(one: Problem) -> list[Any]:
-    """The tracers that a user's family or link closes over. Checks that each gives a scalar."""
-    if isinstance(one.family, BuiltInFamily) and is_built_in(one.link):
-        return []
-
-    def probe(parts: Packed[tuple[Family, AbstractLink]], x: jax.Array) -> Any:
-        family, link = parts.unpack()
-        if (layout := one.layout) is not None:
-            y, eta, theta = (
-                jnp.full(shape, x)
-                for shape in (layout.response, layout.predictor, (layout.statistics,))
-            )
-            chart = family.vector_forms(theta).row_chart(y, eta, link)
-            return chart.loss(eta), chart.measure
-        name, fn = "log_partition", family.log_partition
-        if isinstance(family, Quasi):
-            name, fn = "variance", family.function
-        for label, value in (
-            (f"family's {name}", lambda: fn(x)),
-            ("link", lambda: link.mean(x) if isinstance(link, MeanLink) else link.natural(x)),  # pyright: ignore[reportAttributeAccessIssue]
-        ):
-            if (shape := jnp.shape(value())) != ():
-                raise ValueError(
-                    f"{label} must map one number to one number; it gave shape {shape}."
-                )
-        return mean_at(family, x, link), fn(x), family.statistic(x), family.log_base_measure(x, x)
-
-    parts = Packed.of((one.family, one.link))
-    traced = jax.make_jaxpr(probe)(parts, 1.0)
-    recompile_if_changed((parts.static, one.layout, tuple(traced.in_avals)), traced)
-    return [const for const in traced.consts if isinstance(const, jax.core.Tracer)]
 
 
 def place(problem: Problem, one: Problem, dtype: DTypeLike | None) -> Placement:

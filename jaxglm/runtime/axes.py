@@ -11,10 +11,8 @@ from jax.typing import ArrayLike
 
 from jaxglm.estimation.problem import ROW_FIELDS, Problem
 from jaxglm.families.base import Family
-from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.numerics.packing import Packed, Tree, is_numeric
 from jaxglm.numerics.precision import namespace
-from jaxglm.penalties.shrinkage import Ridge
 from jaxglm.runtime.arguments import resolve, row_shapes
 from jaxglm.runtime.devices import indexable
 from jaxglm.runtime.sources import Source
@@ -169,9 +167,8 @@ def _infer(
     if name in _RANKS:
         rank = _RANKS[name] + len(row_shapes(problem).get(name, ()))
         return (0 if len(shape) > rank else None), False
-    if (name, part) == ("penalty", "factors"):
-        square = len(shape) == 2 and shape[0] == shape[1] and isinstance(problem.penalty, Ridge)
-        return (0 if len(shape) > 1 and not square else None), square
-    if name == "penalty" or (name == "family" and isinstance(problem.family, BuiltInFamily)):
+    if name == "penalty" and problem.penalty is not None:
+        return problem.penalty.model_axis(part, shape)
+    if name == "family" and problem.family.has_scalar_parameters:
         return (0 if shape else None), False
     return None, bool(shape)

@@ -37,8 +37,8 @@ _RULES = {
         "a power at least 1."
     ),
     "penalty": (
-        "penalty must have a finite strength of at least 0, an l1_ratio between 0 and 1, "
-        "and factors of at least 0 or a positive semi-definite matrix."
+        "penalty must have parameters in their ranges: a finite strength of at least 0, an "
+        "l1_ratio between 0 and 1, and factors of at least 0 or a positive semi-definite matrix."
     ),
     "dispersion": "dispersion must be positive and finite; got {value}.",
     "weights": "weights must be finite and not negative, but row {row} is {value}.",
@@ -61,7 +61,7 @@ _RULES = {
 def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
     """`Problem.faults`, compiled."""
     problem = packed.unpack()
-    faults, mesh = problem.faults(problem.forms()), jax.sharding.get_abstract_mesh()
+    faults, mesh = problem.faults(problem.likelihood()), jax.sharding.get_abstract_mesh()
     # Rows on other processes' devices could not be read.
     return faults if mesh.empty else jax.lax.with_sharding_constraint(faults, jax.P())
 
@@ -76,7 +76,7 @@ def raise_first(problem: Problem, dtype: np.dtype, faults: Mapping[str, ArrayLik
             value = ", ".join(f"{field}={number}" for field, number in vars(value).items())
         elif bad.ndim and value is not None:
             value = np.array2string(np.asarray(value[row]), threshold=12)
-        family, ids = problem.family, "cluster" if problem.working is None else "groups"
+        family, ids = problem.family, "cluster" if problem.method.has_likelihood else "groups"
         facts = {"family": type(family).__name__, "advice": family.support_advice, "ids": ids}
         error = RowError(rule.format(row=row, value=value, dtype=dtype, **facts))
         error.row = row

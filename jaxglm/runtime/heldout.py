@@ -9,12 +9,10 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxglm.designs.layout import Layout, forms_of
+from jaxglm.designs.layout import Layout
 from jaxglm.families.base import Family
-from jaxglm.families.closed_form import BuiltInFamily
 from jaxglm.families.links import AbstractLink
-from jaxglm.inference.heldout import draw_rows, score_rows
-from jaxglm.inference.predictive import Predictive
+from jaxglm.inference.heldout import Predictive, draw_rows, score_rows
 from jaxglm.numerics.compiling import filter_jit, jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_axes
@@ -65,8 +63,11 @@ class HeldOut(NamedTuple):
     ) -> Array:
         """A response for each row, with any axis of replicates before that of the rows."""
         family = self.parts.unpack()[0]
-        fixed = not (family.has_dispersion or family.weights_are_precisions)
-        if weights is not None and fixed and isinstance(family, BuiltInFamily):
+        if (
+            weights is not None
+            and family.has_fixed_dispersion
+            and not family.weights_are_precisions
+        ):
             raise ValueError(
                 f"A {type(family).__name__} has no dispersion for weights to divide, so it cannot "
                 "be sampled with them. Give an exposure as an offset, and trials to a Binomial."
@@ -77,8 +78,8 @@ class HeldOut(NamedTuple):
 
     def _predictive(self, y: Array | None = None) -> Predictive:
         family, link = self.parts.unpack()
-        forms = forms_of(family, self.layout, self.eta.dtype, y)
-        return Predictive(family, forms, link, self.dispersion.astype(self.eta.dtype))
+        likelihood = family.likelihood(link, self.layout, self.eta.dtype, y)
+        return Predictive(likelihood, self.dispersion.astype(self.eta.dtype))
 
 
 @numpy_in_numpy_out

@@ -1,6 +1,6 @@
 """Whether a call is for a vector family, and if so the shapes of its rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,10 +11,9 @@ import numpy as np
 from jaxglm.designs.layout import Layout
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.base import Family
-from jaxglm.families.categorical import Multinomial
-from jaxglm.families.links import AbstractLink, MeanLink, NamedLink, NaturalLink
+from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.links import AbstractLink
 from jaxglm.families.ranks import Shape, has_scalar_response, shape_of, takes_vectors
-from jaxglm.families.vectors import UsualParameters
 from jaxglm.runtime.arrays import as_numbers, concrete
 
 _MOST_CLASSES = 1000  # that labels may imply; more are ids, or a mistake
@@ -42,6 +41,13 @@ def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
     given = given if holds_designs(X) else given._replace(X=as_numbers("X", X))
     rows = np.shape(X[0] if holds_designs(X) else given.X)[-2:-1]
     response = _response(given.family, given.y.shape, rows, in_axes)
+    if not isinstance(given.family, Family):
+        assert response is not None
+        if not holds_designs(X):
+            return given._replace(layout=Layout(response, 1, ()) if response else None)
+        X, widths = joined(X)
+        layout = Layout(response, len(widths), (len(widths),), widths)
+        return given._replace(X=X, layout=layout, start=_start(given.start, layout))
     if response is None:
         if holds_designs(X) and in_axes is None:
             raise ValueError(
@@ -49,8 +55,8 @@ def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
             )
         return given
     family = given.family
-    if isinstance(family, Multinomial):
-        family = Multinomial(_classes(family, given, response))
+    if family.response_type == "class":
+        family = family.with_classes(_classes(family.class_count(), given, response))
     k = _statistics(family, response)
     if not holds_designs(X):
         layout = Layout(response, k, predictor_shape(given.link, k))
@@ -82,7 +88,7 @@ def _start(start: Any, layout: Layout) -> Any:
 
 
 def _response(
-    family: Family, shape: Shape, rows: Shape, in_axes: Mapping[str, Any] | None
+    family: AbstractFamily, shape: Shape, rows: Shape, in_axes: Mapping[str, Any] | None
 ) -> Shape | None:
     """The shape of one row's y; None for a family of one statistic."""
     axis = ... if in_axes is None else in_axes.get("y", ...)
@@ -93,8 +99,12 @@ def _response(
     if in_axes is not None and axis is ... and len(shape) == 2 and shape[1:] == rows:
         within = None if shape[:1] == rows else False
 
-    if isinstance(family, Multinomial):
-        if within is None and family.num_classes in (None, shape[1]):
+    if family.response_type == "class" or not isinstance(family, Family):
+        if (
+            within is None
+            and family.response_type == "class"
+            and family.class_count() in (None, shape[1])
+        ):
             raise ValueError(
                 f"y has shape {shape}, which could be each model's labels or shared counts. Say "
                 "which, with in_axes={'y': 0} or in_axes={'y': None}."
@@ -110,16 +120,16 @@ def _response(
     return shape[-1:]
 
 
-def _classes(family: Multinomial, given: Problem, response: Shape) -> int:
+def _classes(count: int | None, given: Problem, response: Shape) -> int:
     if response:
-        if response[0] < 2 or family.num_classes not in (None, response[0]):
+        if response[0] < 2 or count not in (None, response[0]):
             raise ValueError(
                 f"y must be labels, or have a column of counts for each of "
-                f"{family.num_classes or 'at least 2'} classes; it has {response[0]}."
+                f"{count or 'at least 2'} classes; it has {response[0]}."
             )
         return response[0]
-    if family.num_classes is not None:
-        return family.num_classes
+    if count is not None:
+        return count
     labels = concrete(given.y)
     if labels is None:
         raise ValueError("Traced labels do not tell how many classes there are: give num_classes.")
@@ -143,27 +153,16 @@ def _statistics(family: Family, response: Shape) -> int:
             f"The statistic of {name} must map one y, of shape {response}, to a vector; "
             + ("it cannot take one." if shape is None else f"it gave shape {shape}.")
         )
-    if (found := shape_of(family.log_partition, shape)) != ():
+    if (result := shape_of(family.log_partition, shape)) != ():
         raise ValueError(
             f"The log_partition of {name} must map a vector of {shape[0]} to one number; "
-            + ("it cannot take one." if found is None else f"it gave shape {found}.")
+            + ("it cannot take one." if result is None else f"it gave shape {result}.")
         )
     return shape[0]
 
 
-def _function(link: AbstractLink) -> Callable[[Any], Any]:
-    assert isinstance(link, MeanLink | NaturalLink)
-    return link.mean if isinstance(link, MeanLink) else link.natural
-
-
-def is_built_in(link: AbstractLink) -> bool:
-    """Whether a link holds no function of the user's."""
-    natural = isinstance(link, NaturalLink) and isinstance(link.fn, UsualParameters | None)
-    return natural or isinstance(link, NamedLink)
-
-
 def _maps(link: AbstractLink, shape: Shape, k: int) -> bool:
-    return shape == (k,) if is_built_in(link) else shape_of(_function(link), shape) == (k,)
+    return shape == (k,) if link.is_self_contained else shape_of(link, shape) == (k,)
 
 
 def _reads_all(link: AbstractLink, m: int, k: int) -> bool:
@@ -175,7 +174,7 @@ def _predictors_read(link: AbstractLink, size: int) -> int:
     """One more than the last element of η that a link reads: a NaN there reaches its result."""
     with jax.core.eval_context():
         eta = np.linspace(0.3, 0.7, size, dtype=np.float32)
-        traced = jax.make_jaxpr(lambda eta: jnp.asarray(_function(link)(eta)))(eta)
+        traced = jax.make_jaxpr(lambda eta: jnp.asarray(link(eta)))(eta)
         consts = [
             np.ones(c.shape, c.dtype) if isinstance(c, jax.core.Tracer) else c
             for c in traced.consts
@@ -192,7 +191,7 @@ def _predictors_read(link: AbstractLink, size: int) -> int:
 
 def predictor_shape(link: AbstractLink, k: int) -> Shape:
     """The shape of η where the predictors share a design: as many as the link reads, up to k."""
-    if is_built_in(link):
+    if link.is_self_contained:
         return (k,)
     if _maps(link, (k,), k):
         read = _predictors_read(link, k)

@@ -4,12 +4,12 @@ Compiling takes thousands of times as long as a small fit. The rows added have w
 columns added are zeros, which are aliased.
 """
 
-import equinox as eqx
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxglm.estimation.problem import BY_COEFFICIENT, Estimates, Problem
-from jaxglm.penalties.shrinkage import Shrinkage, default_factors
+from jaxglm.designs.matrix import first_ones
+from jaxglm.estimation.problem import Problem
+from jaxglm.inference.report import BY_COEFFICIENT, Estimates
 from jaxglm.runtime.arguments import row_shapes
 
 _MOST_CELLS = 2**18
@@ -51,14 +51,12 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
         return problem
 
     penalty = problem.penalty
-    if isinstance(penalty, Shrinkage) and not several:
-        # The default factors are spelt out, or they would penalise the added columns into use.
-        factors = penalty.factors
-        if factors is None:
-            given = [a != 0 for a in (problem.weights, problem.frequency) if a is not None]
-            factors = default_factors(problem.X, np.all([np.ones(n), *given], axis=0))
-        factors = _pad(factors, *[columns] * factors.ndim)
-        penalty = eqx.tree_at(lambda a: a.factors, penalty, factors, is_leaf=lambda a: a is None)
+    if penalty is not None and not several:
+        given = [a != 0 for a in (problem.weights, problem.frequency) if a is not None]
+        intercept = first_ones(problem.X, np.all([np.ones(n), *given], axis=0))
+        if (penalty := penalty.for_columns(intercept, columns)) is None:
+            penalty, columns = problem.penalty, p
+
     defaults = {"weights": 1.0, "frequency": 1.0, "offset": 0.0}
     changes = {}
     for name, each in row_shapes(problem).items():

@@ -9,27 +9,31 @@ Under a JAX transform no pass can depend on values, so there is one, and it is d
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxglm.designs.matrix import Design
-from jaxglm.estimation.problem import Estimates, Problem
+from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.inference.fitting import attempt, diagnose, differentiable_fit
+from jaxglm.inference.fitting import FirstPass, careful_fit, differentiable_fit, first_pass
+from jaxglm.inference.report import Estimates
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.packing import Packed, floats_as
 from jaxglm.numerics.precision import host_dtype, in_this_context
-from jaxglm.penalties.shrinkage import ElasticNet
+from jaxglm.penalties.base import PenalisedMatrix
 from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import MODELS, PlacedBatch, precompile, progress_bar, rerun, run, run_one
 from jaxglm.runtime.failures import find_faults, raise_first
-from jaxglm.solvers.objective import EarlyExit
+from jaxglm.solvers.base import EarlyExit
 
-find_basis = host_jit(Design.basis, static_argnums=1)
+
+@partial(host_jit, static_argnums=1)
+def find_basis(columns: Packed[PenalisedMatrix], matrix_free: bool) -> Basis:
+    return columns.unpack().basis(matrix_free)
 
 
 def differentiable(problem: Problem) -> Estimates:
@@ -37,12 +41,11 @@ def differentiable(problem: Problem) -> Estimates:
 
 
 def _alone(problem: Problem) -> Estimates:
-    return attempt(problem).estimates
+    return first_pass(problem).estimates
 
 
-def _in_chunk(problem: Problem, basis: Basis | None, exit_early: Array) -> tuple[Estimates, Array]:
-    """The estimates, and whether the model is a straggler."""
-    return attempt(problem, basis, early_exit=EarlyExit(MODELS, exit_early))[:2]
+def _in_chunk(problem: Problem, basis: Basis | None, exit_early: Array) -> FirstPass:
+    return first_pass(problem, basis, early_exit=EarlyExit(MODELS, exit_early))
 
 
 def estimate_one(packed: Packed[Problem], problem: Problem, placement: Placement) -> Estimates:
@@ -57,7 +60,7 @@ def estimate_one(packed: Packed[Problem], problem: Problem, placement: Placement
     if status == Status.CONVERGED or problem.matrix_free:
         return estimates
     with jax.enable_x64(host_dtype() == np.float64):
-        estimates = run_one(diagnose, packed, placement)
+        estimates = run_one(careful_fit, packed, placement)
         on_host = placement.origin == Origin.HOST
         return estimates if on_host else floats_as(placement.dtype, estimates)
 
@@ -90,18 +93,17 @@ def estimate_many(models: PlacedBatch, chunk_size: int | None, progress: bool | 
             estimates = floats_as(host_dtype(), estimates).from_data_in(placement.dtype)
         size = min(size, max(default_chunk_size(problem, False) // 2, 1))
         with jax.enable_x64(host_dtype() == np.float64):
-            rerun(diagnose, models, estimates, left, chunk_size=size, bar=bar)
+            rerun(careful_fit, models, estimates, left, chunk_size=size, bar=bar)
     return estimates
 
 
-def shared_design(models: PlacedBatch) -> Design | None:
+def shared_design(models: PlacedBatch) -> Packed[PenalisedMatrix] | None:
     """The design on the rows that any model uses, if the models' bases differ in nothing else."""
     batch, penalty = models.batch, models.batch.packed.unpack().penalty
-    # An elastic net's basis is the same at every strength above 0.
-    alike = isinstance(penalty, ElasticNet) and bool(np.all(np.asarray(penalty.strength) > 0))
-    if not batch.shares("X", "penalty.factors" if alike else "penalty"):
+    field = None if penalty is None else penalty.basis_field()
+    if not batch.shares("X", "penalty" if field is None else f"penalty.{field}"):
         return None
-    return _with_common_rows(models, np.any).design
+    return Packed.of(_with_common_rows(models, np.any).columns)
 
 
 def _shared_basis(models: PlacedBatch, chunk_size: int) -> Basis | None:

@@ -1,6 +1,6 @@
 """Any optax optimiser as a solver."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
@@ -8,16 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxglm.numerics.pickling import HoldsFunctions
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Coefficients, Scalar
 from jaxglm.numerics.special import epsilon
-from jaxglm.solvers.objective import (
-    AbstractSolver,
-    Coefficients,
-    EarlyExit,
-    Objective,
-    Solution,
-    check_limits,
-)
+from jaxglm.solvers.base import AbstractSolver, EarlyExit, Solution
+from jaxglm.solvers.objective import Objective
 
 if TYPE_CHECKING:
     import optax
@@ -39,26 +33,33 @@ class Optax(AbstractSolver, HoldsFunctions):
     max_iter: int = 10_000
     tol: float | None = None
 
+    uses_hessian = False
+
     def __check_init__(self) -> None:
-        check_limits(self.max_iter, self.tol)
         if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
             raise TypeError(
                 "optimizer must be an optax optimiser, such as optax.lbfgs(); "
                 f"got {self.optimizer!r}."
             )
 
-    def _tolerance(self, x: Coefficients) -> Any:
+    def _tolerance(self, x: Coefficients) -> float:
         return (1e-9 if epsilon(x) < 1e-10 else 1e-5) if self.tol is None else self.tol
 
     def minimise(
-        self, objective: Objective, start: Coefficients, early_exit: EarlyExit | None = None
+        self,
+        objective: Objective,
+        start: Coefficients,
+        early_exit: EarlyExit | None = None,
+        enough: float | None = None,
     ) -> Solution:
         import optax  # It is slow to import, and whoever has an optimiser has imported it already.
 
         optimizer = optax.with_extra_args_support(self.optimizer)
         w = objective.terms(start, True).curvature
-        mass = objective.mass(w)
-        curvatures = objective.hessian_diagonal(w) / mass
+        mass = objective.design.mass(w)
+        curvatures = (
+            objective.at(start, True).hessian_diagonal(jnp.abs(w) if w.ndim == 1 else w) / mass
+        )
         scale = jnp.where(curvatures > 0, objective.unit / jnp.sqrt(curvatures), 0)
         height = mass * objective.unit**2
 
@@ -103,6 +104,6 @@ class Optax(AbstractSolver, HoldsFunctions):
     def accepts(self, objective: Objective, step: Coefficients, change: Scalar) -> Bool[Array, ""]:
         # In a narrow valley a small gradient says little about the distance left.
         return (
-            jnp.max(objective.basis.reach * jnp.abs(step))
+            jnp.max(objective.design.basis.reach * jnp.abs(step))
             <= 1e3 * self._tolerance(step) * objective.unit
         )

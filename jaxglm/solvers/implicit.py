@@ -8,7 +8,7 @@ nothing of the iterations.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -38,20 +38,20 @@ def _gate(ok: Bool[Array, ""], value: Array) -> Array:
     return jnp.where(ok, value, jax.lax.stop_gradient(jnp.where(jnp.isfinite(value), value, 1)))
 
 
-def _zero(value: Array) -> Any:
+def _zero(value: Array) -> SymbolicZero:
     return SymbolicZero(jax.typeof(value).to_tangent_aval())
 
 
 def implicit(
     solve: Callable[[PyTree], Solved],
     gradient: Callable[[Array, PyTree, PyTree], Array],
-    divide: Callable[[Array, PyTree, PyTree, Array], Array],
+    linear_solve: Callable[[Array, PyTree, PyTree, Array], Array],
     report: Callable[[Array, PyTree, PyTree], PyTree],
     args: PyTree,
 ) -> PyTree:
     """`solve(args).report`, with derivatives that are exact where `ok` and zero elsewhere.
 
-    `gradient(x, frame, args)` is g, `divide(x, frame, args, b)` is H⁻¹ b, and `report(x, frame,
+    `gradient(x, frame, args)` is g, `linear_solve(x, frame, args, b)` is H⁻¹ b, and `report(x, frame,
     args)` gives the report again, differentiably. Any of them may close over tracers. For second
     derivatives to be free of NaN they must stay finite, at x = 0, where the solve has failed.
     """
@@ -59,10 +59,10 @@ def implicit(
     solve_with, solve_consts = _hoist(solve, args)
     like = jax.eval_shape(solve_with, solve_consts, args)
     gradient_with, gradient_consts = _hoist(gradient, like.x, like.frame, args)
-    divide_with, divide_consts = _hoist(divide, like.x, like.frame, args, like.x)
+    linear_solve_with, linear_solve_consts = _hoist(linear_solve, like.x, like.frame, args, like.x)
     report_with, report_consts = _hoist(report, like.x, like.frame, args)
     leaves, structure = jax.tree.flatten(
-        (args, solve_consts, gradient_consts, divide_consts, report_consts)
+        (args, solve_consts, gradient_consts, linear_solve_consts, report_consts)
     )
 
     @jax.custom_jvp
@@ -75,7 +75,7 @@ def implicit(
         return solved._replace(x=x, report=report)
 
     @partial(run.defjvp, symbolic_zeros=True)
-    def _(primals: tuple[Array, ...], tangents: tuple[Any, ...]):
+    def _(primals: tuple[Array, ...], tangents: tuple[Array | SymbolicZero, ...]):
         solved = x, frame, ok, _ = run(*primals)
         x = jnp.where(ok, x, 0)
         # Selected, not multiplied, so that in reverse mode too a failed model's NaN stays put.
@@ -102,10 +102,10 @@ def implicit(
             return report_with(consts, x, frame, args)
 
         args, _, _, consts, _ = whole({})
-        dx = -divide_with(consts, x, frame, args, jax.jvp(g, (at,), (moving,))[1])
+        dx = -linear_solve_with(consts, x, frame, args, jax.jvp(g, (at,), (moving,))[1])
         _, dreport = jax.jvp(reported, (x, at), (dx, moving))
 
-        def leaving(value: Array, tangent: Array) -> Any:
+        def leaving(value: Array, tangent: Array) -> Array | SymbolicZero:
             return jnp.where(ok, tangent, 0) if eqx.is_inexact_array(value) else _zero(value)
 
         dreport = jax.tree.map(leaving, solved.report, dreport)

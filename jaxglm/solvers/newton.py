@@ -1,6 +1,6 @@
 """The one Newton loop.
 
-The loop is flat: each trip evaluates one trial point, and either accepts it and finds the next
+The loop is flat: each turn evaluates one trial point, and either accepts it and finds the next
 step, or shortens the step. A batch therefore never waits on a nested line search, and the state
 that `vmap` has to carry does not grow with the rows.
 """
@@ -11,23 +11,16 @@ from typing import ClassVar, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar
 from jaxglm.numerics.special import epsilon
-from jaxglm.solvers.objective import (
-    AbstractSolver,
-    Coefficients,
-    EarlyExit,
-    Objective,
-    Solution,
-    check_limits,
-)
+from jaxglm.solvers.base import AbstractSolver, EarlyExit, Solution
+from jaxglm.solvers.objective import Objective
 
-Flag = Bool[Array, ""]
-_TRIPS_PER_STEP = 64  # more than any line search can need, so that the loop ends whatever happens
+_MOST_PER_STEP = 64  # more evaluations than any line search needs, so that the loop always ends
 _RULES = ("decrement", "score", "step", "relative_step")
 
 
@@ -36,30 +29,30 @@ class _State(NamedTuple):
     loss: Scalar
     step: Coefficients
     decrement: Scalar
-    """Minus the slope of the loss along `step`."""
+    """Minus the derivative of the loss along `step`."""
     length: Scalar
     """The multiple of `step` to try next; 0 evaluates x itself."""
-    stride: Scalar
+    last_size: Scalar
     """The multiple of the last step that was taken."""
-    expected: Flag
-    """Whether the next trip falls back to the expected information."""
+    expected: Bool[Array, ""]
+    """Whether the next evaluation falls back to the expected information."""
     iterations: Int[Array, ""]
     evaluations: Int[Array, ""]
-    converged: Flag
-    interrupted: Flag
-    done: Flag
+    converged: Bool[Array, ""]
+    interrupted: Bool[Array, ""]
+    done: Bool[Array, ""]
 
 
 class _Trial(NamedTuple):
     x: Coefficients
     loss: Scalar
     gradient: Coefficients
-    score: Float[Array, " n"]
+    score: Predictors
     step: Coefficients
     decrement: Scalar
     mass: Scalar
     """About the sum of the rows' curvatures."""
-    definite: Flag
+    definite: Bool[Array, ""]
 
 
 class _SecondOrder(AbstractSolver):
@@ -73,7 +66,6 @@ class _SecondOrder(AbstractSolver):
     always_expected: ClassVar[bool]
 
     def __check_init__(self) -> None:
-        check_limits(self.max_iter, self.tol)
         if self.stop not in _RULES:
             raise ValueError(f"stop must be one of {', '.join(_RULES)}; got {self.stop!r}.")
         if not (callable(self.norm) or (isinstance(self.norm, int | float) and self.norm >= 1)):
@@ -81,13 +73,22 @@ class _SecondOrder(AbstractSolver):
                 f"norm must be an order (1, 2, math.inf) or a function; got {self.norm!r}."
             )
 
+    @property
+    def reads_score(self) -> bool:
+        return self.stop == "score"
+
     def minimise(
-        self, objective: Objective, start: Coefficients, early_exit: EarlyExit | None = None
+        self,
+        objective: Objective,
+        start: Coefficients,
+        early_exit: EarlyExit | None = None,
+        enough: float | None = None,
     ) -> Solution:
-        def trip(state: _State) -> _State:
-            expected = True if self.always_expected else state.expected
-            trial = _evaluate(objective, state.x + state.length * state.step, expected)
-            new = self._advance(objective, state, trial)
+        def turn(state: _State) -> _State:
+            fallback = not objective.canonical and state.expected
+            x = state.x + state.length * state.step
+            trial = _evaluate(objective, x, self.always_expected or fallback, fallback)
+            new = self._advance(objective, state, trial, enough)
             if early_exit is None:
                 return new
             leave = early_exit.leaves(state.done | new.done, new.evaluations) & ~new.done
@@ -97,21 +98,25 @@ class _SecondOrder(AbstractSolver):
         first = _State(
             start, zero, jnp.zeros_like(start), zero, zero, zero, no, count, count, no, no, no
         )
-        end = jax.lax.while_loop(lambda state: ~state.done, trip, first)
+        end = jax.lax.while_loop(lambda state: ~state.done, turn, first)
         return Solution(end.x, end.iterations, end.converged, end.interrupted)
 
-    def _advance(self, objective: Objective, state: _State, trial: _Trial) -> _State:
+    def _advance(
+        self, objective: Objective, state: _State, trial: _Trial, enough: float | None
+    ) -> _State:
         eps, fresh = epsilon(trial.x), state.length == 0
-        moved = state.length * objective.reach(state.step)
-        size = objective.unit + objective.shift + objective.reach(state.x)
+        moved = state.length * objective.design.reach(state.step)
+        size = objective.unit + objective.shift + objective.design.reach(state.x)
         feasible = jnp.isfinite(trial.loss) & jnp.all(jnp.isfinite(trial.gradient))
 
         # Armijo's rule; and where rounding hides the change in the loss, the same rule from slopes.
         decreased = trial.loss <= state.loss - 0.1 * state.length * state.decrement
         hidden = (moved <= 0.1 * objective.unit) | (
-            trial.loss <= state.loss + 16 * epsilon(objective.steering) * jnp.abs(state.loss)
+            trial.loss <= state.loss + 16 * objective.precision * jnp.abs(state.loss)
         )
-        flattened = objective.slope(trial.x, trial.gradient, state.step) <= 0.8 * state.decrement
+        flattened = (
+            objective.penalty.slope(trial.x, trial.gradient, state.step) <= 0.8 * state.decrement
+        )
         accepted = feasible & (fresh | decreased | (hidden & flattened))
         iterations = state.iterations + (accepted & ~fresh)
 
@@ -121,37 +126,34 @@ class _SecondOrder(AbstractSolver):
         flat, settled = self._settled(objective, state, trial, exact, size)
         # Only the observed information tells a minimum from a saddle.
         converged = accepted & settled & trial.definite & ~state.expected
-        if objective.enough is not None:
-            converged = accepted & (flat | (trial.loss < objective.enough))
+        if enough is not None:
+            converged = accepted & (flat | (trial.loss < enough))
         singular = accepted & ~redo & ~trial.definite & flat
 
-        # Down an exponential slope, or scoring along a ridge, the same step comes again and again:
-        # lengthen it while that lasts.
-        reach, stride = objective.reach(trial.step), jnp.where(fresh, state.stride, state.length)
-        repeats = (stride >= 1) & (objective.reach(trial.step - state.step) < 0.2 * reach)
-        if objective.sparsity is not None:
-            # A longer step would carry a coefficient past 0.
-            repeats &= jnp.all(
-                (trial.x == 0)
-                | (trial.x * (trial.x + 32 * trial.step) > 0)
-                | ~objective.sparsity.penalised
-            )
-        length = jnp.where(repeats & (reach > eps**0.5 * size), jnp.minimum(2 * stride, 32), 1)
+        # Step-size expansion: double the step while successive Newton steps barely change, as they
+        # do down an exponential slope.
+        reach, taken = (
+            objective.design.reach(trial.step),
+            jnp.where(fresh, state.last_size, state.length),
+        )
+        repeats = (taken >= 1) & (objective.design.reach(trial.step - state.step) < 0.2 * reach)
+        repeats &= jnp.all(objective.penalty.is_smooth_along(trial.x, 32 * trial.step))
+        length = jnp.where(repeats & (reach > eps**0.5 * size), jnp.minimum(2 * taken, 32), 1)
         length = jnp.where(redo, 0, jnp.minimum(length, 16 * size / reach))
         usable = redo | (jnp.isfinite(trial.decrement) & (length > 0))
         stuck = jnp.where(accepted, ~usable, fresh | ~(moved > eps * size))
         spent = (iterations >= self.max_iter) | (
-            state.evaluations // _TRIPS_PER_STEP > self.max_iter
+            state.evaluations // _MOST_PER_STEP > self.max_iter
         )
         # The last step is too short to need a line search, so it saves one evaluation.
-        polish = converged & (objective.enough is None)
+        polish = converged & (enough is None)
         return _State(
             x=jnp.where(accepted, trial.x + jnp.where(polish, trial.step, 0), state.x),
             loss=jnp.where(accepted, trial.loss, state.loss),
             step=jnp.where(accepted & ~redo, trial.step, state.step),
             decrement=jnp.where(accepted & ~redo, trial.decrement, state.decrement),
             length=jnp.where(accepted, length, jnp.minimum(state.length / 2, 1)),
-            stride=stride,
+            last_size=taken,
             # The expected information grows towards the edge of the domain, and so steers away.
             expected=(redo | (~accepted & (state.expected | ~feasible))) & has_fallback,
             iterations=jnp.minimum(iterations + converged, self.max_iter),
@@ -162,17 +164,17 @@ class _SecondOrder(AbstractSolver):
         )
 
     def _settled(
-        self, objective: Objective, state: _State, trial: _Trial, exact: Flag | bool, size: Scalar
+        self, objective: Objective, state: _State, trial: _Trial, exact: Flag, size: Scalar
     ) -> tuple[Flag, Flag]:
         """Whether the loss has stopped falling, and whether the stopping rule is met."""
         eps, unit = epsilon(trial.x), objective.unit
         double = eps < 1e-10
-        # A step that converges quadratically leaves an error of its own square. Coarse steps are
-        # followed by an exact one, when the optimum is checked.
-        quadratic = 5e-10 if objective.coarse is not None else 1e-12 if double else 1e-7
+        # A step that converges quadratically leaves an error of its own square. Mixed-precision steps
+        # are followed by an exact one, when the optimum is checked.
+        quadratic = 5e-10 if objective.single is not None else 1e-12 if double else 1e-7
         default = jnp.where(exact & objective.uniform, quadratic, 1e-20 if double else 1e-11)
         tol = default if self.tol is None or self.stop != "decrement" else self.tol
-        reach = objective.reach(trial.step)
+        reach = objective.design.reach(trial.step)
         flat = trial.decrement <= trial.mass * (tol * unit**2 + (4 * eps * size) ** 2)
         stalled = (
             (state.length > 0) & (reach <= eps**0.6 * size) & (trial.decrement >= state.decrement)
@@ -185,7 +187,10 @@ class _SecondOrder(AbstractSolver):
         def norm(v: Coefficients) -> Scalar:
             return self.norm(v) if callable(self.norm) else jnp.linalg.norm(v, self.norm)
 
-        T, tol = objective.basis.T, (1e-8 if double else 1e-4) if self.tol is None else self.tol
+        T, tol = (
+            objective.design.basis.T,
+            (1e-8 if double else 1e-4) if self.tol is None else self.tol,
+        )
         if self.stop == "score":
             assert objective.user_score is not None
             return flat, rounding | (norm(objective.user_score(trial.x, trial.score)) <= tol)
@@ -193,15 +198,16 @@ class _SecondOrder(AbstractSolver):
         return flat, rounding | (norm(apply(T, trial.step)) <= tol * scale)
 
 
-def _evaluate(objective: Objective, x: Coefficients, expected: Flag | bool) -> _Trial:
+def _evaluate(objective: Objective, x: Coefficients, expected: Flag, fallback: Flag) -> _Trial:
     terms = objective.terms(x, expected)
-    gradient, H = objective.gradient(x, terms.score), objective.hessian(terms.curvature)
-    step, decrement, definite = objective.descent(x, gradient, H)
-    if objective.quadratic is None:
-        squares = jnp.sum(objective.basis.squares)
+    gradient = objective.gradient(x, terms.score)
+    H = objective.at(x, fallback).hessian(terms.curvature)
+    step, decrement, definite = objective.step(x, gradient, H)
+    if objective.penalty.hessian is None:
+        squares = jnp.sum(objective.design.basis.squares)
         mass = jnp.sum(diagonal(H)) / jnp.where(squares > 0, squares, 1)
     else:
-        mass = objective.mass(terms.curvature).astype(x.dtype)
+        mass = objective.design.mass(terms.curvature).astype(x.dtype)
     value = objective.value(x, terms)
     return _Trial(x, value, gradient, terms.score, step, decrement, mass, definite)
 
@@ -210,8 +216,8 @@ class Newton(_SecondOrder):
     """Newton's method with a line search. This is the default solver.
 
     It uses the observed information. Where that is not positive definite, or a step has left the
-    domain, each row falls back to its expected information if that is greater. Under an
-    `ElasticNet` each step is a proximal one.
+    domain, each row falls back to its expected information if that is greater. Under a
+    non-smooth penalty each step is a proximal one.
 
     `stop` picks the rule, which is tested on the step about to be taken:
 
@@ -232,8 +238,8 @@ class Newton(_SecondOrder):
     def has_default_tolerance(self) -> bool:
         return self.tol is None and self.stop == "decrement"
 
-    def accepts(self, objective: Objective, step: Coefficients, change: Scalar) -> Flag | bool:
-        return objective.coarse is None or change <= (1e-9 * objective.unit) ** 2
+    def accepts(self, objective: Objective, step: Coefficients, change: Scalar) -> Flag:
+        return objective.single is None or change <= (1e-9 * objective.unit) ** 2
 
 
 class IRLS(_SecondOrder):

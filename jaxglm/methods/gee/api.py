@@ -12,11 +12,11 @@ from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_problem
 from jaxglm.inference.covariance import Clustered
 from jaxglm.methods.gee.correlation import CORRELATIONS, CorrelationStructure
+from jaxglm.methods.gee.equations import GEE
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import resolve
 from jaxglm.runtime.arrays import as_codes, as_numbers
-from jaxglm.solvers.first_order import Optax
-from jaxglm.solvers.objective import AbstractSolver
+from jaxglm.solvers.base import AbstractSolver
 
 _MOST_CELLS = 2**28  # in the inverses of all the groups' unstructured correlations
 
@@ -65,11 +65,11 @@ def gee_arguments(
         raise ValueError(
             f"correlation must be one of {', '.join(CORRELATIONS)}; got {correlation!r}."
         )
-    if isinstance(others.get("solver"), Optax):
+    if not getattr(others.get("solver"), "uses_hessian", True):
         raise ValueError("Estimating equations have no loss for optax: use Newton or IRLS.")
-    working = CorrelationStructure(correlation)
+    structure = CorrelationStructure(correlation)
     if correlation == "unstructured":
-        working, time = _occasions(as_codes("groups", groups), time)
+        structure, time = _occasions(as_codes("groups", groups), time)
     elif correlation != "ar1":
         time = None
     elif time is not None and not isinstance(time, jax.Array):
@@ -77,7 +77,12 @@ def gee_arguments(
         # From the first time, so that a date or a timestamp keeps its digits.
         time = time - np.nanmin(time)
         time = time / np.timedelta64(1, "D") if time.dtype.kind == "m" else time
-    return others | {"cluster": groups, "time": time, "working": working, "dispersion": "pearson"}
+    return others | {
+        "cluster": groups,
+        "time": time,
+        "method": GEE(structure),
+        "dispersion": "pearson",
+    }
 
 
 def _occasions(
@@ -98,5 +103,5 @@ def _occasions(
             f"An unstructured correlation of {times} times cannot be estimated from {count} "
             "groups. Round the times to a few occasions, or use 'ar1' or 'exchangeable'."
         )
-    working = CorrelationStructure("unstructured", count, max(times, 1))
-    return working, None if codes is None else np.where(codes < 0, np.nan, codes)
+    structure = CorrelationStructure("unstructured", count, max(times, 1))
+    return structure, None if codes is None else np.where(codes < 0, np.nan, codes)

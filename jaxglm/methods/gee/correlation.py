@@ -1,6 +1,6 @@
 """Working correlations within groups: their moment estimates, and their inverses in linear time."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,7 @@ _HIGHEST = 0.999
 Columns = Float[Array, "n q"]
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class CorrelationStructure:
+class CorrelationStructure(NamedTuple):
     """A kind of working correlation. An unstructured one knows how many groups and times it has."""
 
     kind: str

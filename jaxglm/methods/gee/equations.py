@@ -4,93 +4,103 @@ With Z = W^½ Q and e the Pearson residuals, the equations are Zᵀ R⁻¹ e = 0
 anew at each point. They are the gradient of nothing, so the Newton loop judges its steps by slopes.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from jaxglm.estimation.certificate import Measures, residual_sums
+from jaxglm.designs.base import Design
+from jaxglm.designs.dense import Dense
+from jaxglm.estimation.method import Method
 from jaxglm.estimation.model import Model
-from jaxglm.inference.covariance import by_cluster
-from jaxglm.methods.gee.correlation import CORRELATIONS, Correlation
+from jaxglm.estimation.optimum import Optimum
+from jaxglm.estimation.problem import Problem
+from jaxglm.families.rows import RowTerms
+from jaxglm.inference.covariance import CovarianceEstimate, by_cluster
+from jaxglm.methods.gee.correlation import CORRELATIONS, Correlation, CorrelationStructure, Sequence
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import dot
-from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.shapes import Flag, Rows, Scalar, Square
 from jaxglm.numerics.special import root
-from jaxglm.solvers.objective import Coefficients, Objective, RowTerms, Solution
+from jaxglm.solvers.objective import Objective
 
 
-@dataclass(frozen=True, kw_only=True)
-class Equations(Objective):
-    """Its curvature is a pair: the roots of the working weights, and R's parameters."""
+@dataclass(frozen=True)
+class _Correlated(Dense):
+    """Its weights are a pair: the roots of the working weights, and R's parameters."""
 
     correlation: Correlation
 
-    def gram(self, Qt: Array, w: Any) -> Float[Array, "p p"]:
-        Z = (Qt * w[0]).T
+    def weigh(self, w: Array, linear: Rows) -> Rows:
+        return w[0] * self.correlation.solve(w[1], (w[0] * linear)[:, None])[:, 0]
+
+    def gram(self, w: Array) -> Square:
+        Z = (self.basis.Qt * w[0]).T
         return dot(Z.T, self.correlation.solve(w[1], Z))
 
-    def mass(self, w: Any) -> Scalar:
+    def mass(self, w: Array) -> Scalar:
         return jnp.sum(w[0] ** 2)
 
 
-def equations(model: Model, objective: Objective) -> Equations:
-    """The estimating equations of a model, in the basis of its objective."""
-    problem = model.problem
-    assert problem.working is not None
-    assert problem.cluster is not None
-    correlation = CORRELATIONS[problem.working.kind](
-        problem.working, problem.cluster, problem.time, model.used
-    )
+@dataclass(frozen=True)
+class GEE(Method):
+    structure: CorrelationStructure
 
-    def rows(linear: Rows, _: Bool[Array, ""] | bool) -> RowTerms:
-        loss, score, w = model.terms_at(model.predictors(linear), True)
-        roots = root(w)
-        residuals = score / jnp.where(w > 0, roots, 1)
-        square = jnp.sum(residuals**2) / jnp.maximum(jnp.sum(model.used), 1)
-        parameters = correlation.estimate(residuals / jnp.sqrt(jnp.where(square > 0, square, 1)))
-        score = roots * correlation.solve(parameters, residuals[:, None])[:, 0]
-        curvature: Any = (roots, parameters)
-        return RowTerms(jnp.where(jnp.isfinite(loss), 0, loss), score, curvature)
+    has_likelihood = False
 
-    return Equations(
-        objective.basis,
-        rows,
-        unit=objective.unit,
-        shift=objective.shift,
-        uniform=False,
-        user_score=objective.user_score,
-        coupled=True,
-        correlation=correlation,
-    )
+    def faults(self, problem: Problem, used: Bool[Array, " n"]) -> dict[str, Flag]:
+        if problem.cluster is None or problem.time is None:
+            return {}
+        repeated = Sequence(problem.cluster, problem.time, used).gap == 0
+        return {"time": used & (repeated | ~jnp.isfinite(problem.time))}
 
+    def _correlation(self, model: Model) -> Correlation:
+        groups, time, used = model.problem.cluster, model.problem.time, model.data.used
+        assert groups is not None
+        return CORRELATIONS[self.structure.kind](self.structure, groups, time, used)
 
-def solve(model: Model, objective: Objective, first: Solution) -> Solution:
-    """Go on from the independent fit, if that has converged."""
-    start = jnp.where(first.converged, first.x, jnp.nan)
-    found = model.problem.solver.minimise(equations(model, objective), start)
-    return found._replace(
-        x=jnp.where(jnp.all(jnp.isfinite(found.x)), found.x, first.x),
-        iterations=first.iterations + found.iterations,
-    )
+    def equations(self, model: Model, design: Design) -> Objective:
+        correlation = self._correlation(model)
 
+        def rows(linear: Rows, _: Flag) -> RowTerms:
+            loss, score, w = model.terms(model.predictors(linear), True)
+            roots = root(w)
+            residuals = score / jnp.where(w > 0, roots, 1)
+            square = jnp.sum(residuals**2) / jnp.maximum(jnp.sum(model.data.used), 1)
+            parameters = correlation.estimate(
+                residuals / jnp.sqrt(jnp.where(square > 0, square, 1))
+            )
+            score = roots * correlation.solve(parameters, residuals[:, None])[:, 0]
+            return RowTerms(jnp.where(jnp.isfinite(loss), 0, loss), score, (roots, parameters))  # pyright: ignore[reportArgumentType]
 
-def measure(model: Model, objective: Objective, x: Coefficients, found: Measures) -> Measures:
-    """`found`, with the residual sums at x, the sandwich and the working correlation."""
-    system, eta = equations(model, objective), model.predictors(objective.linear(x))
-    _, score, curvature = system.terms(x)
-    bread = symmetric_inverse(system.hessian(curvature))[0]
-    roots, parameters = curvature
+        changes = {"canonical": True, "uniform": False, "coupled": True}
+        return replace(
+            model.objective(design),
+            design=_Correlated(design.basis, correlation),
+            rows=rows,
+            **changes,
+        )
 
-    def weigh(linear: Rows) -> Rows:
-        return roots * system.correlation.solve(parameters, (roots * linear)[:, None])[:, 0]
+    def finish(self, optimum: Optimum) -> Optimum:
+        model, design = optimum.model, optimum.objective.design
+        start = jnp.where(optimum.regular, optimum.x, jnp.nan)
+        x, iterations, converged, _ = model.problem.solver.minimise(
+            self.equations(model, design), start
+        )
+        x = jnp.where(jnp.all(jnp.isfinite(x)), x, optimum.x)
+        eta = model.predictors(design.mv(x))
+        certificate = optimum.certificate._replace(eta=eta, sums=model.sums(eta))
+        return optimum._replace(
+            x=x,
+            certificate=certificate,
+            iterations=optimum.iterations + iterations,
+            regular=converged,
+        )
 
-    sandwich = by_cluster(model, system, score, curvature, weigh, found._replace(inverse=bread))
-    deviance, pearson = residual_sums(model, eta, *model.terms_at(eta, True)[1:])
-    return sandwich._replace(
-        deviance=deviance,
-        pearson=pearson,
-        likelihood=(jnp.full_like(deviance, jnp.nan), 0),
-        correlation=system.correlation.reported(parameters),
-    )
+    def covariance(self, optimum: Optimum) -> CovarianceEstimate:
+        model = optimum.model
+        equations = self.equations(model, optimum.objective.design)
+        _, score, w = equations.terms(optimum.x)
+        bread = CovarianceEstimate(symmetric_inverse(equations.hessian(w))[0])
+        sandwich = by_cluster(model, equations.design, score, w, bread)
+        return sandwich._replace(correlation=self._correlation(model).reported(w[1]))

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxglm.designs.dense import Dense
 from jaxglm.estimation.separation import find_separation
 from jaxglm.estimation.status import Status
+from jaxglm.families.rows import RowTerms
 from jaxglm.methods.maxent.quadrature import Interval, Nodes, place_nodes
 from jaxglm.numerics.basis import Basis, orthogonalise
 from jaxglm.numerics.inverse import symmetric_inverse
@@ -22,7 +24,7 @@ from jaxglm.numerics.shapes import Rows, Scalar, Vector
 from jaxglm.numerics.special import epsilon, largest
 from jaxglm.solvers.implicit import Solved, implicit
 from jaxglm.solvers.newton import Newton
-from jaxglm.solvers.objective import Objective, RowTerms
+from jaxglm.solvers.objective import Objective
 from jaxglm.stored import stored_as
 
 Mask = Bool[Array, " n"]
@@ -94,7 +96,7 @@ def _minimise(rows: Array, log_mass: Rows, active: Mask) -> tuple[Vector, Array,
         mass = jnp.where(active, jnp.exp(log_mass + eta[:-1]), 0)
         return RowTerms(jnp.append(mass, -eta[-1]), jnp.append(mass, -1), jnp.append(mass, 0))
 
-    objective = Objective(basis, terms)
+    objective = Objective(Dense(basis), terms)
     x, _, converged, _ = Newton().minimise(objective, jnp.zeros_like(sizes))
     # As for a GLM: if the step left takes no mass near 0, the moments are inside the hull.
     _, score, w = objective.terms(x)

@@ -17,12 +17,12 @@ from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.methods.paths.folds import fold_masks, summarise
-from jaxglm.methods.paths.warm_starts import Walk, coefficients_along, held_out
+from jaxglm.methods.paths.warm_starts import WarmStarts, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_jax, namespace
-from jaxglm.penalties.shrinkage import ElasticNet
+from jaxglm.penalties.elastic_net import ElasticNet
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import place, resolve
 from jaxglm.runtime.arrays import Placement, as_numbers, check_count, concrete
@@ -196,8 +196,8 @@ def _along_grid(
     """One response's strengths, and `kernel(problem, basis, strengths, *more)`."""
     # The warm starts have no derivative: that comes from the fits which follow them.
     problem, given = jax.lax.stop_gradient(Packed.of((problem, given))).unpack()
-    basis = problem.design.basis(False) if basis is None else basis
-    grid = given * Walk.of(problem, basis).greatest() if relative else given
+    basis = problem.columns.basis() if basis is None else basis
+    grid = given * WarmStarts.of(problem, basis).largest_strength() if relative else given
     return grid, kernel(problem, basis, grid, *more)
 
 

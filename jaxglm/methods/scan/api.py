@@ -17,7 +17,7 @@ from jaxglm.inference.covariance import SANDWICHES, Covariance
 from jaxglm.methods.scan.missing import Candidates
 from jaxglm.methods.scan.screening import Prepared, Screen, prepare
 from jaxglm.numerics.precision import exp, namespace
-from jaxglm.penalties.shrinkage import Firth
+from jaxglm.penalties.firth import Firth
 from jaxglm.runtime.arguments import cast, check_penalty, resolve
 from jaxglm.runtime.arrays import Placement, as_lazy, check_count
 from jaxglm.runtime.axes import find_axes
@@ -26,7 +26,7 @@ from jaxglm.runtime.driver import delivered, progress_bar, running
 from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_bytes
 from jaxglm.runtime.sources import Source
-from jaxglm.solvers.objective import AbstractSolver
+from jaxglm.solvers.base import AbstractSolver
 
 _TOGETHER = 64  # how many responses share one reading of the candidates
 

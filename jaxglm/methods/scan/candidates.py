@@ -1,30 +1,32 @@
 """One candidate column added to a model whose fit without it is known."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxglm.estimation.certificate import measure
+from jaxglm.designs.bordered import Bordered
+from jaxglm.estimation.certificate import certify
 from jaxglm.estimation.model import Model
-from jaxglm.estimation.problem import Estimates, Problem
+from jaxglm.estimation.optimum import Optimum
+from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.inference.covariance import with_covariance
+from jaxglm.families.base import Family
+from jaxglm.inference.comparisons import ratio_as_f
 from jaxglm.inference.fitted import Fitted
-from jaxglm.inference.likelihood import ratio_as_f
-from jaxglm.inference.report import Outcome, estimates
+from jaxglm.inference.report import Estimates, report
 from jaxglm.inference.restricted import penalised_drop
 from jaxglm.numerics.basis import Basis, reciprocal_scale
-from jaxglm.numerics.inverse import checked_inverse
-from jaxglm.numerics.products import apply, dot, gram, project
+from jaxglm.numerics.ldl import ldl
+from jaxglm.numerics.products import dot, gram, project
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon, root
 from jaxglm.numerics.tails import log_two_sided
-from jaxglm.penalties.shrinkage import Firth
-from jaxglm.solvers.objective import Coefficients, EarlyExit, Objective
+from jaxglm.penalties.firth import Firth
+from jaxglm.solvers.base import EarlyExit
 
 
 class Null(NamedTuple):
@@ -37,46 +39,50 @@ class Null(NamedTuple):
     w: Rows
     solved: Float[Array, "p n"]
     """H⁻¹ Qᵀ W: the coefficients of a column's weighted regression on the covariates."""
-    held: Estimates
+    estimates: Estimates
     rounding: Scalar
     """The Pearson statistic that rounding alone could give an exact fit."""
 
     @staticmethod
-    def of(problem: Problem, held: Estimates) -> "Null":
-        fitted = Fitted.of(problem, held)
-        model, w = fitted.model, fitted.model.terms_at(fitted.eta, True).curvature
-        gone = jnp.any(held.diverging) & (w <= epsilon(w) ** 0.8 * jnp.maximum(jnp.max(w), 1))
-        frequency = jnp.where(fitted.regular & ~gone, model.frequency, 0)
-        sizes = dot(problem.design.cleaned() ** 2, held.coef**2) + model.offset**2
+    def of(problem: Problem, estimates: Estimates) -> "Null":
+        fitted = Fitted.of(problem, estimates)
+        model, w = fitted.model, fitted.model.terms(fitted.eta, True).curvature
+        gone = jnp.any(estimates.diverging) & (
+            jnp.abs(w) <= epsilon(w) ** 0.8 * jnp.maximum(jnp.max(w), 1)
+        )
+        frequency = jnp.where(fitted.regular & ~gone, model.data.frequency, 0)
+        sizes = dot(problem.matrix.cleaned() ** 2, estimates.coef**2) + model.data.offset**2
         problem = problem._replace(offset=fitted.eta, frequency=frequency, start=None)
-        basis = jax.lax.stop_gradient(problem.design.basis(False))
-        basis = basis._replace(Qt=dot(basis.T.T, problem.design.cleaned().T), null=None, scale=None)
+        basis = jax.lax.stop_gradient(problem.columns.basis())
+        basis = problem.matrix.with_rows(basis)._replace(null=None, scale=None)
         model = Model.of(problem)
-        _, score, w = model.terms_at(model.predictors(0 * w), True)
-        solved = dot(model.objective(basis).inverse(w, True)[0], basis.Qt * w)
+        _, score, w = model.terms(model.predictors(0 * w), True)
+        solved = dot(model.design(basis).inverse(w, None, True)[0], basis.Qt * w)
         # What the solver's tolerance left of the covariates' score is taken out.
         score -= dot(project(basis.Qt, score), solved)
-        rounding = (2 * epsilon(w)) ** 2 * jnp.sum(w * (sizes + model.geometry.unit**2))
-        return Null(problem, basis, score, w, solved, held, rounding)
+        rounding = (2 * epsilon(w)) ** 2 * jnp.sum(w * (sizes + model.domain.null.unit**2))
+        return Null(problem, basis, score, w, solved, estimates, rounding)
 
     @property
     def used(self) -> Bool[Array, " n"]:
-        return self.problem.design.used_rows()
+        return self.problem.matrix.used_rows()
 
     @property
     def status(self) -> Int[Array, ""]:
-        return jnp.where(self.held.status == Status.SEPARATED, Status.CONVERGED, self.held.status)
+        return jnp.where(
+            self.estimates.status == Status.SEPARATED, Status.CONVERGED, self.estimates.status
+        )
 
     @property
     def has_dispersion(self) -> Bool[Array, ""]:
         """Whether φ is known. An exact fit leaves no degree of freedom to estimate it."""
         given = not isinstance(self.problem.dispersion, str)
-        return (self.held.dispersion > 0) & (given | (self.held.df_dispersion > 0))
+        return (self.estimates.dispersion > 0) & (given | (self.estimates.df_dispersion > 0))
 
     @property
     def dispersion(self) -> Scalar:
         """φ, or 1 if it is not known."""
-        return jnp.where(self.has_dispersion, self.held.dispersion, 1)
+        return jnp.where(self.has_dispersion, self.estimates.dispersion, 1)
 
     def pearson(self, score: Rows) -> Scalar:
         """Pearson's statistic for the rows' scores."""
@@ -96,7 +102,7 @@ class Null(NamedTuple):
     def table(self) -> Float[Array, "p+2 n"]:
         """Rows whose products with a candidate g give Σ w g, its score, and its projection."""
         H = jax.lax.stop_gradient(gram(self.basis.Qt, self.w))  # no traced scan reads the table
-        factors = Objective(self.basis, None).factorise(H)  # pyright: ignore[reportArgumentType]
+        factors = ldl(H, 4 * epsilon(H))
         whitened = dot(
             factors.lower * jnp.sqrt(factors.reciprocals)[:, None], self.basis.Qt * self.w
         )
@@ -130,33 +136,6 @@ def imputed(g: Array, missing: Array | None, used: Bool[Array, " n"], dtype: jnp
     return jnp.where(known, g, jnp.where(used, mean, 0))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Bordered(Objective):
-    """The covariates' shared Q, which is `basis.Qt`, and one more column that is kept apart."""
-
-    column: Rows
-
-    def linear(self, x: Coefficients) -> Rows:
-        return dot(x[:-1], self.basis.Qt) + x[-1] * self.column
-
-    def project(self, score: Rows) -> Coefficients:
-        return jnp.append(project(self.basis.Qt, score), jnp.sum(score * self.column))
-
-    def row_gradients(self, score: Rows) -> Float[Array, "p n"]:
-        return jnp.concatenate([self.basis.Qt, self.column[None]]) * score
-
-    def spread(self, sizes: Coefficients) -> Rows:
-        return dot(sizes[:-1], jnp.abs(self.basis.Qt)) + sizes[-1] * jnp.abs(self.column)
-
-    def gram(self, Qt: Array, w: Rows) -> Float[Array, "p p"]:
-        column = self.column.astype(w.dtype)
-        side, corner = project(Qt, w * column), jnp.sum(w * column**2)
-        return jnp.block([[gram(Qt, w), side[:, None]], [side, corner]])
-
-    def inverse(self, w: Rows, refine: bool) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
-        return checked_inverse(self.gram(self.basis.Qt, w), self.basis.aliased, True)
-
-
 def refit(
     null: Null, g: Rows, lr: bool, early_exit: EarlyExit
 ) -> tuple[Association, Bool[Array, ""]]:
@@ -167,43 +146,39 @@ def refit(
     """
     left, real, status = null.residual(g)
     whole, shared = Model.of(null.problem), null.basis
-    pull, carriers = jnp.sign(g) * whole.geometry.sides(whole.y), whole.used & (g != 0)
+    recession = whole.domain.recession(whole.data)
+    pull = jnp.sign(g) * (0 if recession is None else recession.sides)
+    carriers = whole.data.used & (g != 0)
     upwards = jnp.all(~carriers | (pull > 0))
     separated = real & (upwards | jnp.all(~carriers | (pull < 0)))
     model, kept = whole.without(carriers & separated), real & ~separated
     scale = jnp.where(kept, reciprocal_scale(jnp.max(jnp.abs(left))), 0)
-    column = left * scale
-    basis = shared._replace(
-        T=jnp.diag(jnp.append(~shared.aliased, scale)),
-        aliased=jnp.append(shared.aliased, ~kept),
-        reach=jnp.append(shared.reach, jnp.max(jnp.abs(column))),
-        squares=jnp.append(shared.squares, jnp.mean(column**2)),
+    design, solver, mixed = (
+        Bordered.of(shared, left, scale),
+        null.problem.solver,
+        model.allows_mixed_precision,
     )
-    solver = null.problem.solver
-    coarse = model.may_be_coarse and g.dtype == jnp.float64 and solver.has_default_tolerance
-    objective = Bordered(**vars(model.objective(basis, coarse)), column=column)
+    objective, basis, column = model.objective(design, mixed), design.basis, design.column
     start = (
         jnp.zeros_like(basis.reach)
         .at[-1]
         .set(-jnp.sum(column * null.score) / jnp.maximum(jnp.sum(null.w * column**2), 1e-30))
     )
     # The score's step is the first of Newton's. Where it is long, the line search must take it.
-    near = model.geometry.unconstrained & (objective.reach(start) < objective.unit)
+    near = model.domain.unconstrained & (objective.design.reach(start) < objective.unit)
     start = jnp.where(real & (status == Status.CONVERGED), jnp.where(near, start, 0), jnp.nan)
     x, iterations, converged, interrupted = solver.minimise(objective, start, early_exit)
-    found = measure(model, objective, x, refine=False)
-    ok = converged & found.accurate & found.interior
-    x = x - found.step if coarse else x
-    outcome = Outcome(status, iterations, basis.aliased, jnp.zeros_like(basis.aliased), ok)
-    found = with_covariance(model, objective, x, found)
-    full = estimates(
-        replace(model, valid=jnp.array(True)), objective, apply(basis.T, x), found, outcome
+    certificate = certify(model, objective, x, refine=False)
+    ok = converged & certificate.accurate & certificate.interior
+    x = x - certificate.step if mixed else x
+    full = report(
+        Optimum(replace(model, valid=jnp.array(True)), objective, x, certificate, iterations, ok)
     )
     full = full._replace(
         status=jnp.where(ok, jnp.where(separated, Status.SEPARATED, status), Status.NOT_CONVERGED),
         coef=jnp.where(separated, jnp.where(upwards, jnp.inf, -jnp.inf), full.coef),
     )
-    return _summed_up(null, full, real, status, lr), interrupted & found.interior
+    return _summed_up(null, full, real, status, lr), interrupted & certificate.interior
 
 
 def with_candidate(null: Null, g: Rows) -> Problem:
@@ -244,13 +219,13 @@ def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool
     shape, df = null.problem.alpha_method, full.df_dispersion
     if lr:
         tested = known & null.has_dispersion & (full.dispersion > 0)
-        drop = jnp.where(tested, null.held.deviance - full.deviance, 1)
+        drop = jnp.where(tested, null.estimates.deviance - full.deviance, 1)
         gain = drop / jnp.where(tested, full.dispersion, 1)
-        if shape is not None:
-            gain = 2 * jnp.where(tested, full.log_likelihood - null.held.log_likelihood, 1)
+        if shape is not None or not isinstance(null.problem.family, Family):
+            gain = 2 * jnp.where(tested, full.log_likelihood - null.estimates.log_likelihood, 1)
         if shape == "cox_reid":
-            gain = ratio_as_f(gain, drop, null.held.nobs, null.held.df_resid)
-            df = null.held.df_resid - 1
+            gain = ratio_as_f(gain, drop, null.estimates.nobs, null.estimates.df_resid)
+            df = null.estimates.df_resid - 1
         chi_square = jnp.maximum(gain, 0)
     else:
         tested = known & (stderr > 0)

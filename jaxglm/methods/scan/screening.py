@@ -14,9 +14,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from jaxglm.estimation.problem import Estimates, Problem
+from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.inference.fitting import attempt, diagnose
+from jaxglm.inference.fitting import careful_fit, first_pass
+from jaxglm.inference.report import Estimates
 from jaxglm.methods.scan import candidates
 from jaxglm.methods.scan.candidates import Association, Null
 from jaxglm.methods.scan.missing import Candidate, Candidates
@@ -27,7 +28,7 @@ from jaxglm.numerics.products import dot
 from jaxglm.runtime.chunks import chunk_of, rounded
 from jaxglm.runtime.driver import MODELS, rerun, run_each
 from jaxglm.runtime.passes import differentiable
-from jaxglm.solvers.objective import EarlyExit
+from jaxglm.solvers.base import EarlyExit
 
 _Tested = tuple[Association, Array | bool]
 
@@ -69,7 +70,7 @@ def _refit(candidate: Candidate, given: Prepared, lr: bool, exit_early: Array) -
     if null.problem.alpha_method is None:
         return candidates.refit(null, g, lr, early_exit)
     # A candidate with an effect inflates the null's α, so each fit estimates its own.
-    full, straggler, *_ = attempt(candidates.with_candidate(null, g), early_exit=early_exit)
+    full, straggler = first_pass(candidates.with_candidate(null, g), early_exit=early_exit)
     return candidates.from_whole_fit(null, g, full, lr), straggler
 
 
@@ -82,10 +83,10 @@ def _whole_fit(
 
 def _firth(candidate: Candidate, given: Prepared) -> _Tested:
     null, problem, *_ = given
-    g = candidates.imputed(*candidate, problem.design.used_rows(), null.w.dtype)
+    g = candidates.imputed(*candidate, problem.matrix.used_rows(), null.w.dtype)
 
     def fit(whole: Problem) -> Estimates:
-        return attempt(whole, fast=False).estimates
+        return first_pass(whole, fast=False).estimates
 
     return candidates.firth_refit(problem, null, g, fit), False
 
@@ -142,9 +143,9 @@ class Screen:
 
         if self.test == "score":
             redo(_score, again, max(self._size(problem, 1) // 4, 1))
-        elif given.null.held.status <= Status.SEPARATED:
+        elif given.null.estimates.status <= Status.SEPARATED:
             redo(_refit, again, self._refit_size(problem), lr, np.False_)
-            redo(_whole_fit, tests.status == Status.NOT_CONVERGED, small, lr, diagnose)
+            redo(_whole_fit, tests.status == Status.NOT_CONVERGED, small, lr, careful_fit)
         if self.firth is not None:
             untested = (tests.status == Status.SEPARATED) & np.isnan(tests.log_pvalues)
             redo(_firth, untested | (tests.log_pvalues <= np.log(self.firth)), small)

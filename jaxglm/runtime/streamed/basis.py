@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from scipy.linalg import solve_triangular
 
-from jaxglm.designs import streamed as remote
+from jaxglm.designs.streamed import Streamed, opened
 from jaxglm.numerics.basis import ALIASED, Basis, orthogonalise
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.runtime.arrays import as_numpy
@@ -42,30 +42,30 @@ class Factored(NamedTuple):
     def basis(self, within: np.ndarray | None = None) -> Basis:
         """X's basis, which is R's, without its Qt; or one for the span of X `within`."""
         with jax.enable_x64(True):
-            found = as_numpy(_orthogonalise(self.R if within is None else self.R @ within))
+            basis = as_numpy(_orthogonalise(self.R if within is None else self.R @ within))
         # Columns of Q with a mean square of 1/16, whose largest elements are then mostly near 1.
-        n, live = self.rows.n, ~found.aliased * 1.0
-        T = found.T * live * n**0.5 / 4 / np.where(live, np.linalg.norm(found.Qt, axis=1), 1)
-        return found._replace(
+        n, live = self.rows.n, ~basis.aliased * 1.0
+        T = basis.T * live * n**0.5 / 4 / np.where(live, np.linalg.norm(basis.Qt, axis=1), 1)
+        return basis._replace(
             Qt=None,
             T=T if within is None else within @ T,
             reach=live,
-            sound=found.sound & self.sound,
+            sound=basis.sound & self.sound,
             squares=live / 16,
             # The size of a column of R is about √n times that of an element of X.
-            scale=found.scale * n**0.5,
+            scale=basis.scale * n**0.5,
         )
 
     @contextlib.contextmanager
-    def opened(self, basis: Basis, dtype: DTypeLike) -> Iterator[Basis]:
-        """A basis in this dtype, with a Qt through which a program reaches the rows."""
+    def opened(self, basis: Basis, dtype: DTypeLike) -> Iterator[Streamed]:
+        """The design on a basis, in this dtype, through which a program reaches the rows."""
 
         T = solve_triangular(self.M, basis.T, unit_diagonal=True, check_finite=False)
         T[self.vanishing] = 0
         with np.errstate(over="ignore"):
             basis = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), basis)
-        with remote.opened(self.rows) as handle:
-            yield basis._replace(Qt=remote.Remote.of(handle, T, self.sizes, self.rows.n, dtype))
+        with opened(self.rows) as handle:
+            yield Streamed.of(basis, handle, T, self.sizes, self.rows.n, dtype)
 
 
 def cholesky(G: np.ndarray, least: float | np.ndarray) -> np.ndarray:

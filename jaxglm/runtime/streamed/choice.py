@@ -7,10 +7,9 @@ the copies that XLA would make of it.
 import jax
 
 from jaxglm.estimation.problem import Problem
-from jaxglm.penalties.shrinkage import Ridge
+from jaxglm.families.base import Family
 from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.sources import Source
-from jaxglm.solvers.first_order import Optax
 
 _LARGE = 2**23  # elements of an X in memory
 
@@ -18,15 +17,15 @@ _LARGE = 2**23  # elements of an X in memory
 def obstacle(problem: Problem, placement: Placement) -> str | None:
     """What a fit has that needs X whole, if anything."""
     penalty, solver = problem.penalty, problem.solver
-    plain = penalty is None or (isinstance(penalty, Ridge) and not penalty.standardize)
-    by_score = getattr(solver, "stop", None) == "score"
+    plain = penalty is None or penalty.is_streamable
     reasons = {
         "a JAX array among the arguments": placement.origin != Origin.HOST,
         "a vector family": problem.layout is not None,
-        "a GEE": problem.working is not None,
+        "a Likelihood": not isinstance(problem.family, Family),
+        "a GEE": not problem.method.has_likelihood,
         f"cov={problem.cov!r}": problem.cov in ("HC2", "HC3"),
         "this penalty": not plain,
-        "this solver": isinstance(solver, Optax) or by_score,
+        "this solver": solver.reads_score or not solver.uses_hessian,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

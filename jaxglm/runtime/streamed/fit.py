@@ -1,23 +1,23 @@
-"""A streamed fit: its first attempt and, if that proves nothing, its diagnosis."""
+"""A streamed fit: its first pass and, if that proves nothing, its diagnosis."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxglm.designs import streamed as remote
-from jaxglm.estimation.diagnosis import Reduction, fit_reduced, row_sides
+from jaxglm.designs import streamed
+from jaxglm.estimation.diagnosis import Reduction, diagnose_reduced
+from jaxglm.estimation.estimate import estimate
 from jaxglm.estimation.model import Model
-from jaxglm.estimation.problem import Estimates, Problem
+from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.start import sample_stride
 from jaxglm.estimation.status import Status
-from jaxglm.inference.fitting import attempt
+from jaxglm.inference.fitting import first_pass
+from jaxglm.inference.report import Estimates, report
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating, host_dtype
-from jaxglm.penalties.shrinkage import Ridge
 from jaxglm.runtime.arguments import cast
 from jaxglm.runtime.arrays import Placement
 from jaxglm.runtime.failures import RowError, find_faults, raise_first
@@ -57,14 +57,16 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     stride = stride if n // stride * p <= _SAMPLE else 1
     squares, sample = rows.survey(stride)
     _check_finite(rows, squares)
-    penalty = problem.penalty
-    assert isinstance(penalty, Ridge | None)
-    if penalty is not None and penalty.factors is None:
-        penalty = dataclasses.replace(penalty, factors=~rows.first_column_of_ones(squares))
-    problem, ridge = problem._replace(penalty=penalty), _pseudo_rows(penalty, used.sum())
-    estimate = _sampled_products(rows, squares, sample)
-    rows.typical = estimate is not None
-    whole = factorise(rows, ridge, estimate)
+    ridge = None
+    if problem.penalty is not None:
+        penalty = problem.penalty.for_columns(rows.first_column_of_ones(squares), p)
+        assert penalty is not None
+        problem = problem._replace(penalty=penalty)
+        ridge = cholesky(np.nan_to_num(used.sum() * penalty.host_hessian()), 1e-13)
+
+    sampled = _sampled_products(rows, squares, sample)
+    rows.typical = sampled is not None
+    whole = factorise(rows, ridge, sampled)
     basis = whole.basis()
 
     coef = problem.start
@@ -79,12 +81,12 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     # The programs reach X through the basis, and take only the number of rows from this one.
     bare = problem._replace(X=np.zeros((n, 1)), start=None)
     with whole.opened(basis, placement.dtype) as opened:
-        found = rows.run(_attempt, cast(bare, placement), opened, placement.cast(first))
-    if found.status == Status.INVALID:
+        estimates = rows.run(_first_pass, cast(bare, placement), opened, placement.cast(first))
+    if estimates.status == Status.INVALID:
         faults = find_faults(cast(bare, placement))
         raise_first(problem, placement.dtype, faults)
-    if found.status == Status.CONVERGED:
-        return found
+    if estimates.status == Status.CONVERGED:
+        return estimates
     with evaluating(host_dtype()):
         careful = _diagnose(cast(bare, placement._replace(dtype=host_dtype())), rows, ridge, whole)
     return careful.from_data_in(placement.dtype)
@@ -99,30 +101,33 @@ def _diagnose(
     rest = whole
     if separation.rows.any():
         rest = factorise(rows.view(rows.used & ~separation.rows), ridge)
-    with rest.opened(rest.basis(), dtype) as opened, remote.opened(rows.view()) as handle:
-        Xt = remote.Remote.of(handle, np.eye(rows.p), whole.sizes, rows.n, dtype)
-        return rows.run(_fit_reduced, packed, Reduction(Xt, basis, opened, separation))
+    with rest.opened(rest.basis(), dtype) as opened, streamed.opened(rows.view()) as handle:
+        X = streamed.Streamed.of(basis, handle, np.eye(rows.p), whole.sizes, rows.n, dtype)
+        return rows.run(_fit_reduced, packed, Reduction(X, basis, opened, separation))
 
 
 @host_jit
-def _attempt(packed: Packed[Problem], basis: Basis, first: jax.Array) -> Estimates:
-    return attempt(packed.unpack(), basis, first=first, fast=True).estimates
+def _first_pass(packed: Packed[Problem], design: streamed.Streamed, first: jax.Array) -> Estimates:
+    return report(estimate(Model.of(packed.unpack()), design, fast=True, start=first))
 
 
 @host_jit
 def _rough(packed: Packed[Problem]) -> tuple[jax.Array, jax.Array]:
-    found = attempt(packed.unpack()).estimates
-    return found.coef, found.status
+    estimates = first_pass(packed.unpack()).estimates
+    return estimates.coef, estimates.status
 
 
 @host_jit
 def _sides(packed: Packed[Problem]) -> jax.Array:
-    return row_sides(Model.of(packed.unpack()))
+    model = Model.of(packed.unpack())
+    recession = model.domain.recession(model.data)
+    assert recession is not None
+    return recession.sides * model.valid
 
 
 @host_jit
 def _fit_reduced(packed: Packed[Problem], reduction: Reduction) -> Estimates:
-    return fit_reduced(Model.of(packed.unpack()), reduction)
+    return report(diagnose_reduced(Model.of(packed.unpack()), reduction))
 
 
 def _check_finite(rows: RowBlocks, squares: np.ndarray) -> None:
@@ -133,15 +138,6 @@ def _check_finite(rows: RowBlocks, squares: np.ndarray) -> None:
     error = RowError(f"X must be finite, but row {row} is {shown}. A weight of 0 removes a row.")
     error.row = row
     raise error
-
-
-def _pseudo_rows(ridge: Ridge | None, n: int) -> np.ndarray | None:
-    """Rows whose inner products are the penalty's Hessian, beside n rows of weight 1."""
-    if ridge is None:
-        return None
-    factors = np.asarray(ridge.factors, float)
-    S = np.diag(factors) if factors.ndim == 1 else (factors + factors.T) / 2
-    return cholesky(np.nan_to_num(n * ridge.strength * S), 1e-13)
 
 
 def _sampled_products(

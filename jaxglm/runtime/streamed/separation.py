@@ -1,4 +1,4 @@
-"""The separated rows of a streamed design, by the facial reduction of `models.separation`.
+"""The separated rows of a streamed design, by the facial reduction of `estimation.separation`.
 
 Its rounds run on the host, since each takes a new basis, and hold nothing larger than a column.
 """
@@ -7,16 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxglm.designs.streamed import Streamed
 from jaxglm.estimation.separation import Separation
+from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.precision import host_dtype
-from jaxglm.numerics.products import dot
 from jaxglm.runtime.arrays import generator
 from jaxglm.runtime.streamed.basis import Factored, factorise
 from jaxglm.runtime.streamed.blocks import RowBlocks
 from jaxglm.solvers.newton import Newton
-from jaxglm.solvers.objective import Objective, RowTerms
+from jaxglm.solvers.objective import Objective
 
 _PROBES = 8
 
@@ -29,15 +30,15 @@ def find_separation(
     sides: np.ndarray,
 ) -> Separation:
     """The separated rows. `whole` is their factorisation, under the pseudo-rows `ridge`."""
-    held = sides == 0
+    fixed = sides == 0
     for _ in range(rows.p + 1):
-        if held.all():
+        if fixed.all():
             break
-        null = np.where(aliased, 0, factorise(rows.view(rows.used & held), ridge).basis().null)  # pyright: ignore
+        null = np.where(aliased, 0, factorise(rows.view(rows.used & fixed), ridge).basis().null)  # pyright: ignore
         if not null.any():
             break
         basis = whole.basis(within=null)
-        lengths = np.where(held, 0, _lengths(rows, basis))
+        lengths = np.where(fixed, 0, _lengths(rows, basis))
         if not (free := lengths > 0).any():
             break
         # Rows are brought to one length, so that a far one hides no other.
@@ -49,7 +50,7 @@ def find_separation(
             return Separation(free, basis.T @ x)  # pyright: ignore[reportArgumentType]
         if not converged:
             break
-        held = ~free | (losses > 0.01)
+        fixed = ~free | (losses > 0.01)
     return Separation(np.zeros(rows.n, bool), np.zeros(rows.p))  # pyright: ignore[reportArgumentType]
 
 
@@ -59,19 +60,20 @@ def _lengths(rows: RowBlocks, basis: Basis) -> np.ndarray:
     probes, bound = T @ draws, np.finfo(float).eps ** 0.7 * np.linalg.norm(T, axis=1)
 
     def lengths(_: slice, block: np.ndarray) -> np.ndarray:
-        found = np.sqrt(np.mean((block @ probes) ** 2, axis=1))
-        return np.where(found > abs(block) @ bound, found, 0)
+        length = np.sqrt(np.mean((block @ probes) ** 2, axis=1))
+        return np.where(length > abs(block) @ bound, length, 0)
 
     return rows.by_row(lengths, _PROBES)
 
 
 @host_jit
-def _least_losses(basis: Basis, factors: Array) -> tuple[Array, Array, Array]:
+def _least_losses(design: Streamed, factors: Array) -> tuple[Array, Array, Array]:
     """Minimise Σ exp(−factors · Q x) over the rows whose factor is not 0."""
 
     def rows(linear: Array, _: object) -> RowTerms:
         loss = jnp.where(factors != 0, jnp.exp(-factors * linear), 0)
         return RowTerms(loss, -factors * loss, factors**2 * loss)
 
-    found = Newton().minimise(Objective(basis, rows, enough=0.9), jnp.zeros_like(basis.reach))
-    return found.x, rows(dot(found.x, basis.Qt), False).loss, found.converged
+    start = jnp.zeros_like(design.basis.reach)
+    x, _, converged, _ = Newton().minimise(Objective(design, rows), start, enough=0.9)
+    return x, rows(design.mv(x), False).loss, converged

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.shapes import Rows, Scalar
-from jaxglm.solvers.objective import RowTerms
 
 MOST_CLASSES = 8
 
 
 def softmax_terms(shares: Float[Array, "classes n"], eta: Float[Array, "k n"]) -> RowTerms:
-    """The derivatives of `Multinomial.row_chart`'s loss."""
+    """The derivatives of the Multinomial's loss, by autodiff."""
     logits = [jnp.zeros_like(eta[0]), *eta]
     peak, taken, tops = functools.reduce(jnp.maximum, logits), jnp.array(False), []
     for logit in logits:

@@ -7,28 +7,15 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.families.closed_form import VectorFamily
-from jaxglm.families.forms import Flag
-from jaxglm.families.links import (
-    LINKS,
-    AbstractLink,
-    Identity,
-    MeanLink,
-    NamedLink,
-    NaturalLink,
-    is_identity_on_theta,
-)
-from jaxglm.families.vector_forms import Chart
+from jaxglm.families.links import LINKS, AbstractLink, Identity, MeanLink, NamedLink, NaturalLink
+from jaxglm.families.vector import Parameterisation, VectorLikelihood
 from jaxglm.numerics import draws
 from jaxglm.numerics.gamma import log_bessel_of_square, log_gamma
-from jaxglm.numerics.inverse import symmetric_inverse
-from jaxglm.numerics.precision import over_arrays
-from jaxglm.numerics.products import apply, dot
-from jaxglm.numerics.shapes import Rows, Scalar, Vector
+from jaxglm.numerics.products import dot
+from jaxglm.numerics.shapes import Flag, Rows, Scalar, Vector
 from jaxglm.numerics.special import HALF_LOG_2PI, epsilon
 
 
@@ -39,53 +26,25 @@ def _moments(y: Float[Array, "n *response"], share: Rows) -> tuple[Array, Array]
     return mean, jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2 / 100))
 
 
-class MultivariateNormal(VectorFamily):
-    """θ = μ and A = ‖θ‖² / 2. The dispersion is a matrix, the covariance of y.
+class _ContinuousLikelihood(VectorLikelihood):
+    """It predicts the mean of y itself."""
 
-    A fit estimates it, and reports it as `dispersion`. In `log_prob` and `sample` it is a (k, k)
-    matrix, or a number that stands for that multiple of the identity.
-    """
+    def unit_deviance(self, y: Array, eta: Array) -> Scalar:
+        # A density that can close in on any one y has no saturated model.
+        return jnp.full((), jnp.nan, y.dtype)
 
-    default_link = "identity"
-    has_dispersion = True
-    response_rank = 1
-
-    def log_partition(self, theta: Vector) -> Scalar:
-        return jnp.sum(theta**2, axis=-1) / 2
-
-    def log_base_measure(self, y: Vector, dispersion: Scalar) -> Scalar:
-        return _normal_density(self, y, jnp.zeros_like(y), dispersion)
-
-    def log_prob(self, y: ArrayLike, theta: ArrayLike, dispersion: ArrayLike = 1.0) -> Array:
-        ranks = (1, 1, 2 * (np.ndim(dispersion) > 1))
-        return over_arrays(_normal_density, self, (y, theta, dispersion), ranks)
-
-    def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
-        noise = jax.random.normal(key, theta.shape, theta.dtype)
-        if dispersion.ndim < 2:
-            return theta + jnp.sqrt(dispersion)[..., None] * noise
-        return theta + dot(jnp.linalg.cholesky(dispersion), noise[..., None])[..., 0]
-
-    def named_link(self, name: str) -> AbstractLink:
-        return LINKS["canonical" if name == "identity" else name]
-
-    def row_natural(self, mean: Vector) -> Vector:
-        return mean
-
-    def row_deviance(self, y: Array, eta: Array, link: AbstractLink) -> Scalar:
-        return jnp.sum((y - self.row_theta(eta, link)) ** 2)
-
-    def rough_predictor(self, y: Array, share: Rows, link: AbstractLink) -> Vector | None:
-        if isinstance(link, NamedLink):
-            eta = link.predictor(dot(share, y))
-            return jnp.where(jnp.isfinite(eta), eta, link.predictor(jnp.asarray(0.5, y.dtype)))
-        return dot(share, y) if is_identity_on_theta(link) else None
+    def residual(self, y: Array, eta: Array) -> Array:
+        return y - self.mean(eta)
 
 
-def _normal_density(_: object, y: Vector, mean: Vector, dispersion: Array) -> Scalar:
-    matrix = dispersion if dispersion.ndim else dispersion * jnp.eye(len(y), dtype=y.dtype)
-    precision, log_det = symmetric_inverse(matrix)
-    return -(jnp.sum((y - mean) * apply(precision, y - mean)) + log_det) / 2 - len(y) * HALF_LOG_2PI
+class _AngleLikelihood(_ContinuousLikelihood):
+    def mean(self, eta: Array) -> Scalar:
+        cosine, sine = super().mean(eta)
+        return jnp.arctan2(sine, cosine)
+
+    def residual(self, y: Array, eta: Array) -> Array:
+        gap = super().residual(y, eta)
+        return jnp.arctan2(jnp.sin(gap), jnp.cos(gap))
 
 
 class VonMises(VectorFamily):
@@ -94,6 +53,8 @@ class VonMises(VectorFamily):
     A fit predicts the mean direction μ.
     """
 
+    likelihood_type = _AngleLikelihood
+    predictor_names = ("cos", "sin")
     response_rank = 0
 
     def log_partition(self, theta: Vector) -> Scalar:
@@ -110,16 +71,14 @@ class VonMises(VectorFamily):
         angle += jnp.arctan2(theta[..., 1], theta[..., 0])
         return jnp.arctan2(jnp.sin(angle), jnp.cos(angle))
 
-    def row_mean(self, eta: Array, link: AbstractLink) -> Scalar:
-        cosine, sine = super().row_mean(eta, link)
-        return jnp.arctan2(sine, cosine)
-
 
 class UsualParameters(eqx.Module):
     """η ↦ θ by way of the parameters in which a family is usually written."""
 
     family: "_Reparameterised"
     link: NamedLink
+
+    is_self_contained: ClassVar[bool] = True
 
     def __call__(self, eta: Vector) -> Vector:
         return self.family.from_usual(eta, self.link) - self.family.shift(eta)
@@ -130,6 +89,35 @@ def _usual_link(link: AbstractLink) -> NamedLink | None:
     return fn.link if isinstance(fn, UsualParameters) else None
 
 
+class _UsualLikelihood(_ContinuousLikelihood):
+    family: "_Reparameterised"  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def parameterisation(self, y: Array, eta: Array) -> Parameterisation:
+        if (named := _usual_link(self.link)) is None:
+            return super().parameterisation(y, eta)
+        family, t = self.family, self.statistic(y)
+
+        def natural(eta: Vector) -> Vector:
+            allowed = jnp.all(named.allows(eta if family.response_rank else eta[0]))
+            return jnp.where(allowed, family.from_usual(eta, named), jnp.nan)
+
+        return Parameterisation(natural, family.shifted_partition, t, -jnp.sum(family.shift(t) * t))
+
+    def mean(self, eta: Array) -> Array:
+        named = _usual_link(self.link)
+        if named is not None and not self.family.response_rank:
+            return named.mean(eta[0])
+        return self.family.response_mean(self.theta(eta))
+
+    def moment_predictor(self, y: Array, share: Rows) -> Vector | None:
+        if (named := _usual_link(self.link)) is None:
+            return None
+        mean, variance = _moments(y, share)
+        rough = self.family.rough_usual(mean, variance, named)
+        inside = self.family.rough_usual(jnp.full_like(mean, 0.5), variance, named)
+        return jnp.where(jnp.isfinite(rough), rough, inside)
+
+
 class _Reparameterised(VectorFamily):
     """A family in which a named link is that of a usual parameter, not of the mean of T.
 
@@ -137,6 +125,7 @@ class _Reparameterised(VectorFamily):
     digits.
     """
 
+    likelihood_type = _UsualLikelihood
     response_rank = 0
     shifted: ClassVar[tuple[float, ...] | float] = 0.0
 
@@ -166,35 +155,34 @@ class _Reparameterised(VectorFamily):
         link = LINKS[name]
         return NaturalLink(UsualParameters(self, link)) if isinstance(link, NamedLink) else link
 
-    def row_chart(self, y: Array, eta: Array, link: AbstractLink) -> Chart:
-        if (named := _usual_link(link)) is None:
-            return super().row_chart(y, eta, link)
-        t = self.row_statistic(y)
-
-        def natural(eta: Vector) -> Vector:
-            allowed = jnp.all(named.allows(eta if self.response_rank else eta[0]))
-            return jnp.where(allowed, self.from_usual(eta, named), jnp.nan)
-
-        return Chart(natural, self.shifted_partition, t, -jnp.sum(self.shift(t) * t))
-
-    def row_mean(self, eta: Array, link: AbstractLink) -> Array:
-        named = _usual_link(link)
-        if named is not None and not self.response_rank:
-            return named.mean(eta[0])
-        return self.response_mean(self.row_theta(eta, link))
-
     def response_mean(self, theta: Vector) -> Array:
         """E y, where y is the first statistic."""
-        return jax.grad(self.partition)(theta)[0]
+        return jax.grad(self.log_partition)(theta)[0]
 
-    def rough_predictor(self, y: Array, share: Rows, link: AbstractLink) -> Vector | None:
-        named = _usual_link(link)
-        if named is None:
-            return None
-        mean, variance = _moments(y, share)
-        rough = self.rough_usual(mean, variance, named)
-        inside = self.rough_usual(jnp.full_like(mean, 0.5), variance, named)
-        return jnp.where(jnp.isfinite(rough), rough, inside)
+
+class _StandardisedLikelihood(_UsualLikelihood):
+    def parameterisation(self, y: Array, eta: Array) -> Parameterisation:
+        # That of y standardised at this η. The density does not depend on the choice.
+        family, named = self.family, _usual_link(self.link)
+
+        def usual(eta: Array) -> tuple[Scalar, Scalar]:
+            if named is not None:
+                return jnp.where(named.allows(eta[0]), named.mean(eta[0]), jnp.nan), eta[1]
+            first, second = self.theta(eta)
+            return -first / second / 2, -jnp.log(-2 * second) / 2
+
+        centre, log_scale = jax.lax.stop_gradient(usual(eta))
+        shrink = jnp.exp(-log_scale)
+
+        def natural(eta: Array) -> Vector:
+            mean, log_sd = usual(eta)
+            moved = jnp.stack([(mean - centre) * shrink, log_sd - log_scale])
+            return family.from_usual(moved, Identity())
+
+        standard = family.statistic((y - centre) * shrink)
+        return Parameterisation(
+            natural, family.shifted_partition, standard, -HALF_LOG_2PI - log_scale
+        )
 
 
 class NormalMeanVariance(_Reparameterised):
@@ -203,7 +191,9 @@ class NormalMeanVariance(_Reparameterised):
     The default link has η = (μ, log σ). Another named link takes the place of the first.
     """
 
+    likelihood_type = _StandardisedLikelihood
     default_link = "identity"
+    predictor_names = ("mean", "sd")
 
     def statistic(self, y: Scalar) -> Vector:
         return jnp.stack([y, y**2], axis=-1)
@@ -220,8 +210,8 @@ class NormalMeanVariance(_Reparameterised):
         noise = jax.random.normal(key, variance.shape, theta.dtype)
         return theta[..., 0] * variance + jnp.sqrt(variance) * noise
 
-    def anchor(self, like: Vector) -> Vector:
-        return jnp.asarray([0, -0.5], like.dtype)
+    def interior_point(self, mean: Vector) -> Vector:
+        return jnp.asarray([0, -0.5], mean.dtype)
 
     def from_usual(self, eta: Vector, link: NamedLink) -> Vector:
         return jnp.stack([link.mean(eta[0]), jnp.full_like(eta[0], -0.5)]) * jnp.exp(-2 * eta[1])
@@ -229,31 +219,10 @@ class NormalMeanVariance(_Reparameterised):
     def rough_usual(self, mean: Array, variance: Array, link: NamedLink) -> Vector:
         return jnp.stack([link.predictor(mean), jnp.log(variance) / 2])
 
-    def row_natural(self, mean: Vector) -> Vector:
+    def inverse_mean(self, mean: Vector) -> Vector:
         variance = mean[1] - mean[0] ** 2
         theta = jnp.stack([mean[0], jnp.full_like(variance, -0.5)]) / variance
         return jnp.where(variance > 0, theta, jnp.nan)
-
-    def row_chart(self, y: Array, eta: Array, link: AbstractLink) -> Chart:
-        # The chart of y standardised at this η. The density does not depend on that choice.
-        named = _usual_link(link)
-
-        def usual(eta: Array) -> tuple[Scalar, Scalar]:
-            if named is not None:
-                return jnp.where(named.allows(eta[0]), named.mean(eta[0]), jnp.nan), eta[1]
-            first, second = self.row_theta(eta, link)
-            return -first / second / 2, -jnp.log(-2 * second) / 2
-
-        centre, log_scale = jax.lax.stop_gradient(usual(eta))
-        shrink = jnp.exp(-log_scale)
-
-        def natural(eta: Array) -> Vector:
-            mean, log_sd = usual(eta)
-            moved = jnp.stack([(mean - centre) * shrink, log_sd - log_scale])
-            return self.from_usual(moved, Identity())
-
-        standard = self.statistic((y - centre) * shrink)
-        return Chart(natural, self.shifted_partition, standard, -HALF_LOG_2PI - log_scale)
 
 
 class GammaShapeRate(_Reparameterised):
@@ -263,6 +232,7 @@ class GammaShapeRate(_Reparameterised):
     """
 
     default_link = "log"
+    predictor_names = ("mean", "shape")
     shifted = (0.0, 1.0)
     support_advice = " It must be above 0."
 
@@ -275,8 +245,8 @@ class GammaShapeRate(_Reparameterised):
     def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
         return jax.random.gamma(key, theta[..., 1] + 1, dtype=theta.dtype) / -theta[..., 0]
 
-    def anchor(self, like: Vector) -> Vector:
-        return jnp.stack([-1 / jnp.where(like[0] > 0, like[0], 1), jnp.zeros_like(like[1])])
+    def interior_point(self, mean: Vector) -> Vector:
+        return jnp.stack([-1 / jnp.where(mean[0] > 0, mean[0], 1), jnp.zeros_like(mean[1])])
 
     def from_usual(self, eta: Vector, link: NamedLink) -> Vector:
         return jnp.stack([-jnp.exp(eta[1] - link.log_mean(eta[0])), jnp.exp(eta[1])])
@@ -287,13 +257,14 @@ class GammaShapeRate(_Reparameterised):
 
 class _Shares(_Reparameterised):
     shifted = 1.0
+    predicts_shares = True
 
     def shifted_partition(self, shifted: Vector) -> Scalar:
         return jnp.sum(log_gamma(shifted), axis=-1) - log_gamma(jnp.sum(shifted, axis=-1))
 
     def response_mean(self, theta: Vector) -> Array:
         # E exp(Tⱼ) = exp(A(θ + eⱼ) − A(θ)), as in any exponential family.
-        raised = jax.vmap(self.partition)(theta + jnp.eye(len(theta), dtype=theta.dtype))
+        raised = jax.vmap(self.log_partition)(theta + jnp.eye(len(theta), dtype=theta.dtype))
         shares = jax.nn.softmax(raised)
         return shares if self.response_rank else shares[0]
 
@@ -316,6 +287,7 @@ class Beta(_Shares):
     """
 
     default_link = "logit"
+    predictor_names = ("mean", "precision")
     support_advice = " It must lie strictly between 0 and 1."
 
     def statistic(self, y: Scalar) -> Vector:

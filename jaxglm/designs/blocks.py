@@ -1,0 +1,118 @@
+"""Designs for m predictors in each row, so that a row's curvature is a matrix.
+
+Each predictor is measured in a unit of its own, in which one step size suits them all. A weight
+that is one number for each row stands for that multiple of the identity, in those units.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxglm.designs.base import Design, Weights
+from jaxglm.designs.layout import Layout
+from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.products import dot, gram
+from jaxglm.numerics.shapes import Coefficients, Predictors, Scalar, Square, Vector
+
+
+@dataclass(frozen=True)
+class Blocks(Design):
+    """What the two arrangements share."""
+
+    unit: Vector
+
+    @property
+    def _column(self) -> Float[Array, "m 1"]:
+        return self.unit[:, None].astype(self.dtype)
+
+    def _in_units(self, w: Weights) -> Weights:
+        return w if w.ndim == 1 else w * self._column * self._column[:, None]
+
+    def weigh(self, w: Weights, linear: Predictors) -> Predictors:
+        if w.ndim == 1:
+            return w * (linear / self._column) / self._column
+        return jnp.sum(w * linear, axis=1)
+
+    def mass(self, w: Weights) -> Scalar:
+        return jnp.sum(w) if w.ndim == 1 else jnp.sum(jnp.trace(self._in_units(w))) / len(w)
+
+    def bound_rmv(self, sizes: Predictors) -> Scalar | Coefficients:
+        return jnp.max(jnp.sum(sizes * self._column, axis=1))
+
+
+@dataclass(frozen=True)
+class Shared(Blocks):
+    """The predictors share the columns `basis.Qt`. The coefficients are a (p, m) matrix, flat."""
+
+    def mv(self, x: Coefficients) -> Predictors:
+        Qt = self.basis.Qt
+        return self._column * dot(x.astype(Qt.dtype).reshape(len(Qt), -1).T, Qt)
+
+    def rmv(self, score: Predictors) -> Coefficients:
+        return dot(score * self._column, self.basis.Qt.T).T.ravel()
+
+    def gram(self, w: Weights) -> Square:
+        Qt, m, w = self.basis.Qt, len(self.unit), self._in_units(w)
+        if w.ndim == 1:
+            return jnp.kron(gram(Qt, w), jnp.eye(m, dtype=w.dtype))
+        # Each pair of predictors is like one more model of a batch that shares the design.
+        first, second = np.triu_indices(m)
+        position = np.zeros((m, m), np.int32)
+        position[first, second] = position[second, first] = np.arange(first.size)
+        pairs = jax.vmap(gram, (None, 0))(Qt, jnp.concatenate([w[a, a:] for a in range(m)]))
+        return pairs[position].transpose(2, 0, 3, 1).reshape(len(Qt) * m, -1)
+
+    def row_gradients(self, score: Predictors) -> Float[Array, "p n"]:
+        return (self.basis.Qt[:, None] * (score * self._column)).reshape(-1, score.shape[1])
+
+    def row_covariances(self, covariance: Square) -> Weights:
+        Qt, m = self.basis.Qt, len(self.unit)
+        blocks = covariance.reshape(len(Qt), m, len(Qt), m).transpose(1, 3, 0, 2)
+        return self._in_units(jnp.sum(dot(blocks, Qt) * Qt, axis=2))
+
+    def reach(self, step: Coefficients) -> Scalar:
+        moves = self.basis.reach * jnp.abs(step)
+        return jnp.max(jnp.sum(moves.reshape(-1, len(self.unit)), axis=0))
+
+    def bound_rmv(self, sizes: Predictors) -> Scalar | Coefficients:
+        return jnp.tile(jnp.sum(sizes * self._column, axis=1), len(self.basis.Qt))
+
+
+@dataclass(frozen=True)
+class Stacked(Blocks):
+    """Any coefficient may move any predictor: `basis.Qt` is (P, m, n)."""
+
+    def mv(self, x: Coefficients) -> Predictors:
+        Qt = self.basis.Qt
+        return self._column * dot(x.astype(Qt.dtype), Qt.reshape(len(Qt), -1)).reshape(Qt.shape[1:])
+
+    def rmv(self, score: Predictors) -> Coefficients:
+        Qt = self.basis.Qt
+        return dot(Qt.reshape(len(Qt), -1), (score * self._column).ravel())
+
+    def gram(self, w: Weights) -> Square:
+        Qt, w = self.basis.Qt, self._in_units(w)
+        weighted = Qt * w if w.ndim == 1 else jnp.sum(Qt[:, None] * w, axis=2)
+        return dot(weighted.reshape(len(Qt), -1), Qt.reshape(len(Qt), -1).T)
+
+    def rows(self) -> Float[Array, "p m n"]:
+        return self.basis.Qt * self._column
+
+
+def blocks(basis: Basis, layout: Layout, unit: Vector) -> Blocks:
+    """The design of all the coefficients, from a basis of X's columns."""
+    p = len(basis.T)
+    columns, owners = layout.columns(p), layout.owners(p)
+    null = scale = None
+    if basis.null is not None and basis.scale is not None:
+        null = basis.null[columns][:, columns] * (owners[:, None] == owners)
+        scale = basis.scale[columns] * unit[owners]
+    each = {name: getattr(basis, name)[columns] for name in ("aliased", "reach", "squares")}
+    basis = basis._replace(null=null, scale=scale, **each)
+    if not layout.widths:
+        return Shared(basis._replace(T=jnp.kron(basis.T, jnp.diag(unit))), unit)
+    Qt = jnp.where((owners[:, None] == np.arange(len(unit)))[..., None], basis.Qt[:, None], 0)
+    return Stacked(basis._replace(Qt=Qt, T=basis.T * unit[owners]), unit)

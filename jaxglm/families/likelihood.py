@@ -1,0 +1,297 @@
+"""The row likelihood, which is all that a fit knows of the responses."""
+
+import abc
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, Literal, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxglm.designs.layout import Layout
+from jaxglm.families.domain import Domain, MeanRange, NullPredictor, fit_constant
+from jaxglm.families.links import AbstractLink
+from jaxglm.families.rows import Data, RowTerms
+from jaxglm.numerics.convex import derivatives
+from jaxglm.numerics.packing import Parameter
+from jaxglm.numerics.pickling import HoldsFunctions
+from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
+
+
+class AbstractFamily(eqx.Module, HoldsFunctions):
+    """What the `family` argument of a fit takes: a `Family` or a `Likelihood`."""
+
+    has_dispersion: ClassVar[bool] = False
+    """Whether φ is a free parameter, which a fit then estimates by default."""
+    has_fixed_dispersion: ClassVar[bool] = False
+    """Whether φ is known to be 1. Otherwise `log_base_measure` tells, by depending on it or not."""
+    has_matrix_dispersion: ClassVar[bool] = False
+    """Whether φ is the covariance matrix of a vector response."""
+    is_normal: ClassVar[bool] = False
+    """Whether responses are normal, so that a new one has a prediction interval."""
+    weights_are_precisions: ClassVar[bool] = False
+    """Whether the likelihood takes a prior weight w as dispersion φ / w, and not as a power."""
+    has_scalar_parameters: ClassVar[bool] = False
+    """Whether each field is one number, so that an array in a batch holds one for each model."""
+    is_self_contained: ClassVar[bool] = False
+    """Whether the methods read nothing but the fields, and so need no tracing before each fit."""
+    response_type: ClassVar[Literal["number", "binary", "proportion", "class"]] = "number"
+    """How a formula reads its response. Text may be "binary", a "proportion" or a "class", and a
+    proportion may be given as successes and failures."""
+    predicts_shares: ClassVar[bool] = False
+    """Whether a vector family's predictions lie between 0 and 1, as their intervals then do."""
+    predictor_names: ClassVar[tuple[str, ...] | None] = None
+    """What a summary calls the elements of a vector η."""
+    support_advice: ClassVar[str] = ""
+    """Added to the error about a y that is refused."""
+
+    def valid_parameters(self) -> Flag:
+        """Whether the fields hold allowed values. A model whose fields do not is `INVALID`."""
+        return True
+
+    def in_support(self, y: Array) -> Flag:
+        """Whether y may occur."""
+        return True
+
+    def statistic(self, y: Array) -> Array:
+        """T(y), of which the mean is modelled."""
+        return y
+
+    def mean_range(self) -> tuple[Scalar | float, Scalar | float] | None:
+        """The ends of the range of a scalar mean, if they are declared."""
+        return None
+
+    @abc.abstractmethod
+    def likelihood(
+        self, link: AbstractLink, layout: Layout | None, dtype: DTypeLike, y: Array | None = None
+    ) -> "Likelihood":
+        """The row likelihood under a link. `y` is any one response."""
+
+    def class_count(self) -> int | None:
+        """Where responses are classes, how many there are, if that has been said."""
+        return None
+
+    def with_classes(self, count: int) -> "AbstractFamily":
+        """The family for that many."""
+        return self
+
+    @property
+    def has_density(self) -> bool:
+        """Whether its log-likelihood is known, with the constant."""
+        return True
+
+    @property
+    def alpha_method(self) -> str | None:
+        """How a fit is to estimate a negative binomial's α, if it has one that is not given."""
+        return None
+
+    def with_alpha(self, alpha: Parameter) -> Self:
+        """The family at an estimate of that α."""
+        raise NotImplementedError
+
+    def defines(self, method: str) -> bool:
+        """Whether an optional method has been written, and is not the default."""
+        owner = next(cls for cls in type(self).__mro__ if method in vars(cls))
+        return AbstractFamily not in (owner, *owner.__bases__)
+
+
+class Sums(NamedTuple):
+    """The measures of a model's misfit. One that does not exist is NaN."""
+
+    deviance: Scalar
+    pearson: Float[Array, "*responses"]
+    """Pearson's statistic; where the dispersion is a matrix, the residuals' cross products."""
+
+
+class Likelihood(AbstractFamily):
+    """Any regression model, from one row's negative log-likelihood. It goes where a family does.
+
+        class StudentT(jg.Likelihood):
+            df: float
+
+            def loss(self, y, eta):
+                return (self.df + 1) / 2 * jnp.log1p((y - eta) ** 2 / self.df)
+
+    With a tuple of designs, η is a vector with an element for each. One y may be a vector too.
+    """
+
+    # What an author writes. Only `loss` is needed.
+
+    @abc.abstractmethod
+    def loss(self, y: Array, eta: Array) -> Scalar:
+        """The negative log-likelihood of one row. It is NaN or infinite where η is infeasible."""
+
+    def mean(self, eta: Array) -> Array:
+        """What a fit predicts."""
+        raise TypeError(
+            f"{type(self).__name__} has no mean to predict. Give it a method mean(eta), or use "
+            "linear_predictor."
+        )
+
+    def information(self, y: Array, eta: Array) -> Array | None:
+        """The expected Hessian of the loss in η, to use in place of the observed one."""
+        return None
+
+    def initial(self, y: Array) -> Array | None:
+        """A feasible η that suits y."""
+        return None
+
+    def saturated(self, y: Array) -> Scalar:
+        """The least loss that any η gives y. Without it the deviance is NaN."""
+        return jnp.full((), jnp.nan, y.dtype)
+
+    def draw(self, key: PRNGKeyArray, eta: Array, weight: Scalar, dispersion: Array) -> Array:
+        """One response, for a row with this prior weight."""
+        raise NotImplementedError(
+            f"{type(self).__name__} cannot be sampled: a loss does not say how. Give it a method "
+            "draw(key, eta, weight, dispersion)."
+        )
+
+    # What follows for one row.
+
+    @property
+    def is_canonical(self) -> bool:
+        """Whether the loss is convex and its observed information is the expected."""
+        return False
+
+    @property
+    def has_information(self) -> bool:
+        """Whether there is an expected information, as well as the observed."""
+        return self.defines("information")
+
+    @property
+    def can_separate(self) -> bool:
+        """Whether a vanishing information at large predictors shows that there is no minimum."""
+        return True
+
+    def range(self) -> MeanRange:
+        """The limits of a scalar mean."""
+        return MeanRange(*self.mean_range() or (-jnp.inf, jnp.inf))
+
+    def is_valid(self, y: Array) -> Bool[Array, ""]:
+        """Whether y can be fitted."""
+        return jnp.all(jnp.isfinite(y)) & jnp.all(self.in_support(y))
+
+    def has_free_dispersion(self, y: Array) -> Flag:
+        """Whether the density exists at any φ. Otherwise another φ gives a quasi-likelihood."""
+        return False
+
+    def trials(self, y: Array) -> Scalar | None:
+        """How many observations y is the sum of, if that is not always one."""
+        return None
+
+    def row_terms(self, y: Array, eta: Array, expected: Flag) -> RowTerms:
+        """The loss and its derivatives in η. `expected` is as in `terms`."""
+        loss, score, observed = second_order(partial(self.loss, y), eta)
+        information = None if expected is False else self.information(y, eta)
+        if information is None and not isinstance(expected, bool):
+            # A positive diagonal gives a way down where the loss is straight or concave.
+            own = jnp.diagonal(observed) if eta.ndim else observed
+            own = jnp.maximum(jnp.abs(own), jnp.abs(score) / (1 + jnp.abs(eta)))
+            information = jnp.diag(own) if eta.ndim else own
+        if information is None:
+            return RowTerms(loss, score, observed)
+        return RowTerms(loss, score, jnp.where(expected, information, observed).astype(eta.dtype))
+
+    def unit_deviance(self, y: Array, eta: Array) -> Scalar:
+        """Twice the loss above that of the saturated model, for one trial."""
+        return 2 * (self.loss(y, eta) - self.saturated(y))
+
+    def log_prob(self, y: Array, eta: Array, weight: Scalar, dispersion: Array) -> Scalar:
+        """The log-likelihood of a valid row with this prior weight."""
+        return jnp.where(dispersion == 1, -weight * self.loss(y, eta), jnp.nan)
+
+    def residual(self, y: Array, eta: Array) -> Array:
+        """The response less its mean."""
+        return self.statistic(y) - self.mean(eta)
+
+    def pearson_residual(self, y: Array, eta: Array) -> Array:
+        """The residual over its standard deviation, which is the score over its own."""
+        _, score, w = self.row_terms(y, eta, True)
+        return -score / jnp.sqrt(jnp.diagonal(w) if eta.ndim else w)
+
+    # What follows for all the rows of a model, which are on the last axis.
+
+    def likelihood(
+        self, link: AbstractLink, layout: Layout | None, dtype: DTypeLike, y: Array | None = None
+    ) -> "Likelihood":
+        return self
+
+    def domain(
+        self, y: Array, weight: Rows, shape: tuple[int, ...], null: NullPredictor | None
+    ) -> Domain:
+        """Where predictors of this shape may lie, about a `null` one unless that is to be found.
+
+        `y` may hold anything where `weight` is 0.
+        """
+        y = self.placeholders(y, weight != 0)
+        null = null or fit_constant(self.loss, self.initial, y, weight, shape)
+        if self.defines("initial"):
+            return Domain(null, y, jax.vmap(self.initial, -1, -1)(y))
+        # A loss of y − η is least at η = y. The start is compared with a constant one.
+        return Domain(null, y, y if y.shape[:-1] == shape == () else None)
+
+    def placeholders(self, y: Array, used: Bool[Array, " n"]) -> Array:
+        """y, with a valid response in each row that is not in use."""
+        valid = y[..., jnp.argmax(jax.vmap(self.is_valid, -1)(y) * (1 + used)), None]
+        return jnp.where(used, y, jax.lax.stop_gradient(valid))
+
+    def terms(self, data: Data, eta: Predictors, expected: Flag) -> RowTerms:
+        """The rows' weighted losses and derivatives, in the dtype of η.
+
+        `expected` is False for the observed curvature and True for the information. A traced flag
+        asks for a positive curvature, to take a step with where the observed one has failed.
+        """
+        each = jax.vmap(partial(self.row_terms, expected=expected), -1, -1)
+        return RowTerms(*map(data.weigh, each(data.y.astype(eta.dtype), eta)))
+
+    def couples_rows(self, data: Data) -> bool:
+        """Whether a row's score depends on other rows' η."""
+        return False
+
+    def redundancy(self) -> Float[Array, "m m"] | None:
+        """Columns of zeros, or directions of η along which no row's loss changes."""
+        return None
+
+    def observations(self, data: Data) -> Scalar:
+        """The degrees of freedom in the responses."""
+        return jnp.sum(data.frequency)
+
+    def sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
+        """The deviance and Pearson's statistic, given the terms with the expected information."""
+        deviance = data.total(jax.vmap(self.unit_deviance, -1)(data.y, eta))
+        return Sums(deviance, jnp.full_like(deviance, jnp.nan))
+
+    def log_likelihood(
+        self, data: Data, eta: Predictors, sums: Sums, dispersion: Array
+    ) -> tuple[Scalar, Array | int]:
+        """The log-likelihood, and how many parameters it has beside the coefficients."""
+        each = jax.vmap(self.log_prob, (-1, -1, 0, None))(data.y, eta, data.prior, dispersion)
+        return data.total(each, data.frequency), 0
+
+    def ml_dispersion(self, data: Data, sums: Sums) -> Array:
+        """The maximum-likelihood dispersion."""
+        return jnp.full_like(sums.deviance, jnp.nan)
+
+    def rough_dispersion(self, data: Data, sums: Sums, coefficients: int) -> Array:
+        """About the estimated φ that divides the rows' terms, to broadcast against them."""
+        return sums.pearson / jnp.maximum(self.observations(data) - coefficients, 1)
+
+    def covariance(
+        self, data: Data, inverse: Float[Array, "p p"], sums: Sums, unit: Array
+    ) -> tuple[Float[Array, "p p"], Float[Array, "2 p"] | None] | None:
+        """Where the dispersion is a matrix: the covariance at its maximum-likelihood estimate, and
+        the directions of any responses that are fitted exactly."""
+        return None
+
+
+def second_order(fn: Callable[[Array], Scalar], eta: Array) -> RowTerms:
+    """A function's value, gradient and Hessian, for a number or a vector."""
+    if eta.ndim:
+        return RowTerms(*derivatives(fn, eta))
+    one = (jnp.ones_like(eta),)
+    (value, first), (_, second) = jax.jvp(lambda eta: jax.jvp(fn, (eta,), one), (eta,), one)
+    return RowTerms(*(a.astype(eta.dtype) for a in (value, first, second)))
