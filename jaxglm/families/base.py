@@ -14,7 +14,7 @@ from jaxglm.designs.layout import Layout
 from jaxglm.families.distribution import Derivation
 from jaxglm.families.likelihood import AbstractFamily, Likelihood
 from jaxglm.families.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
-from jaxglm.families.ranks import has_scalar_response, theta_rank
+from jaxglm.families.ranks import has_scalar_response, takes_vectors, theta_rank
 from jaxglm.families.scalar import FamilyLikelihood, ScalarLikelihood
 from jaxglm.families.vector import VectorLikelihood
 from jaxglm.numerics.compiling import jit
@@ -37,6 +37,7 @@ class Family(AbstractFamily):
     Every other method is optional, and is derived from A where that is possible.
     """
 
+    has_link = True
     default_link: ClassVar[str | None] = "canonical"
     canonical_link: ClassVar[str | None] = None
     """The named link that equals the canonical one, if there is one."""
@@ -174,6 +175,9 @@ class Family(AbstractFamily):
     @property
     def has_density(self) -> bool:
         return self.defines("log_base_measure") or self.defines("saturated_log_prob")
+
+    def takes_vector_response(self, size: int) -> bool:
+        return takes_vectors(self, size) is True and not has_scalar_response(self)
 
     def named_link(self, name: str) -> AbstractLink:
         """The link that a name stands for in this family."""

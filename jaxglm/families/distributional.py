@@ -83,6 +83,10 @@ class UsualParameters(eqx.Module):
     def __call__(self, eta: Vector) -> Vector:
         return self.family.from_usual(eta, self.link) - self.family.shift(eta)
 
+    @property
+    def link_name(self) -> str:
+        return self.link.name + ("" if self.family.response_rank else ", log")
+
 
 def _usual_link(link: AbstractLink) -> NamedLink | None:
     fn = link.fn if isinstance(link, NaturalLink) else None

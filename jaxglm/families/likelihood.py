@@ -24,6 +24,7 @@ from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
 class AbstractFamily(eqx.Module, HoldsFunctions):
     """What the `family` argument of a fit takes: a `Family` or a `Likelihood`."""
 
+    has_link: ClassVar[bool] = False
     has_dispersion: ClassVar[bool] = False
     """Whether φ is a free parameter, which a fit then estimates by default."""
     has_fixed_dispersion: ClassVar[bool] = False
@@ -59,6 +60,10 @@ class AbstractFamily(eqx.Module, HoldsFunctions):
     def statistic(self, y: Array) -> Array:
         """T(y), of which the mean is modelled."""
         return y
+
+    def takes_vector_response(self, size: int) -> bool:
+        """Whether this many columns on the left of a formula are one y, and not one model each."""
+        return True
 
     def mean_range(self) -> tuple[Scalar | float, Scalar | float] | None:
         """The ends of the range of a scalar mean, if they are declared."""

@@ -48,6 +48,11 @@ class AbstractLink(eqx.Module, HoldsFunctions):
         """Whether it holds no function of the user's."""
         return False
 
+    @property
+    def name(self) -> str:
+        """What a summary calls it."""
+        return next((name for name, link in LINKS.items() if type(link) is type(self)), "custom")
+
 
 class MeanLink(AbstractLink):
     """A link given by the map η → μ."""
@@ -83,6 +88,10 @@ class NaturalLink(AbstractLink):
     @property
     def is_self_contained(self) -> bool:
         return self.fn is None or getattr(self.fn, "is_self_contained", False)
+
+    @property
+    def name(self) -> str:
+        return "canonical" if self.fn is None else getattr(self.fn, "link_name", "custom")
 
 
 def is_identity_on_theta(link: AbstractLink) -> bool:
