@@ -1,12 +1,15 @@
 """What a model from a formula reports: predictions, marginal effects, intervals and tests."""
 
-import jax.numpy as jnp  # noqa: F401 (a formula reads it)
+import pickle
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from support import OwnPoisson
+from support import OwnPoisson, exhaustive
 
 import jaxglm as jg
 
@@ -256,3 +259,96 @@ def test_wald_by_name_with_a_design_for_each_predictor(d):
     assert_allclose(model.wald("age").statistic, model.fit.wald(np.eye(7)[[1, 5]]).statistic)
     with pytest.raises(ValueError, match="No predictor has all the terms"):
         model.wald("g[T.b] = z")
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "series"),
+    [
+        ("y ~ age", jg.Poisson(), 1),
+        ("y ~ age", OwnPoisson(), 1),
+    ],
+)
+def test_residual_plots_have_a_series_for_each_element(classes, formula, family, series):
+    model = jg.glm(formula, classes.assign(age=classes.age.mask(classes.index == 3)), family)
+    level, quantiles, _, leverage = model.plot_diagnostics().axes
+    kind = level.get_ylabel().split()[0].lower()
+    residuals = model.residuals(kind).dropna().to_numpy().reshape(-1, series)
+    if np.ndim(model.dispersion):
+        residuals = residuals / np.sqrt(np.diag(model.dispersion))
+    assert len(level.collections) == series
+    for k, dots in enumerate(level.collections):
+        assert_allclose(dots.get_offsets()[:, 1], residuals[:, k])
+        assert_allclose(quantiles.collections[k + 1].get_offsets()[:, 1], np.sort(residuals[:, k]))
+    if series == 3:
+        p = model.predict().dropna().to_numpy()
+        y = pd.get_dummies(classes.kind.drop(3)).to_numpy(float)
+        drawn = np.stack([dots.get_offsets() for dots in level.collections], axis=1)
+        assert_allclose(drawn, np.stack([p, (y - p) / np.sqrt(p)], axis=-1))
+    assert_allclose(leverage.collections[0].get_offsets()[:, 0].sum(), model.df_model)
+
+
+class PoissonLoss(jg.Likelihood):
+    def loss(self, y, eta):
+        return jnp.exp(eta) - y * eta + jax.scipy.special.gammaln(y + 1)
+
+
+class NormalLoss(jg.Likelihood):
+    predictor_names = ("mean", "sd")
+
+    def loss(self, y, eta):
+        return -jax.scipy.stats.norm.logpdf(y, eta[0], jnp.exp(eta[1]))
+
+    def mean(self, eta):
+        return eta[0]
+
+
+def test_a_likelihood_from_a_formula(d):
+    model = jg.glm("y ~ age + g", d, PoissonLoss())
+    right, smaller = poisson(d.y, d.age, d.g == "b", d.g == "c"), poisson(d.y, d.age)
+    table = model.to_frame()[["coef", "stderr", "pvalue"]]
+    assert_allclose(table, np.c_[right.params, right.bse, right.pvalues], rtol=1e-6)
+    want = right.wald_test("x2 = x3", scalar=True).pvalue
+    assert_allclose(model.wald("g[T.b] = g[T.c]").pvalues, want, rtol=1e-6)
+    for kind in ("sequential", "drop"):
+        got = model.anova(kind).loc["g", ["df", "chi_square"]]
+        assert_allclose(got, [2, 2 * (right.llf - smaller.llf)], rtol=1e-6)
+    text = str(pickle.loads(pickle.dumps(model)).summary())
+    assert "PoissonLoss\n" in text
+    assert f"{right.llf:.3f}" in text
+    assert not any(word in text for word in ("link", "Deviance", "Dispersion"))
+    assert_allclose(model.predict(d, scale="link"), np.log(right.fittedvalues), rtol=1e-6)
+    with pytest.raises(TypeError, match="no mean"):
+        model.predict(d)
+    with pytest.raises(ValueError, match="no link"):
+        jg.glm("y ~ age", d, PoissonLoss(), link="log")
+
+
+def test_a_likelihood_with_a_formula_for_each_predictor(d):
+    d = d.assign(z=np.arange(400) % 7)
+    formula = "log(y + 1) ~ age + g | age + z"
+    model, want = jg.glm(formula, d, NormalLoss()), jg.glm(formula, d, jg.NormalMeanVariance())
+    pd.testing.assert_series_equal(model.coef, want.coef, rtol=1e-6)
+    pd.testing.assert_series_equal(model.predict(d), want.predict(d), rtol=1e-6)
+    pd.testing.assert_series_equal(model.anova().pvalue, want.anova().pvalue, rtol=1e-5)
+    assert_allclose(model.marginal_effects().effect["age"], model.coef["mean", "age"], rtol=1e-6)
+    assert "sd: z" in str(model.summary())
+
+
+class OwnRidge(jg.Penalty):
+    strength: float
+
+    def value(self, coef):
+        return self.strength * jnp.sum(coef[1:] ** 2) / 2
+
+
+@pytest.mark.parametrize("family", [jg.Poisson(), exhaustive(OwnPoisson())])
+def test_a_penalty_of_ones_own_from_a_formula(d, family):
+    model = jg.glm("y ~ age + g", d, family, penalty=OwnRidge(0.3))
+    X = np.c_[np.ones(400), d.age, d.g == "b", d.g == "c"]
+    score = X.T @ (d.y - np.exp(X @ model.coef)) / 400
+    assert_allclose(score, 0.3 * model.coef * [0, 1, 1, 1], atol=1e-7)
+    assert "OwnRidge(strength=0.3)" in str(pickle.loads(pickle.dumps(model)).summary())
+    with pytest.raises(ValueError, match="penalised fits give no test"):
+        model.anova()
+    with pytest.raises(ValueError, match="standardize is for"):
+        jg.glm("y ~ age + g", d, family, penalty=OwnRidge(0.3), standardize=True)

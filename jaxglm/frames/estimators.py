@@ -96,11 +96,8 @@ class GLMRegressor(RegressorMixin, _GLM):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = (
-            isinstance(self.family, Family)
-            and self.family.is_self_contained
-            and (self.family.mean_range() or [None])[0] == 0
-        )
+        means = None if self.family is None else self.family.mean_range()
+        tags.target_tags.positive_only = means is not None and bool(means[0] == 0)
         return tags
 
 

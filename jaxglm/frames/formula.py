@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
 from jaxglm.penalties.base import Penalty
@@ -24,7 +24,7 @@ Column = str | ArrayLike | None
 def glm(
     formula: str,
     data: object,
-    family: Family,
+    family: AbstractFamily,
     *,
     link: str | AbstractLink | None = None,
     offset: Column = None,

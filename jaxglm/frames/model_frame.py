@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jax.typing import ArrayLike
 
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.frames.encoding import Encoding, named_terms, variables
 from jaxglm.frames.factors import Factor
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
@@ -25,7 +25,7 @@ class ModelFrame:
     """Its frames have every row of the data, numbered from 0. Its arrays have those `kept`."""
 
     formula: str
-    family: Family
+    family: AbstractFamily
     index: pd.Index
     left: pd.DataFrame
     right: pd.DataFrame
@@ -42,7 +42,7 @@ class ModelFrame:
     def of(
         formula: str,
         data: object,
-        family: Family,
+        family: AbstractFamily,
         scope: Mapping[str, object],
         responses: Foreign = None,
         max_columns: int = 1000,

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxglm.families.base import Family
-from jaxglm.families.ranks import has_scalar_response, takes_vectors
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.frames.factors import Factor
 from jaxglm.frames.tables import complete, is_text, numbers, plain
 
@@ -44,16 +43,16 @@ def left_columns(factors: list[Factor], frame: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def is_one_response(family: Family, columns: int) -> bool:
+def is_one_response(family: AbstractFamily, columns: int) -> bool:
     """Whether this many columns on the left are one response, and not one each."""
-    if family.response_type == "class" or columns == 1:
+    if columns == 1 or (family.response_type, columns) == ("proportion", 2):
         return True
-    if takes_vectors(family, columns) is True:
-        return not has_scalar_response(family)
-    return family.response_type == "proportion" and columns == 2
+    return family.response_type == "class" or family.takes_vector_response(columns)
 
 
-def read_response(family: Family, left: pd.DataFrame, trials: np.ndarray | None) -> Response:
+def read_response(
+    family: AbstractFamily, left: pd.DataFrame, trials: np.ndarray | None
+) -> Response:
     """One response, from columns with no missing values."""
     names = [str(name) for name in left]
     if len(names) > 1:

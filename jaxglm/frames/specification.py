@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.designs.layout import Layout
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.frames.model_frame import ModelFrame
@@ -118,7 +118,10 @@ class Specification:
 
 
 def total_offset(
-    offset: np.ndarray | None, exposure: np.ndarray | None, family: Family, layout: Layout | None
+    offset: np.ndarray | None,
+    exposure: np.ndarray | None,
+    family: AbstractFamily,
+    layout: Layout | None,
 ) -> np.ndarray | None:
     """offset + log(exposure), in the shape of η. It belongs to the first predictor."""
     if exposure is not None:

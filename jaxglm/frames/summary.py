@@ -11,8 +11,6 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from jaxglm.estimation.status import Status
-from jaxglm.families.distributional import UsualParameters
-from jaxglm.families.links import LINKS, AbstractLink, NaturalLink
 from jaxglm.frames.named import label_text
 from jaxglm.numerics.packing import is_numeric
 from jaxglm.stored import stored_as
@@ -82,18 +80,14 @@ def _described(part: object) -> str:
     return type(part).__name__ + (f"({', '.join(listed)})" if listed else "")
 
 
-def link_name(link: AbstractLink) -> str:
-    if isinstance(link, NaturalLink) and isinstance(link.fn, UsualParameters):
-        return link_name(link.fn.link) + ("" if link.fn.family.response_rank else ", log")
-    if isinstance(link, NaturalLink):
-        return "canonical" if link.fn is None else "custom"
-    return next((name for name, known in LINKS.items() if type(known) is type(link)), "custom")
-
-
 def _facts(model: "Model") -> dict[str, str]:
     fit, options, frame = model.fit, model._specification, model._frame
     family = _described(frame.family if np.ndim(fit.dispersion) else fit.family)
-    facts = {"Response": frame.response.label, "Family": f"{family}, {link_name(fit.link)} link"}
+    facts = {"Response": frame.response.label}
+    if frame.family.has_link:
+        facts["Family"] = f"{family}, {fit.link.name} link"
+    else:
+        facts["Likelihood"] = family
     if fit._alpha_method is not None:
         facts["Alpha"] = f"estimated by {'Cox-Reid' if fit._uses_t else 'maximum likelihood'}"
     facts |= {name.capitalize(): frame.sources.get(name, "given") for name in frame.by_row}
@@ -116,7 +110,7 @@ def _facts(model: "Model") -> dict[str, str]:
         facts["Residual sd"] = ", ".join(map(_number, np.sqrt(np.diag(fit.dispersion))))
     elif isinstance(method, str):
         facts["Dispersion"] = f"{_number(fit.dispersion)} ({method})"
-    elif fit._layout is None or fit.dispersion != 1:
+    elif (fit._layout is None and frame.family.has_link) or fit.dispersion != 1:
         facts["Dispersion"] = f"{float(fit.dispersion):g} (fixed)"
     if not np.isnan(fit.deviance):
         facts["Deviance"] = f"{_number(fit.deviance, 6)} on {_count(fit.df_resid)} df"
