@@ -92,7 +92,7 @@ class GLMRegressor(RegressorMixin, _GLM):
             np.dot(weights, over_arrays(_deviance, self.fit_.family, (y, m), (0, 0)))
             for m in (mean, np.average(y, weights=weights))
         )
-        return float(1 - left / whole) if whole > 0 else float(left == 0)
+        return float(1 - left / whole) if whole != 0 else float(left == 0)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

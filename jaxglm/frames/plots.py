@@ -89,7 +89,9 @@ def diagnostics(model: Model) -> Figure:
 
     figure, grid = plt.subplots(2, 2, figsize=(9, 6.8), layout="constrained")
     level, quantiles, spread, leverage = (_axes(ax) for ax in grid.ravel())
-    figure.suptitle(_text(model.formula), wrap=True)
+    hidden = np.count_nonzero(model._frame.total_weights) - len(fitted)
+    note = f"\n{hidden:,} rows without a residual or a leverage are not shown" if hidden > 0 else ""
+    figure.suptitle(_text(model.formula) + note, wrap=True)
     level.axhline(0, color=_FAINT, linewidth=1)
     _band(quantiles, len(fitted), stats.norm.ppf)
     normal = stats.norm.ppf(np.arange(1, len(fitted) + 1) / (len(fitted) + 1))
