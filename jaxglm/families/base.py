@@ -42,7 +42,6 @@ class Family(AbstractFamily):
     canonical_link: ClassVar[str | None] = None
     """The named link that equals the canonical one, if there is one."""
     has_log_partition: ClassVar[bool] = True
-    """False for a quasi-likelihood, which has no A and so no distribution."""
     is_vector: ClassVar[bool | None] = None
     """Whether θ is a vector. By default that is read from what A and T accept."""
     response_rank: ClassVar[int | None] = None

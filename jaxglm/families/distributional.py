@@ -29,8 +29,11 @@ def _moments(y: Float[Array, "n *response"], share: Rows) -> tuple[Array, Array]
 class _ContinuousLikelihood(VectorLikelihood):
     """It predicts the mean of y itself."""
 
+    @property
+    def has_deviance(self) -> bool:
+        return False  # a density that can close in on any one y has no saturated model
+
     def unit_deviance(self, y: Array, eta: Array) -> Scalar:
-        # A density that can close in on any one y has no saturated model.
         return jnp.full((), jnp.nan, y.dtype)
 
     def residual(self, y: Array, eta: Array) -> Array:
@@ -183,10 +186,12 @@ class _StandardisedLikelihood(_UsualLikelihood):
             moved = jnp.stack([(mean - centre) * shrink, log_sd - log_scale])
             return family.from_usual(moved, Identity())
 
+        def partition(theta: Vector) -> Scalar:
+            # The Jacobian varies with η, so it belongs to the loss that a solver compares.
+            return family.shifted_partition(theta) + log_scale
+
         standard = family.statistic((y - centre) * shrink)
-        return Parameterisation(
-            natural, family.shifted_partition, standard, -HALF_LOG_2PI - log_scale
-        )
+        return Parameterisation(natural, partition, standard, jnp.full_like(y, -HALF_LOG_2PI))
 
 
 class NormalMeanVariance(_Reparameterised):

@@ -25,6 +25,8 @@ class AbstractFamily(eqx.Module, HoldsFunctions):
     """What the `family` argument of a fit takes: a `Family` or a `Likelihood`."""
 
     has_link: ClassVar[bool] = False
+    has_log_partition: ClassVar[bool] = False
+    """Whether it has an A. A `Likelihood` has none, and nor has a quasi-likelihood."""
     has_dispersion: ClassVar[bool] = False
     """Whether φ is a free parameter, which a fit then estimates by default."""
     has_fixed_dispersion: ClassVar[bool] = False
@@ -45,7 +47,7 @@ class AbstractFamily(eqx.Module, HoldsFunctions):
     predicts_shares: ClassVar[bool] = False
     """Whether a vector family's predictions lie between 0 and 1, as their intervals then do."""
     predictor_names: ClassVar[tuple[str, ...] | None] = None
-    """What a summary calls the elements of a vector η."""
+    """The names of the elements of a vector η. A `Likelihood` that has them may take one design."""
     support_advice: ClassVar[str] = ""
     """Added to the error about a y that is refused."""
 
@@ -166,6 +168,11 @@ class Likelihood(AbstractFamily):
     def has_information(self) -> bool:
         """Whether there is an expected information, as well as the observed."""
         return self.defines("information")
+
+    @property
+    def has_deviance(self) -> bool:
+        """Whether a row has a least loss, from which to measure its own."""
+        return self.defines("saturated") or self.defines("unit_deviance")
 
     @property
     def can_separate(self) -> bool:
