@@ -1,7 +1,5 @@
 """GLMs as layers of an equinox network."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.core
@@ -11,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxglm.designs.layout import Layout
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_as_traced
 from jaxglm.inference.heldout import Predictive
@@ -29,13 +27,13 @@ from jaxglm.solvers.base import AbstractSolver
 class GLMLayer(eqx.Module):
     """Fits a ridge GLM to one task's rows and predicts others. Gradients flow through the fit.
 
-    The strength is learnable, and held as its logarithm so that it stays positive. The intercept
+    The strength is learnable, and stored as its logarithm so that it stays positive. The intercept
     is not penalised. For many tasks, use `jax.vmap(layer)`.
 
         eta, status = jg.nn.GLMLayer(jg.Poisson(), strength=0.1)(X, y, X_new)
     """
 
-    family: Family
+    family: AbstractFamily
     link: AbstractLink
     log_strength: Float[Array, ""]
     intercept: bool = eqx.field(static=True)
@@ -43,7 +41,7 @@ class GLMLayer(eqx.Module):
 
     def __init__(
         self,
-        family: Family,
+        family: AbstractFamily,
         strength: ArrayLike = 1.0,
         intercept: bool = True,
         *,
@@ -145,7 +143,12 @@ class GLMLayer(eqx.Module):
 
 @filter_jit
 def _plain_predictor(
-    family: Family, link: AbstractLink, layout: Layout | None, y: Array, offset: Any, weights: Any
+    family: AbstractFamily,
+    link: AbstractLink,
+    layout: Layout | None,
+    y: Array,
+    offset: Array | None,
+    weights: Array | None,
 ) -> Float[Array, "*k"]:
     """A feasible η for a mean near the usable responses."""
     family, link, y, offset, weights = jax.tree.map(
@@ -173,7 +176,7 @@ class GLMHead(eqx.Module):
         loss = head.loss(features, y)
     """
 
-    family: Family
+    family: AbstractFamily
     link: AbstractLink
     coef: Float[Array, "p *k"]
     intercept: Float[Array, "*k"] | None
@@ -181,7 +184,7 @@ class GLMHead(eqx.Module):
 
     def __init__(
         self,
-        family: Family,
+        family: AbstractFamily,
         in_features: int,
         *,
         key: PRNGKeyArray,
@@ -201,7 +204,7 @@ class GLMHead(eqx.Module):
         # Small coefficients about a feasible η, so that the first loss is finite under any link.
         shape = (in_features, *(like.layout.predictor if like.layout else ()))
         self.coef = jax.random.normal(key, shape) * 0.01 / in_features**0.5
-        y: Any = nothing.astype(self.coef.dtype)
+        y = jnp.asarray(nothing, self.coef.dtype)
         self.intercept = self._plain(y, None) if intercept else None
 
     def _plain(self, y: Array, weights: Array | None) -> Array:
@@ -261,7 +264,7 @@ class GLMHead(eqx.Module):
         X, y, w = X.reshape(-1, X.shape[-1]), y.reshape(-1, *response), w.ravel()
         used, likelihood = w != 0, self.family.likelihood(self.link, layout, y.dtype, y[0])
 
-        def in_use(values: Array, spare: Any) -> Array:
+        def in_use(values: Array, spare: ArrayLike) -> Array:
             return jnp.where(used, values.T, jax.lax.stop_gradient(jnp.asarray(spare))[..., None]).T
 
         offset = None if offset is None else in_use(offset.reshape(-1, *predictor), 0.0)
@@ -270,7 +273,11 @@ class GLMHead(eqx.Module):
 
         def row(y: Array, eta: Array) -> Array:
             one, plain = jnp.ones((), y.dtype), likelihood.loss(y, eta)
-            loss = plain if layout else likelihood.unit_deviance(y, eta) / 2
+            loss = (
+                plain
+                if layout or not likelihood.has_deviance
+                else likelihood.unit_deviance(y, eta) / 2
+            )
             if self.family.has_density:
                 density = likelihood.log_prob(y, eta, one, one)
                 loss = jnp.where(jnp.isnan(density), jnp.nan_to_num(loss), -density)

@@ -54,7 +54,8 @@ class Model(NamedFit):
         if method == "wald":
             return self.to_frame(level).loc[:, ["low", "high"]]
         ends = diagnostics.profile_interval(self.fit, level=level, **self._specification.arrays)
-        return pd.DataFrame(np.asarray(ends), self._labels, pd.Index(["low", "high"]))
+        ends = np.concatenate(ends) if isinstance(ends, tuple) else np.reshape(ends, (-1, 2))
+        return pd.DataFrame(ends, self._labels, pd.Index(["low", "high"]))
 
     def summary(self, level: float = 0.95) -> Summary:
         """A report that prints in a terminal and renders in a notebook."""
@@ -111,7 +112,7 @@ class Model(NamedFit):
     def influence(self) -> pd.DataFrame:
         """Each row's leverage, Cook's distance and standardized residual."""
         columns = diagnostics.influence(self.fit, **self._specification.arrays)._asdict()
-        whole = {name: self._frame.in_all_rows(values) for name, values in columns.items()}
+        whole = {name: self._frame.in_all_rows(a) for name, a in columns.items() if a is not None}
         return pd.DataFrame(whole, self._frame.index)
 
     def overdispersion_test(

@@ -19,14 +19,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.estimation.problem import Grouping
+from jaxglm.inference.leverage import Squares, inverse_roots
 from jaxglm.numerics.draws import generic
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.products import dot, inner_products
-from jaxglm.numerics.shapes import Scalar
+from jaxglm.numerics.shapes import Scalar, Square
 from jaxglm.numerics.special import epsilon
 
-Square = Float[Array, "p p"]
-Squares = Float[Array, "clusters p p"]
 Vectors = Float[Array, "clusters p"]
 
 _MOST_CELLS = 2**16  # in the matrices H_g of all the clusters of one model
@@ -73,10 +72,8 @@ class Satterthwaite(NamedTuple):
 
     def _exact(self) -> Callable[[Array, Array], Scalar]:
         H, M, T = self.information, self.bread, self.T
-        assert H is not None
-        assert M is not None
-        assert T is not None
-        K = dot(H, _inverse_roots(dot(M, H))[0])
+        assert H is not None and M is not None and T is not None
+        K = dot(H, inverse_roots(dot(M, H))[0])
         return lambda L, kept: _df_from_matrices(H, K, M, dot(L, T), kept)
 
 
@@ -91,7 +88,7 @@ class Adjusted(NamedTuple):
 
 def from_matrices(scores: Vectors, H: Squares, M: Square, T: Square) -> Adjusted:
     """CR2 from each cluster's information."""
-    F, alone = _inverse_roots(dot(M, H))
+    F, alone = inverse_roots(dot(M, H))
     unseen = jnp.sum(alone * _probes(scores)[:, :, None], axis=(1, 3))
     K, one = dot(H, F), jnp.ones(1, bool)
     df = jax.vmap(lambda row: _df_from_matrices(H, K, M, row[None], one))(T)
@@ -140,33 +137,6 @@ def _probes(like: Vectors) -> Float[Array, "2 clusters p"]:
 def _normalised(rows: Float[Array, "q p"]) -> Float[Array, "q p"]:
     size = _sizes(rows)[:, None]
     return rows / jnp.where(size > 0, size, 1)
-
-
-def _inverse_roots(B: Squares) -> tuple[Squares, Squares]:
-    """(I − B)^−½, and the projection on B's eigenvalues of 1, where the root is merely large.
-
-    It is the Newton–Schulz iteration, which needs only products, on (1 + δ) I − B.
-    """
-    eps, identity = epsilon(B), jnp.broadcast_to(jnp.eye(B.shape[-1], dtype=B.dtype), B.shape)
-    shift = eps**0.5
-
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        root, inverse, _ = state
-        residual = identity - dot(inverse, root)
-        factor, size = identity + residual / 2, jax.lax.stop_gradient(jnp.max(jnp.abs(residual)))
-        return dot(root, factor), dot(factor, inverse), size
-
-    start = ((1 + shift) * identity - B, identity, jnp.ones((), B.dtype))
-    _, F, _ = eqxi.while_loop(
-        lambda state: state[2] > eps**0.35, step, start, max_steps=32, kind="bounded", base=32
-    )
-    # δ F² is near 1 on those eigenvalues and near δ on the others, where it takes the shift out.
-    near = shift * dot(F, F)
-    alone = jax.lax.stop_gradient(near)
-    singular = jnp.trace(alone, axis1=1, axis2=2) > 0.25
-    for _ in range(2):
-        alone = dot(alone, alone)
-    return F + dot(F, near) / 2, jnp.where(singular[:, None, None], alone, 0)
 
 
 def _series(

@@ -68,6 +68,7 @@ def likelihood_ratio(
         "rows": differ(full.nobs, reduced.nobs, 0)
         | differ(full.mean_response, reduced.mean_response, 1e-3 * spread),
         "rank": df < 0.5,
+        "density": jnp.isnan(full.deviance) & jnp.isnan(full.log_likelihood),
         "loss": (gain if signs is None else signs) < -(1e-6 + eps**0.6 * size),
     }
     good = usable & ~faults["rows"] & ~faults["rank"] & ~faults["loss"]

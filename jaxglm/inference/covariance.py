@@ -10,10 +10,10 @@ from jaxglm.designs.base import Design, Weights
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.inference.clusters import Satterthwaite, from_matrices, from_products
+from jaxglm.inference.leverage import Leverage, row_products
 from jaxglm.numerics.draws import generic
 from jaxglm.numerics.products import dot, inner_products
 from jaxglm.numerics.shapes import Flag, Predictors, Square
-from jaxglm.numerics.special import epsilon
 
 Clustered = Literal["CR2", "CR0", "cluster"]
 Covariance = Literal["expected", "observed", "HC0", "HC1", "HC2", "HC3", Clustered]
@@ -70,11 +70,19 @@ def covariance(optimum: Optimum) -> CovarianceEstimate | None:
     # A row's score holds all its copies, each of which is an observation of its own.
     share, unseen = 1 / jnp.where(data.used, data.frequency, 1), plain.unseen
     if kind in ("HC2", "HC3"):
-        free = 1 - w * share * design.row_covariances(bread)
+        # The curvatures are those of the bread, so that a leverage of 1 comes out as 1.
+        w = model.terms(certificate.eta, True).curvature
+        leverage = Leverage.of(w * share, design.row_covariances(bread))
+        for _ in range(int(kind[2]) - 1):
+            score = row_products(leverage.inverse_root, score)
+
         # A row that is fitted exactly, whatever its y, says nothing of the variance that it adds.
-        exact = free < epsilon(x) ** 0.6
-        unseen = dot(jax.vmap(design.rmv)(jnp.where(exact, w, 0) * generic(len(w), x.dtype)), bread)
-        share /= jnp.where(exact, 1, free) ** (int(kind[2]) - 1)
+        def blind(probe: Predictors) -> Array:
+            pull = row_products(w, probe * model.domain.null.unit[..., None])
+            return dot(design.rmv(row_products(leverage.exact, pull)), bread)
+
+        probes = generic(score.size, x.dtype).reshape(2, *score.shape)
+        unseen = jax.vmap(blind)(probes) + (0 if unseen is None else unseen)
     meat = design.gram(share * (score**2 if score.ndim == 1 else score * score[:, None]))
     scaling = "df" if kind == "HC1" else "none"
     return plain._replace(matrix=dot(bread, dot(meat, bread)), scaling=scaling, unseen=unseen)

@@ -9,13 +9,22 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import Identity
+from jaxglm.inference.leverage import as_matrices
 from jaxglm.inference.report import Estimates
+from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.ldl import back_substitute
+from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import apply
-from jaxglm.numerics.shapes import Predictors, Scalar, Square
+from jaxglm.numerics.shapes import Predictors, Rows, Scalar, Square
 from jaxglm.numerics.special import derivative, epsilon
 from jaxglm.solvers.objective import Objective
+
+
+def constant_basis(problem: Problem) -> Basis:
+    """A basis of the columns, as a constant. Any other would give the same results."""
+    return jax.lax.stop_gradient(Packed.of(problem)).unpack().columns.basis()
 
 
 @dataclass(frozen=True)
@@ -38,15 +47,26 @@ class Fitted:
         status = self.estimates.status
         return (status == Status.CONVERGED) | (status == Status.SEPARATED)
 
+    @property
+    def copies(self) -> Rows:
+        """The frequencies, with 1 in removed rows."""
+        return jnp.where(self.model.data.used, self.model.data.frequency, 1)
+
+    @property
+    def scale(self) -> Scalar:
+        """φ. Where that is a matrix, its ratio to the maximum-likelihood one."""
+        phi, estimates = self.estimates.dispersion, self.estimates
+        return jnp.trace(phi) * estimates.nobs / estimates.deviance if phi.ndim else phi
+
     def information(self) -> tuple[Objective, Array, Square, Bool[Array, ""]]:
         """The objective, the working weights, the inverse information and whether it is sound."""
         model, estimates, problem = self.model, self.estimates, self.model.problem
         _, score, w = model.terms(self.eta, True)
         # The rows that a separated fit has left behind must not count towards its rank.
-        size = jnp.abs(jnp.trace(w) if w.ndim > 1 else w)
+        size = jnp.abs(jnp.trace(as_matrices(w)))
         faded = jnp.any(estimates.diverging) & (size < epsilon(w) ** 0.8 * jnp.max(size))
         kept = problem._replace(weights=model.data.used & ~faded)
-        design = model.design(problem.matrix.with_rows(jax.lax.stop_gradient(kept.columns.basis())))
+        design = model.design(problem.matrix.with_rows(constant_basis(kept)))
         objective, w = model.objective(design), jnp.where(faded, 0, w)
         x = objective.penalty.pinned_part(estimates.coef)
         if x is None:
@@ -57,17 +77,25 @@ class Fitted:
     def matches(self) -> Bool[Array, ""]:
         """Whether the rows are the ones that gave the estimates, as far as those can tell."""
         model, estimates, eps = self.model, self.estimates, epsilon(self.eta)
-        pairs = [(jnp.sum(model.data.frequency), estimates.nobs, jnp.zeros(()))]
-        if model.problem.layout is None:
-            model = model if estimates.alpha is None else model.with_alpha(estimates.alpha)
-            (null, unit), w = model.domain.null, model.terms(self.eta, True).curvature
-            # A separated row is only near its limit, and its own information has faded.
-            slack = model.terms(jnp.full_like(self.eta, null), True).curvature
-            floor = jnp.sum(
-                eps**0.7 * w + eps**0.45 * (estimates.status == Status.SEPARATED) * slack
-            )
-            deviance = jnp.where(self.regular, estimates.deviance, jnp.nan)
-            pairs.append((model.sums(self.eta).deviance, deviance, jnp.abs(floor) * unit**2))
+        model = model if estimates.alpha is None else model.with_alpha(estimates.alpha)
+        (null, unit), sums = model.domain.null, model.sums(self.eta)
+
+        def mass(eta: Predictors) -> Scalar:
+            w = as_matrices(model.terms(eta, True).curvature)
+            return jnp.sum(jnp.abs(jnp.diagonal(w)) * unit**2)
+
+        # A separated row is only near its limit, and its own information has faded.
+        separated = estimates.status == Status.SEPARATED
+        slack = separated * mass(jnp.broadcast_to(null[..., None], self.eta.shape))
+        floor = eps**0.7 * mass(self.eta) + eps**0.45 * slack
+        misfit, reported = sums.deviance, estimates.deviance
+        if not model.likelihood.has_deviance:
+            misfit = model.likelihood.log_likelihood(model.data, self.eta, sums, jnp.ones(()))[0]
+            reported, floor = estimates.log_likelihood, floor + eps**0.45 * estimates.nobs
+        pairs = [
+            (jnp.sum(model.data.frequency), estimates.nobs, 0),
+            (misfit, jnp.where(self.regular, reported, jnp.nan), floor),
+        ]
         differs = [jnp.abs(a - b) > eps**0.3 * jnp.abs(b) + floor for a, b, floor in pairs]
         return (estimates.status == Status.INVALID) | (model.valid & ~jnp.any(jnp.stack(differs)))
 
@@ -105,15 +133,25 @@ def dispersion_score(fitted: Fitted) -> tuple[Scalar, Scalar, Scalar]:
     return jnp.where(fitted.regular, total, jnp.nan), df, spread * df
 
 
-def score_statistic(fitted: Fitted, added: Float[Array, "n q"]) -> tuple[Scalar, Scalar]:
-    """Rao's statistic for more columns, at φ = 1, and by how much they raise the rank."""
+def why_no_score_test(family: AbstractFamily) -> str:
+    """The message for a null fit whose observed curvature cannot be the variance of a score."""
+    return (
+        f"A score test needs the variance of the score, and here the curvature of "
+        f"{type(family).__name__}'s loss is negative. Give it a method information(y, eta)."
+    )
+
+
+def score_statistic(fitted: Fitted, added: Float[Array, "n q"]) -> tuple[Scalar, Scalar, Array]:
+    """Rao's statistic for more columns, at φ = 1; by how much they raise the rank; and whether
+    there is no test because the observed information is not positive definite."""
     model, estimates = fitted.model, fitted.estimates
     wider = model.problem._replace(X=jnp.concatenate([model.problem.X, added], axis=1))
-    basis = wider.matrix.with_rows(jax.lax.stop_gradient(wider.columns.basis()))
+    basis = wider.matrix.with_rows(constant_basis(wider))
     objective = model.objective(model.design(basis))
     _, score, w = model.terms(fitted.eta, True)
     gradient, (inverse, accurate) = objective.design.rmv(score), objective.inverse(w, True)
     gained = jnp.sum(~objective.design.aliased) - estimates.df_model
     finite = jnp.all(jnp.isfinite(added) | ~model.data.used[:, None])
     statistic = jnp.sum(gradient * apply(inverse, gradient))
-    return jnp.where(fitted.regular & accurate & finite, statistic, jnp.nan), gained
+    usable, concave = fitted.regular & finite, jnp.any(jnp.diagonal(as_matrices(w)) < 0)
+    return jnp.where(usable & accurate, statistic, jnp.nan), gained, usable & ~accurate & concave

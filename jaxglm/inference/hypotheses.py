@@ -1,6 +1,7 @@
 """The result of a test, and the Wald test and interval of each coefficient."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -25,7 +26,7 @@ class Test(eqx.Module):
 
     @property
     def pvalues(self) -> Float[Array, "*models"]:
-        return exp(self.log_pvalues)
+        return jax.tree.map(exp, self.log_pvalues)
 
     def __repr__(self) -> str:
         shown = {k: v for k, v in vars(self).items() if v is not None}

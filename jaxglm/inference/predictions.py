@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.designs.layout import Layout
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily, Likelihood
 from jaxglm.families.links import AbstractLink, MeanLink
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.contrasts import stderr_of, wald_statistic
@@ -36,7 +36,7 @@ class Predictor(NamedTuple):
     satterthwaite: Satterthwaite | None
     dispersion: Array
     mean_response: Scalar
-    parts: Packed[tuple[Family, AbstractLink]]
+    parts: Packed[tuple[AbstractFamily, AbstractLink]]
     layout: Layout | None
 
     def _product(self, X: Float[Array, "n p"], coef: Float[Array, " P"]) -> Float[Array, "n *m"]:
@@ -50,8 +50,11 @@ class Predictor(NamedTuple):
         return eta if offset is None else eta + offset
 
     def means(self, eta: Float[Array, "n *m"]) -> Float[Array, "n *k"]:
+        return jax.vmap(self._likelihood(eta).mean)(eta)
+
+    def _likelihood(self, eta: Array) -> Likelihood:
         family, link = self.parts.unpack()
-        return jax.vmap(family.likelihood(link, self.layout, eta.dtype).mean)(eta)
+        return family.likelihood(link, self.layout, eta.dtype)
 
     def linear(self, X: Float[Array, "n p"], offset: Array | None) -> Float[Array, "n *m"]:
         return self.where_estimable(self._eta(X, offset), X, offset)
@@ -70,7 +73,8 @@ class Predictor(NamedTuple):
             return values
         eta, scale = jax.lax.stop_gradient(self._eta(X, offset)), self.undetermined.scale
         n, m = len(eta), math.prod(eta.shape[1:])
-        means, change = jax.linearize(self.means, eta)
+        has_mean = self._likelihood(eta).defines("mean")
+        means, change = jax.linearize(self.means if has_mean else jnp.asarray, eta)
         units = jnp.eye(m, dtype=eta.dtype).reshape(m, *eta.shape[1:])
         derivatives = jax.vmap(lambda unit: change(jnp.broadcast_to(unit, eta.shape)), out_axes=-1)(
             units
@@ -101,8 +105,7 @@ class Predictor(NamedTuple):
         return jnp.where(unknown.reshape(n, *[1] * (values.ndim - 1)), jnp.nan, values)
 
     def _in_basis(self, J: Float[Array, "q P"]) -> tuple[Float[Array, "q K"], Float[Array, "K K"]]:
-        assert self.cov is not None
-        assert self.basis is not None
+        assert self.cov is not None and self.basis is not None
         return dot(J, self.basis), self.cov
 
     def errors(self, J: Float[Array, "q P"]) -> Float[Array, " q"]:
@@ -161,10 +164,10 @@ class Predictor(NamedTuple):
         def critical(df: Array | None) -> Array:
             return critical_value(jnp.asarray(tail, self.coef.dtype), df)
 
-        if self.layout is None and noise is None:
+        eta, one_statistic = self._eta(X, offset), not self.layout or self.layout.statistics == 1
+        if one_statistic and noise is None and eta.ndim == self.means(eta).ndim == 1:
             # On the scale of η, where the estimate is nearest to normal.
-            eta = self._eta(X, offset)[:, None]
-            J = X.astype(eta.dtype)
+            eta, J = eta[:, None], X.astype(eta.dtype)
             half = (critical(self.degrees(J)) * self.errors(J))[:, None]
             return self.where_estimable(self._through_link(eta, eta + signs * half), X, offset)
         shares = family.predicts_shares
@@ -208,12 +211,12 @@ class Predictor(NamedTuple):
 
     def _through_link(self, eta: Float[Array, "n 1"], ends: Float[Array, "n 2"]) -> Array:
         """The means at the ends, low first. Off the link's branch, the end of the mean's range."""
-        family, link = self.parts.unpack()
+        link = self.parts.unpack()[1]
         centre, slope = jax.jvp(self.means, (eta[:, 0],), (jnp.ones_like(eta[:, 0]),))
         allowed = link.allows(ends) if isinstance(link, MeanLink) else True
         means = jnp.where(allowed, jax.vmap(self.means)(ends), jnp.nan)
         low, high = jnp.where(slope < 0, means.T[::-1], means.T)
-        least, most, *_ = family.likelihood(link, None, eta.dtype).range()
+        least, most, *_ = self._likelihood(eta).range()
         low = jnp.maximum(jnp.where(low <= centre, low, -jnp.inf), least)
         high = jnp.minimum(jnp.where(high >= centre, high, jnp.inf), most)
         return jnp.where(jnp.isnan(ends), jnp.nan, jnp.stack([low, high], axis=1))

@@ -13,7 +13,7 @@ from jaxglm.numerics.special import where
 from jaxglm.numerics.tails import normal_quantile
 
 
-def derives_tails(family: Family) -> bool:
+def derives_tails(family: AbstractFamily) -> bool:
     """Whether a family leaves its distribution function to be derived from its density."""
     return not family.defines("log_tails")
 
@@ -32,11 +32,12 @@ def why_no_quantiles(family: AbstractFamily) -> str | None:
 
 
 @filter_jit
-def _is_normalised(family: Family, like: Scalar) -> Bool[Array, ""]:
+def _is_normalised(family: AbstractFamily, like: Scalar) -> Bool[Array, ""]:
+    assert isinstance(family, Family)
     return Derivation(family, like).exists
 
 
-def has_quantiles(family: Family) -> bool:
+def has_quantiles(family: AbstractFamily) -> bool:
     """Whether one concrete scalar family has quantile residuals."""
     if why_no_quantiles(family):
         return False
@@ -45,9 +46,15 @@ def has_quantiles(family: Family) -> bool:
 
 
 def quantile_residual(
-    family: Family, y: Scalar, mean: Scalar, dispersion: Scalar, weight: Scalar, uniform: Scalar
+    family: AbstractFamily,
+    y: Scalar,
+    mean: Scalar,
+    dispersion: Scalar,
+    weight: Scalar,
+    uniform: Scalar,
 ) -> Scalar:
     """Dunn and Smyth's residual. `uniform` places a y that has an atom within its probability."""
+    assert isinstance(family, Family)
     # Weights that count trials fix the distribution, whatever dispersion the fit has estimated.
     trials = family.weights_are_precisions and not family.has_dispersion
     at, below = family.log_tails(y, mean, (1 if trials else dispersion) / weight)

@@ -1,15 +1,13 @@
 """`bootstrap`: refits to resampled rows or clusters, as frequencies."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxglm.estimation.status import Status
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.fit import fit, fit_batch, fit_problem
 from jaxglm.inference.report import Estimates
 from jaxglm.numerics.precision import holds_tracer, numpy_in_numpy_out
@@ -107,16 +105,16 @@ class _Resamples:
 
 
 def bootstrap(
-    X: ArrayLike,
+    X: ArrayLike | tuple[ArrayLike, ...],
     y: ArrayLike,
-    family: Family,
+    family: AbstractFamily,
     *,
     replicates: int = 1000,
     cluster: ArrayLike | None = None,
     key: PRNGKeyArray | int = 0,
     chunk_size: int | None = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: PyTree,
 ) -> Bootstrap:
     """Refit to rows drawn with replacement, or with `cluster` to whole clusters of them.
 

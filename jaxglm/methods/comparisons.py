@@ -13,6 +13,8 @@ from jaxglm.runtime.arrays import concrete
 _REFUSALS = {
     "rows": "are not on the same rows: their numbers of rows, weights or responses differ",
     "rank": "are not nested: the full one, which comes first, has no more coefficients",
+    "density": "have neither a deviance nor a log-likelihood to compare. Use wald, or give a "
+    "Family its log_base_measure and a Likelihood its saturated",
     "loss": "are not nested: the reduced one fits better",
 }
 

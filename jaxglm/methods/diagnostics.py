@@ -1,43 +1,37 @@
 """Tests and diagnostics that need a fit's rows. Each takes one fit or a batch."""
 
 import contextlib
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxglm.inference import residuals as rows
-from jaxglm.inference.fitted import Fitted, dispersion_score, score_statistic
+from jaxglm.inference.fitted import Fitted, dispersion_score, score_statistic, why_no_score_test
 from jaxglm.inference.hypotheses import Test, test_of
 from jaxglm.inference.profile import profile_end, robust_inflation
 from jaxglm.inference.quantiles import derives_tails, why_no_quantiles
 from jaxglm.inference.residuals import Influence
 from jaxglm.inference.restricted import penalised_drop
-from jaxglm.methods.revisit import Data, revisit
+from jaxglm.methods.revisit import Data, Designs, check_fit, revisit
+from jaxglm.numerics.precision import holds_tracer
 from jaxglm.numerics.tails import critical_value, log_gamma_tails
 from jaxglm.result import Fit
 from jaxglm.runtime.arrays import as_numbers, concrete, tail_of
 
 
-def _one_statistic(fit: Fit, what: str) -> None:
-    if isinstance(fit, Fit) and fit._layout is not None:
-        raise ValueError(
-            f"{what} is for families of one statistic, not {type(fit.family).__name__}."
-        )
-
-
-def _choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def _choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
 
 
 def overdispersion_test(
     fit: Fit,
-    X: ArrayLike,
+    X: Designs,
     y: ArrayLike,
     *,
     offset: ArrayLike | None = None,
@@ -53,11 +47,15 @@ def overdispersion_test(
 
         jg.overdispersion_test(fit, X, y).pvalues
     """
-    _one_statistic(fit, "overdispersion_test")
+    check_fit(fit)
     _choice("alternative", alternative, ("greater", "less", "two-sided"))
-    if isinstance(fit, Fit) and fit.family.has_dispersion:
+    name = type(fit.family).__name__
+    if fit.family.has_dispersion:
+        raise ValueError(f"{name} has a free dispersion: there is none to test.")
+    if fit._layout is not None or not fit.family.has_link:
         raise ValueError(
-            f"{type(fit.family).__name__} has a free dispersion: there is none to test."
+            f"overdispersion_test needs the variance as a function of one mean, and {name} has no "
+            "such function. Compare its errors with those of cov='HC3'."
         )
     return revisit(_overdispersion, fit, Data(X, y, offset, weights, frequency), alternative)
 
@@ -78,7 +76,7 @@ def _overdispersion(fitted: Fitted, alternative: str) -> Test:
 
 def residuals(
     fit: Fit,
-    X: ArrayLike,
+    X: Designs,
     y: ArrayLike,
     kind: Literal["deviance", "pearson", "response", "working", "quantile"] = "deviance",
     *,
@@ -90,23 +88,22 @@ def residuals(
     """Each row's residual, as R defines it; NaN for a row that a weight of 0 removed.
 
     Quantile residuals are standard normal under the model. For counts they are randomised, by
-    `key`, which may be a seed. A vector family has "response" and "pearson" residuals.
+    `key`, which may be a seed. Where η is a vector, a deviance residual has no sign and a working
+    one has an element for each predictor.
     """
-    _choice("kind", kind, rows.KINDS)
-    if kind not in ("response", "pearson"):
-        _one_statistic(fit, f"kind={kind!r}")
+    check_fit(fit)
+    _choice("kind", kind, (*rows.KINDS, "quantile"))
+    data = Data(X, y, offset, weights, frequency)
     if kind != "quantile":
-        return revisit(
-            rows.residuals, fit, Data(X, y, offset, weights, frequency), kind, by_row=True
-        )
-    if isinstance(fit, Fit) and (reason := why_no_quantiles(fit.family)):
+        return revisit(rows.residuals, fit, data, kind, by_row=True)
+    vector = fit._layout and "log_tails is written in one mean, so for families of one statistic"
+    if reason := (fit.family.has_link and vector) or why_no_quantiles(fit.family):
         raise ValueError(f"{type(fit.family).__name__} has no distribution function: {reason}.")
     with jax.core.eval_context() if isinstance(key, int | np.integer) else contextlib.nullcontext():
         key = jax.random.key(key) if isinstance(key, int | np.integer) else key
         keys = jax.random.key_data(jax.random.split(key, np.shape(fit.status)))
     keys = keys if isinstance(keys, jax.core.Tracer) else np.asarray(keys)
-    data = Data(X, y, offset, weights, frequency)
-    result = revisit(_quantile_residuals, fit, data, each=keys, by_row=True)
+    result = revisit(rows.quantile_residuals, fit, data, each=keys, by_row=True)
     if derives_tails(fit.family) and (values := concrete(result)) is not None:
         regular = np.asarray(fit.converged) & (np.asarray(fit.dispersion) > 0)
         if np.isnan(values).all() and regular.any():
@@ -118,18 +115,9 @@ def residuals(
     return result
 
 
-def _quantile_residuals(fitted: Fitted, key: Array) -> Array:
-    def draw(row: Array) -> Array:
-        one = jax.random.fold_in(jax.random.wrap_key_data(key), row)
-        return jax.random.uniform(one, (), jnp.float32, 2.0**-24)
-
-    uniform = jax.vmap(draw)(jnp.arange(len(fitted.eta)))
-    return rows.residuals(fitted, "quantile", uniform.astype(fitted.eta.dtype))
-
-
 def influence(
     fit: Fit,
-    X: ArrayLike,
+    X: Designs,
     y: ArrayLike,
     *,
     offset: ArrayLike | None = None,
@@ -137,13 +125,13 @@ def influence(
     frequency: ArrayLike | None = None,
 ) -> Influence:
     """Each row's `leverage`, `cooks_distance` and `standardized_residuals`."""
-    _one_statistic(fit, "influence")
+    check_fit(fit)
     return revisit(rows.influence, fit, Data(X, y, offset, weights, frequency), by_row=True)
 
 
 def score_test(
     fit: Fit,
-    X: ArrayLike,
+    X: Designs,
     y: ArrayLike,
     added: ArrayLike,
     *,
@@ -155,30 +143,41 @@ def score_test(
 
     It needs no second fit, and uses the dispersion of this one.
     """
+    check_fit(fit)
     columns = as_numbers("added", added)
     columns = columns[:, None] if columns.ndim == 1 else columns
-    if isinstance(fit, Fit) and (fit.penalty is not None or fit.correlation is not None):
+    if fit.penalty is not None or fit.correlation is not None:
         raise ValueError("A score test is for a fit without a penalty or a working correlation.")
-    if isinstance(fit, Fit):
-        fit._refuse_if_robust("score_test")
-    if isinstance(X, tuple) or (isinstance(fit, Fit) and fit.family.has_matrix_dispersion):
+    fit._refuse_if_robust("score_test")
+    if isinstance(X, tuple) or fit.family.has_matrix_dispersion:
         raise ValueError("For a tuple of designs or a MultivariateNormal, use lr_test or wald.")
     if columns.ndim != 2 or columns.shape[0] != np.shape(X)[-2]:
         raise ValueError(f"added must have a row for each of X's; got shape {columns.shape}.")
-    return revisit(_score, fit, Data(X, y, offset, weights, frequency), columns, pad=False)
+    data = Data(X, y, offset, weights, frequency)
+    test, concave = revisit(_score, fit, data, columns, pad=False)
+    if (concave := concrete(concave)) is not None and np.all(concave == 1):
+        raise ValueError(why_no_score_test(fit.family) + " Or use lr_test.")
+    return test
 
 
-def _score(fitted: Fitted, added: Array) -> Test:
-    statistic, df = score_statistic(fitted, added.astype(fitted.eta.dtype))
-    held = fitted.estimates
+def _score(fitted: Fitted, added: Array) -> tuple[Test, Array]:
+    statistic, df, concave = score_statistic(fitted, added.astype(fitted.eta.dtype))
+    estimates = fitted.estimates
     # With no degrees of freedom, an estimated dispersion is rounding error.
-    known = (held.df_dispersion > 0) | (held.df_resid <= 0)
-    return test_of(jnp.where(known, statistic / held.dispersion, jnp.nan), df, None)
+    known = (estimates.df_dispersion > 0) | (estimates.df_resid <= 0)
+    return test_of(jnp.where(known, statistic / estimates.dispersion, jnp.nan), df, None), concave
+
+
+def _coefficients(fit: Fit, columns: ArrayLike | None) -> np.ndarray:
+    """The positions of some columns' coefficients: a row of them where predictors share X."""
+    every, layout = np.arange(fit._flat(fit.coef).shape[-1]), fit._layout
+    every = layout.shaped(every) if layout and not layout.widths else every
+    return every if columns is None else every[np.atleast_1d(np.asarray(columns))]
 
 
 def firth_test(
     fit: Fit,
-    X: ArrayLike,
+    X: Designs,
     y: ArrayLike,
     columns: ArrayLike | None = None,
     *,
@@ -188,32 +187,31 @@ def firth_test(
 ) -> Test:
     """Penalised likelihood-ratio tests of a Firth fit, which hold under separation.
 
-    By default there is one for each coefficient. With `columns` there is one, that those
-    coefficients are all 0. The smaller model is fitted under the whole model's penalty.
+    By default there is one for each coefficient, in the shape of `coef`. With `columns` there is
+    one, that all their coefficients are 0. The smaller model keeps the whole model's penalty.
     """
-    if isinstance(fit, Fit) and (fit.penalty is None or fit.penalty.shrinks):
+    check_fit(fit)
+    if fit.penalty is None or fit.penalty.shrinks:
         raise ValueError("firth_test is for a fit with penalty=Firth(). For others, use lr_test.")
-    if isinstance(fit, Fit):
-        fit._refuse_if_robust("firth_test")
-    every = np.arange(np.shape(X)[-1])
-    held = (
-        every == every[:, None] if columns is None else np.isin(every, every[np.asarray(columns)])
-    )
-    return revisit(_firth, fit, Data(X, y, offset, weights, frequency), held)
+    fit._refuse_if_robust("firth_test")
+    every, data = _coefficients(fit, None).ravel(), Data(X, y, offset, weights, frequency)
+    if columns is not None:
+        return revisit(_firth, fit, data, np.isin(every, _coefficients(fit, columns)))
+    return jax.tree.map(fit._shaped, revisit(_firth, fit, data, every == every[:, None]))
 
 
-def _firth(fitted: Fitted, held: Array) -> Test:
-    found = fitted.estimates
+def _firth(fitted: Fitted, fixed: Array) -> Test:
+    estimates = fitted.estimates
     drops = jax.lax.map(
-        lambda one: penalised_drop(fitted, one, 0 * found.coef), jnp.atleast_2d(held)
+        lambda one: penalised_drop(fitted, one, 0 * estimates.coef), jnp.atleast_2d(fixed)
     )
-    df = jnp.sum(held & ~found.aliased, axis=-1).astype(drops.dtype)
-    return test_of(drops.reshape(df.shape) / found.dispersion, df, None)
+    df = jnp.sum(fixed & ~estimates.aliased, axis=-1).astype(drops.dtype)
+    return test_of(drops.reshape(df.shape) / estimates.dispersion, df, None)
 
 
 def profile_interval(
     fit: Fit,
-    X: ArrayLike,
+    X: Designs,
     y: ArrayLike,
     level: float = 0.95,
     *,
@@ -221,37 +219,39 @@ def profile_interval(
     offset: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     frequency: ArrayLike | None = None,
-) -> Float[Array, "*models columns 2"]:
+) -> PyTree[Float[Array, "*models columns 2"]]:
     """Profile-likelihood intervals, for all the coefficients or for the `columns` listed.
 
     They follow a skewed likelihood, and give a diverging coefficient its one finite bound. The
     cut-off is from the distribution of `pvalues`. Each end takes a few refits. Those of a Firth
     fit are of its penalised likelihood. Under a sandwich the deviance is scaled by the ratio of a
     coefficient's robust variance to the model's, so one that has no error has no interval.
+
+    They have the shape of `conf_int`. The `columns` of a tuple of designs are counted end to end,
+    and give one array.
     """
-    _one_statistic(fit, "profile_interval")
-    if isinstance(fit, Fit) and (
-        (fit.penalty and fit.penalty.shrinks) or fit.correlation is not None
-    ):
+    check_fit(fit)
+    if (fit.penalty and fit.penalty.shrinks) or fit.correlation is not None:
         raise ValueError("A profile is of a fit without shrinkage or a working correlation.")
-    every = np.arange(np.shape(X)[-1])
-    chosen = every if columns is None else np.atleast_1d(every[np.asarray(columns)])
-    traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves((fit, X, y, level)))
-    how = (fit._uses_t, fit._robust, traced) if isinstance(fit, Fit) else ()
-    return revisit(
-        _profile, fit, Data(X, y, offset, weights, frequency), tail_of(level), chosen, *how
-    )
+    data, chosen = Data(X, y, offset, weights, frequency), _coefficients(fit, columns)
+    how = fit._uses_t, fit._robust, holds_tracer((fit, data, level))
+    ends = revisit(_profile, fit, data, tail_of(level), chosen.ravel(), *how)
+    if columns is None:
+        return fit._intervals(ends[..., 0], ends[..., 1])
+    return ends.reshape(*fit.status.shape, *chosen.shape, 2)
 
 
 def _profile(
     fitted: Fitted, tail: Array, columns: Array, uses_t: bool, robust: bool, traced: bool
 ) -> Array:
-    held = fitted.estimates
-    df = held.df_dispersion if uses_t else None
-    df = df if held.satterthwaite is None else held.satterthwaite.df
-    critical = jnp.broadcast_to(critical_value(tail.astype(held.coef.dtype), df), held.coef.shape)
+    estimates = fitted.estimates
+    df = estimates.df_dispersion if uses_t else None
+    df = df if estimates.satterthwaite is None else estimates.satterthwaite.df
+    critical = jnp.broadcast_to(
+        critical_value(tail.astype(estimates.coef.dtype), df), estimates.coef.shape
+    )
     inflation = robust_inflation(fitted) if robust else jnp.ones_like(critical)
-    sides = jnp.tile(jnp.array([-1, 1], held.coef.dtype), len(columns))
+    sides = jnp.tile(jnp.array([-1, 1], estimates.coef.dtype), len(columns))
     ends = jax.lax.map(
         lambda pair: profile_end(fitted, (critical * inflation)[pair[0]], pair[0], pair[1], traced),
         (jnp.repeat(columns, 2), sides),

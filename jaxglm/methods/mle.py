@@ -8,10 +8,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.estimation.status import Status
-from jaxglm.families.base import Family
-from jaxglm.families.likelihood import Likelihood
-from jaxglm.families.links import AbstractLink, NaturalLink
-from jaxglm.families.scalar import ScalarLikelihood
+from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.links import LINKS, AbstractLink, NaturalLink
+from jaxglm.families.scalar import FamilyLikelihood
 from jaxglm.fit import fit_problem
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import numpy_in_numpy_out
@@ -35,7 +34,7 @@ class MLE(eqx.Module):
 
 
 def mle(
-    family: Family,
+    family: AbstractFamily,
     samples: ArrayLike,
     *,
     weights: ArrayLike | None = None,
@@ -44,18 +43,15 @@ def mle(
     """The θ at which ∇A(θ) is the samples' mean of T. It has the statuses of `fit`.
 
     It is solved in the parameters of the family's default link, in which a normal far from 0
-    loses no digits. `weights` counts a sample more or less than once.
+    loses no digits. For a `Likelihood`, θ is its η. `weights` counts a sample more or less
+    than once.
 
         theta = jg.mle(jg.Beta(), proportions).theta
     """
     y = as_numbers("samples", samples)
     if not (y.ndim and len(y)):
         raise ValueError(f"samples must have at least one row; got shape {y.shape}.")
-    link = (
-        None
-        if getattr(family, "is_self_contained", False) or isinstance(family, Likelihood)
-        else "canonical"
-    )
+    link = None if getattr(family, "is_self_contained", False) else LINKS["canonical"]
     intercept = np.ones((len(y), 1), bool)
     problem = resolve(intercept, y, family, link=link, weights=weights, dispersion=1.0)
     fit = fit_problem(problem, dtype)
@@ -66,12 +62,13 @@ def mle(
 @numpy_in_numpy_out
 @filter_jit
 def _to_natural(
-    family: Family, link: AbstractLink, coef: Array, cov: Array, ok: Array
+    family: AbstractFamily, link: AbstractLink, coef: Array, cov: Array, ok: Array
 ) -> tuple[Array, Array]:
     def theta(eta: Array) -> Array:
         if isinstance(link, NaturalLink):
             return link.natural(eta)
-        likelihood = ScalarLikelihood(family, link, eta.dtype)
+        likelihood = family.likelihood(link, None, eta.dtype)
+        assert isinstance(likelihood, FamilyLikelihood)
         return likelihood.natural(likelihood.mean(eta))
 
     eta = jnp.where(ok, coef[0], 0.5)

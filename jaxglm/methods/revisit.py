@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -23,15 +22,26 @@ from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import run_one, run_whole, running
 from jaxglm.runtime.padding import padded
 
+Designs = ArrayLike | tuple[ArrayLike, ...]
+
 
 class Data(NamedTuple):
     """The arrays that a model was fitted to, as the user gives them."""
 
-    X: ArrayLike
+    X: Designs
     y: ArrayLike
     offset: ArrayLike | None
     weights: ArrayLike | None
     frequency: ArrayLike | None
+
+
+def check_fit(fit: object) -> None:
+    if not isinstance(fit, Fit):
+        raise TypeError(
+            f"fit must be the result of jaxglm.fit or fit_many; got {type(fit).__name__}."
+        )
+    if fit.status.ndim > 1:
+        raise ValueError("This Fit has two axes of models: index it, or use jax.vmap.")
 
 
 def revisit(
@@ -49,15 +59,11 @@ def revisit(
     results have a value for each row. `pad` lets rows be added. On concrete data it raises unless
     the rows give the statistics that the fit holds.
     """
-    if not isinstance(fit, Fit):
-        raise TypeError(
-            f"fit must be the result of jaxglm.fit or fit_many; got {type(fit).__name__}."
-        )
-    if fit.status.ndim > 1:
-        raise ValueError("This Fit has two axes of models: index it, or use jax.vmap.")
     many, parts = fit.status.ndim == 1, {"family": 0, "link": 0, "penalty": 0}
     given = data._asdict() | {name: getattr(fit, name) for name in parts}
-    problem = resolve(**given, dispersion=1.0, start=fit.coef, in_axes=parts if many else None)
+    # A number only scales the loss, but a matrix that is estimated changes it.
+    given["dispersion"] = "pearson" if fit.dispersion.ndim > fit.status.ndim else 1.0
+    problem = resolve(**given, start=fit.coef, in_axes=parts if many else None)
     batch = find_axes(problem, parts) if many else None
     one = problem if batch is None else batch.one()
     placement, own = place(problem, one, fit.deviance.dtype), Packed.of((fit._as_fitted(), each))

@@ -164,8 +164,6 @@ def _cov(given: Problem) -> str | None:
         raise ValueError(f"cov must be one of {', '.join(KINDS)}, or None; got {cov!r}.")
     if cov in CLUSTERED and given.cluster is None:
         raise ValueError(f"cov={cov!r} needs cluster=, with an id for each row.")
-    if cov in ("HC2", "HC3") and given.predictor_shape:
-        raise ValueError(f"cov={cov!r} is for families of one statistic. Use 'HC0' or 'HC1'.")
     if given.cluster is None:
         observed = not (isinstance(given.family, Family) or given.family.defines("information"))
         return "observed" if observed and cov == "expected" else cov

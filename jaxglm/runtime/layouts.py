@@ -43,10 +43,10 @@ def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
     response = _response(given.family, given.y.shape, rows, in_axes)
     if not isinstance(given.family, Family):
         assert response is not None
-        if not holds_designs(X):
+        X, widths = joined(X) if holds_designs(X) else (given.X, None)
+        if not (m := len(widths or given.family.predictor_names or ())):
             return given._replace(layout=Layout(response, 1, ()) if response else None)
-        X, widths = joined(X)
-        layout = Layout(response, len(widths), (len(widths),), widths)
+        layout = Layout(response, m, (m,), widths)
         return given._replace(X=X, layout=layout, start=_start(given.start, layout))
     if response is None:
         if holds_designs(X) and in_axes is None:

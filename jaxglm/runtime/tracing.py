@@ -36,10 +36,14 @@ def closed_over(one: Problem) -> list[jax.core.Tracer]:
         if family.is_self_contained and link.is_self_contained:
             return values
         if not isinstance(family, Family):
-            loss = number(
-                f"The loss must map one y, of shape {y.shape}, and one η, of shape {eta.shape},",
-                family.loss(y, eta),
-            )
+            label = f"The loss must map one y, of shape {y.shape}, and one η, of shape {eta.shape},"
+            try:
+                loss = number(label, family.loss(y, eta))
+            except (TypeError, IndexError) as error:
+                raise TypeError(
+                    f"{label} to one number. For a vector η, give a tuple of designs or give the "
+                    f"class its predictor_names. It raised: {error}"
+                ) from error
             return (
                 values,
                 loss,

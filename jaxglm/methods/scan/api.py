@@ -10,16 +10,17 @@ from jaxtyping import Array, Float, Int
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.inference.covariance import SANDWICHES, Covariance
+from jaxglm.inference.fitted import why_no_score_test
 from jaxglm.methods.scan.missing import Candidates
 from jaxglm.methods.scan.screening import Prepared, Screen, prepare
 from jaxglm.numerics.precision import exp, namespace
 from jaxglm.penalties.firth import Firth
 from jaxglm.runtime.arguments import cast, check_penalty, resolve
-from jaxglm.runtime.arrays import Placement, as_lazy, check_count
+from jaxglm.runtime.arrays import Placement, as_lazy, check_count, concrete
 from jaxglm.runtime.axes import find_axes
 from jaxglm.runtime.devices import indexable
 from jaxglm.runtime.driver import delivered, progress_bar, running
@@ -51,7 +52,7 @@ def scan(
     X: ArrayLike,
     G: ArrayLike,
     y: ArrayLike,
-    family: Family,
+    family: AbstractFamily,
     test: Literal["score", "wald", "lr"] = "score",
     *,
     link: str | AbstractLink | None = None,
@@ -79,7 +80,7 @@ def scan(
 
     Args:
         G: (candidates, n), in any dtype. It is read a chunk at a time, and may be on disk.
-        y: (n,), or (responses, n).
+        y: (n,), or (responses, n). A `Likelihood`'s may have one more axis, for a vector.
         test: the score test needs no refit, and is far the fastest. A robust `cov` needs "wald".
         saddlepoint: whether to correct a score test for a finite sample: by t where a dispersion is
             estimated, and by a saddlepoint where the score is skewed, as a rare candidate's is.
@@ -90,7 +91,8 @@ def scan(
 
     The other arguments are those of `fit_many`.
     """
-    many, axes = len(np.shape(y)) == 2, {"y": 0}
+    shape, axes = np.shape(y), {"y": 0}
+    many = len(shape) > 2 or (len(shape) == 2 and shape[1:] == np.shape(G)[1:])
     problem = resolve(
         X,
         y,
@@ -107,7 +109,7 @@ def scan(
         in_axes=axes if many else None,
     )
     values = _candidates(G, problem.X.shape)
-    _check(problem, test, firth, missing)
+    _check(problem, test, cov, firth, missing)
     check_count("chunk_size", chunk_size)
     tests = len(values) * (len(problem.y) if many else 1)
     # Five results for each, which are copied once as the responses are stacked.
@@ -129,7 +131,15 @@ def scan(
         one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
         null = cast(one._replace(family=fit.family), placement)
         corrected = bool(saddlepoint) and test == "score"
-        return prepare(null, fit._estimates(), corrected, dispersion is not None).unpack()
+        given = prepare(null, fit._estimates(), corrected, dispersion is not None).unpack()
+        # A rare candidate's variance is a sum over a few rows, so every row's must be one.
+        if (
+            test == "score"
+            and (w := concrete(given.null.w)) is not None
+            and w.min() < -1e-6 * w.max()
+        ):
+            raise ValueError(why_no_score_test(family) + " Or pass test='lr'.")
+        return given
 
     screen = Screen(Candidates(values, missing, placement), test, chunk_size, firth)
     responses, rows = range(nulls.status.size), []
@@ -153,16 +163,19 @@ def _candidates(given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray | Array 
     return G
 
 
-def _check(problem: Problem, test: str, firth: float | None, missing: float | None) -> None:
+def _check(
+    problem: Problem, test: str, cov: str, firth: float | None, missing: float | None
+) -> None:
     if test not in ("score", "wald", "lr"):
         raise ValueError(f"test must be 'score', 'wald' or 'lr'; got {test!r}.")
-    if problem.layout is not None:
+    if problem.predictor_shape or (problem.layout and problem.layout.statistics > 1):
         raise ValueError(
-            f"scan is for families of one statistic, not {type(problem.family).__name__}."
+            "scan tests one coefficient, so it is for families of one statistic, and "
+            f"{type(problem.family).__name__} has a vector. Compare fits with lr_test."
         )
     if problem.cov is None:
         raise ValueError("A scan needs standard errors, so cov cannot be None.")
-    if problem.cov != "expected" and test != "wald":
+    if (cov != "expected" or problem.cluster is not None) and test != "wald":
         asked = f"cov={problem.cov!r}" if problem.cluster is None else "cluster="
         raise ValueError(
             f"test={test!r} is model-based, so it cannot use {asked}. Pass test='wald'."

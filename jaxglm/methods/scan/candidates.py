@@ -14,9 +14,8 @@ from jaxglm.estimation.model import Model
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.families.base import Family
 from jaxglm.inference.comparisons import ratio_as_f
-from jaxglm.inference.fitted import Fitted
+from jaxglm.inference.fitted import Fitted, constant_basis
 from jaxglm.inference.report import Estimates, report
 from jaxglm.inference.restricted import penalised_drop
 from jaxglm.numerics.basis import Basis, reciprocal_scale
@@ -53,8 +52,7 @@ class Null(NamedTuple):
         frequency = jnp.where(fitted.regular & ~gone, model.data.frequency, 0)
         sizes = dot(problem.matrix.cleaned() ** 2, estimates.coef**2) + model.data.offset**2
         problem = problem._replace(offset=fitted.eta, frequency=frequency, start=None)
-        basis = jax.lax.stop_gradient(problem.columns.basis())
-        basis = problem.matrix.with_rows(basis)._replace(null=None, scale=None)
+        basis = problem.matrix.with_rows(constant_basis(problem))._replace(null=None, scale=None)
         model = Model.of(problem)
         _, score, w = model.terms(model.predictors(0 * w), True)
         solved = dot(model.design(basis).inverse(w, None, True)[0], basis.Qt * w)
@@ -95,8 +93,8 @@ class Null(NamedTuple):
         left = g - dot(project(self.solved, g), Qt)
         left = jnp.where(used, left - dot(project(self.solved, left), Qt), 0)
         varies = jnp.max(g, where=used, initial=-jnp.inf) > jnp.min(g, where=used, initial=jnp.inf)
-        least = max(1e-22, (50 * epsilon(g)) ** 2) * jnp.sum(self.w * g**2)
-        real = varies & (jnp.sum(self.w * left**2) > least)
+        least = max(1e-22, (50 * epsilon(g)) ** 2) * jnp.sum(jnp.abs(self.w) * g**2)
+        real = varies & (jnp.sum(jnp.abs(self.w) * left**2) > least)
         return left, real, jnp.where(finite, self.status, Status.INVALID)
 
     def table(self) -> Float[Array, "p+2 n"]:
@@ -221,7 +219,7 @@ def _summed_up(null: Null, full: Estimates, real: Array, status: Array, lr: bool
         tested = known & null.has_dispersion & (full.dispersion > 0)
         drop = jnp.where(tested, null.estimates.deviance - full.deviance, 1)
         gain = drop / jnp.where(tested, full.dispersion, 1)
-        if shape is not None or not isinstance(null.problem.family, Family):
+        if shape is not None or not null.problem.likelihood().has_deviance:
             gain = 2 * jnp.where(tested, full.log_likelihood - null.estimates.log_likelihood, 1)
         if shape == "cox_reid":
             gain = ratio_as_f(gain, drop, null.estimates.nobs, null.estimates.df_resid)

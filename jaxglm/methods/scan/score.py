@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.status import Status
-from jaxglm.families.base import Family
 from jaxglm.families.scalar import ScalarLikelihood
 from jaxglm.methods.scan.candidates import Association, Null
 from jaxglm.methods.scan.saddlepoint import (
@@ -49,8 +48,8 @@ def _family_residuals(null: Null) -> FamilyResiduals:
 
 
 def _empirical_residuals(null: Null) -> EmpiricalResiduals:
-    """Pearson's residuals, for a quasi-likelihood. For a likelihood they are made to look normal,
-    so that no test asks for them."""
+    """Pearson's residuals, where no A gives their distribution. Where one does they are made to
+    look normal, so that no test asks for them."""
     model = Model.of(null.problem)
     w = null.w * model.data.frequency
     pearson = jnp.where(w > 0, -null.score, 0) / jnp.sqrt(jnp.where(w > 0, w, 1))
@@ -78,7 +77,7 @@ class ScoreTest(NamedTuple):
     def of(null: Null, corrected: bool, dispersed: bool) -> "ScoreTest":
         """Unless `corrected` it is Rao's χ² test. `dispersed` says that the caller chose φ."""
         family, residuals = null.problem.family, []
-        if not (corrected and isinstance(family, Family)):
+        if not corrected:
             return ScoreTest((), None)
         if family.has_log_partition:
             residuals.append(_family_residuals(null))
