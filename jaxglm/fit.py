@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
 from jaxglm.numerics.packing import is_numeric
@@ -32,7 +32,7 @@ from jaxglm.solvers.base import AbstractSolver
 def fit(
     X: ArrayLike | tuple[ArrayLike, ...],
     y: ArrayLike,
-    family: Family,
+    family: AbstractFamily,
     *,
     link: str | AbstractLink | None = None,
     offset: ArrayLike | None = None,
@@ -58,7 +58,7 @@ def fit(
         X: the (n, p) design, used as given: no intercept is added. It may be sparse, or on
             disk. A vector family also takes a tuple of designs, one for each predictor.
         y: the (n,) response, or (n, k) where each is a vector. A Binomial's is a proportion.
-        family: a `Family`.
+        family: a `Family` or a `Likelihood`.
         link: a name or a `Link`; by default the family's own.
         offset: added to X β, and of its shape.
         weights: (n,) prior weights: Var y = φ V(μ) / w. A Binomial's are its trials. A weight of 0
@@ -121,7 +121,7 @@ def fit_problem(
     return result
 
 
-def fit_as_traced(X: ArrayLike, y: ArrayLike, family: Family, **options: Any) -> Fit:
+def fit_as_traced(X: ArrayLike, y: ArrayLike, family: AbstractFamily, **options: Any) -> Fit:
     """`fit` as it behaves under a transform, even on concrete data: it never raises for a value."""
     problem = resolve(X, y, family, **options)
     placement = place(problem, problem, None)._replace(origin=Origin.TRACED)
@@ -131,7 +131,7 @@ def fit_as_traced(X: ArrayLike, y: ArrayLike, family: Family, **options: Any) ->
 def fit_many(
     X: ArrayLike | tuple[ArrayLike, ...],
     y: ArrayLike,
-    family: Family,
+    family: AbstractFamily,
     *,
     link: str | AbstractLink | None = None,
     offset: ArrayLike | None = None,

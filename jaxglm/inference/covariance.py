@@ -48,9 +48,7 @@ def covariance(optimum: Optimum) -> CovarianceEstimate | None:
         return None
     if (own := model.problem.method.covariance(optimum)) is not None:
         return own
-    plain = CovarianceEstimate(
-        bread, known=certificate.inexact_inverse is False or ~certificate.inexact_inverse
-    )
+    plain = CovarianceEstimate(bread, known=jnp.logical_not(certificate.inexact_inverse))
     pooled = model.likelihood.covariance(data, bread, certificate.sums, model.domain.null.unit)
     if pooled is not None:
         scaling = "none" if data.dispersion == "ml" else "df"

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxglm.estimation.problem import ROW_FIELDS, Problem
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.numerics.packing import Packed, Tree, is_numeric
 from jaxglm.numerics.precision import namespace
 from jaxglm.runtime.arguments import resolve, row_shapes
@@ -79,7 +79,7 @@ class _Leaf(NamedTuple):
 
 
 def resolve_batch(
-    X: object, y: object, family: Family, in_axes: InAxes | None = None, **options: Any
+    X: object, y: object, family: AbstractFamily, in_axes: InAxes | None = None, **options: Any
 ) -> Batch[Problem]:
     """The batch that the arguments of `fit_many` describe."""
     in_axes = {} if in_axes is None else in_axes
