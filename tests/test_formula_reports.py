@@ -266,6 +266,9 @@ def test_wald_by_name_with_a_design_for_each_predictor(d):
     [
         ("y ~ age", jg.Poisson(), 1),
         ("y ~ age", OwnPoisson(), 1),
+        ("kind ~ age + g", jg.Multinomial(), 3),
+        exhaustive("I(y / 30 + 0.01) ~ age | g", jg.Beta(), 2),
+        exhaustive("y + age ~ g", jg.MultivariateNormal(), 2),
     ],
 )
 def test_residual_plots_have_a_series_for_each_element(classes, formula, family, series):
