@@ -1,4 +1,4 @@
-"""Comparisons of jaxglm with itself: bad models, gradients, growth, streaming and the floor."""
+"""Comparisons of jaxglm with itself: bad models, gradients, own families, growth, streaming and the floor."""
 
 import multiprocessing
 import resource
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from contenders import CORES, our_family
+from own_families import conway_maxwell_job, scalar_jobs
 from workloads import Workload
 
 
@@ -101,6 +102,17 @@ def gradients(dtype, scale, repeats):
     difference = float(jnp.abs(ours - theirs).max() / jnp.abs(theirs).max())
     print(f"  the gradients differ by {difference:.1e} of the largest")
     return difference < (1e-6 if dtype == "float64" else 1e-3)
+
+
+def own_families(dtype, scale, repeats):
+    """Batches of a family that is only its log-partition function."""
+    agree = True
+    for title, calls in [*scalar_jobs(dtype, scale), conway_maxwell_job(dtype, scale)]:
+        _table(f"\n{title}", _medians(calls, repeats))
+        theirs, ours = (call() for call in calls.values())
+        print(f"  the coefficients differ by {(gap := np.abs(ours - theirs).max()):.1e}")
+        agree &= gap < (1e-7 if dtype == "float64" else 1e-2)
+    return agree
 
 
 def apart(function, *arguments):
@@ -234,6 +246,7 @@ def resident(dtype, scale, repeats):
 
 STUDIES = {
     "bad-models": bad_models,
+    "own-families": own_families,
     "gradients": gradients,
     "growth": growth,
     "floor": floor,

@@ -70,7 +70,7 @@ def certify(
     interior = penalty.couples_rows or domain.is_interior(data, terms, moves / objective.unit)
 
     sums, decrement, mass = (
-        model.likelihood.sums(data, eta, terms),
+        (model.likelihood.sums if refine else model.likelihood.fast_sums)(data, eta, terms),
         jnp.sum(gradient * step),
         design.mass(w),
     )

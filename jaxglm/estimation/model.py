@@ -14,6 +14,7 @@ from jaxglm.families.domain import Domain, NullPredictor
 from jaxglm.families.likelihood import Likelihood, Sums
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar
 from jaxglm.penalties.base import Term
@@ -124,7 +125,12 @@ class Model:
             terms = self.terms(eta, expected)
             if not mixed or eta.dtype == jnp.float32:
                 return terms
-            return self.terms(eta.astype(jnp.float32), expected)._replace(score=terms.score)
+            rough = (
+                self.terms(eta.astype(jnp.float32), expected)
+                if self.domain.holds_in_single
+                else floats_as(jnp.float32, terms)
+            )
+            return rough._replace(score=terms.score)
 
         def user_score(x: Coefficients, score: Predictors) -> Coefficients:
             return self.problem.matrix.rmv(score) + penalty.coef_gradient(apply(design.basis.T, x))

@@ -78,6 +78,11 @@ class Domain:
         """Whether losses and curvatures in float32 are likely to steer a solver well."""
         return self.unconstrained is not False
 
+    @property
+    def holds_in_single(self) -> bool:
+        """Whether they do so far into the tails too. Otherwise they serve only for a start."""
+        return True
+
     def starting_predictors(self, dtype: DTypeLike) -> Predictors | None:
         """For each row a feasible η near its response."""
         if self.guess is None:

@@ -277,6 +277,10 @@ class Likelihood(AbstractFamily):
         deviance = data.total(jax.vmap(self.unit_deviance, -1)(data.y, eta))
         return Sums(deviance, jnp.full_like(deviance, jnp.nan))
 
+    def fast_sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
+        """`sums`, for a caller that takes no derivative of them."""
+        return self.sums(data, eta, terms)
+
     def log_likelihood(
         self, data: Data, eta: Predictors, sums: Sums, dispersion: Array
     ) -> tuple[Scalar, Array | int]:

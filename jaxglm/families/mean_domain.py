@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxglm.families.domain import Domain, NullPredictor, Recession
-from jaxglm.families.links import Identity, NamedLink
+from jaxglm.families.links import Identity, NamedLink, is_identity_on_theta
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.families.tabulated import mean_at
 from jaxglm.numerics.monotone import Monotone
@@ -93,6 +94,11 @@ class MeanDomain(Domain):
         # Least squares is solved in one exact step, and gains nothing from rough ones.
         return super().allows_mixed_precision and not isinstance(self.likelihood.link, Identity)
 
+    @property
+    def holds_in_single(self) -> bool:
+        # A θ that is solved for from the mean needs all the mean's digits near an end.
+        return self.likelihood.is_canonical or self.likelihood.family.defines("mean_loss")
+
     def _at_edges(self, y: Rows) -> tuple[Bool[Array, " n"], Bool[Array, " n"]]:
         """The rows whose response is at or beyond the low edge, and the high one."""
         t = _statistics(self.likelihood, y)
@@ -107,7 +113,10 @@ class MeanDomain(Domain):
         t, low, high = _statistics(self.likelihood, self.y), self.low.mean, self.high.mean
         bounded = jnp.isfinite(low) | jnp.isfinite(high)
         mean = jnp.where(bounded, (jnp.clip(t, low, high) + self.null_mean) / 2, t)
-        eta = jax.vmap(self.predictor)(jax.lax.stop_gradient(mean).astype(dtype)).astype(dtype)
+        table, predictor = self.likelihood.table, self.predictor
+        if table is not None and is_identity_on_theta(self.likelihood.link):
+            predictor = partial(table.rough_natural, terms=1)
+        eta = jax.vmap(predictor)(jax.lax.stop_gradient(mean).astype(dtype)).astype(dtype)
         return jnp.where(jnp.isfinite(eta), eta, self.null.eta.astype(dtype))
 
     def feasible_interval(self, wanted: Flag = True) -> tuple[Scalar, Scalar]:
@@ -186,7 +195,7 @@ def _edges(
     if isinstance(link, NamedLink):
         predictor, table = link.predictor, None
     elif own is not None and likelihood.is_canonical:
-        predictor, table = own.rough_natural, own.means
+        predictor, table = own.means.solve, own.means
     else:
         bounds = (means[0], means[1])
         table = Monotone(lambda eta: mean_at(likelihood.family, eta, link), dtype, bounds)

@@ -17,13 +17,19 @@ from jaxglm.families.rows import Data, RowTerms
 from jaxglm.families.tabulated import Tabulated, mean_at, natural_loss
 from jaxglm.numerics.convex import argmin
 from jaxglm.numerics.products import fused_sum
+from jaxglm.numerics.roots import where_needed
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import largest
+from jaxglm.numerics.special import epsilon, largest
 
 if TYPE_CHECKING:
     from jaxglm.families.base import Family
 
 _FAR = 80.0  # a θ whose mean is at the end of its range, and whose exponential is still finite
+
+
+def _finite_or_infinite(deviance: Scalar) -> Scalar:
+    """∞ for NaN, and for the vast loss that marks a mean which has rounded to the wrong end."""
+    return jnp.where(deviance < largest(deviance) ** 0.9, deviance, jnp.inf)
 
 
 class FamilyLikelihood(Likelihood):
@@ -224,7 +230,26 @@ class ScalarLikelihood(FamilyLikelihood):
             # At an end of the range a quasi-deviance may not exist, though the fit does.
             return Sums(data.total(deviances), pearson)
         deviance = fused_sum(data.weigh(deviances)).astype(eta.dtype)
-        return Sums(jnp.where(deviance < largest(eta) ** 0.9, deviance, jnp.inf), pearson)
+        return Sums(_finite_or_infinite(deviance), pearson)
+
+    def fast_sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
+        """From A alone, half the deviance is the loss plus A*(T(y)), unless that sum cancels."""
+        sums, family = self.sums(data, eta, terms), self.family
+        if self.table is None or family.defines("unit_deviance") or family.defines("mean_loss"):
+            return sums
+        conjugates = data.weigh(self.table.rough_conjugates(jax.vmap(self.statistic)(data.y)))
+        half, size = fused_sum(terms.loss + conjugates), fused_sum(jnp.abs(conjugates))
+        cancelled = ~((half > epsilon(eta) ** 0.3 * size) & (half < largest(eta) ** 0.8))
+
+        def careful(zero: Scalar) -> Scalar:
+            # In blocks, since memory is set aside even for a loop that is skipped.
+            rows = [jnp.resize(a, (8, -(-len(eta) // 8))) for a in (data.y, eta + zero)]
+            deviances = jax.lax.map(lambda block: jax.vmap(self._deviance)(*block), rows)
+            return _finite_or_infinite(jnp.sum(data.weigh(deviances.ravel()[: len(eta)])))
+
+        return sums._replace(
+            deviance=where_needed(cancelled, careful, jnp.zeros_like(half), 2 * half)
+        )
 
     def log_likelihood(
         self, data: Data, eta: Predictors, sums: Sums, dispersion: Array

@@ -5,17 +5,23 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxglm.families.domain import MeanRange
 from jaxglm.families.links import AbstractLink, MeanLink, NaturalLink
 from jaxglm.numerics.monotone import Limit, Monotone
-from jaxglm.numerics.shapes import Scalar
-from jaxglm.numerics.special import derivative, epsilon, largest
+from jaxglm.numerics.packing import floats_as
+from jaxglm.numerics.roots import implicit_root, where_needed
+from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import derivative, epsilon, largest, where, with_derivative
 
 if TYPE_CHECKING:
     from jaxglm.families.base import Family
+
+
+_REACH, _PER_UNIT = 40, 12  # of the interpolation's nodes, on the scale of log μ
 
 
 def mean_at(family: "Family", eta: Scalar, link: AbstractLink) -> Scalar:
@@ -40,7 +46,8 @@ def _vanishing(x: Scalar) -> float:
 
 
 class Tabulated:
-    """A table of A′, which gives its limits and brackets θ(μ)."""
+    """Two tables of A′. One covers every magnitude: it gives the limits, and brackets θ(μ). The
+    other interpolates θ(μ) for usual means, so that a row needs one Newton step and no search."""
 
     def __init__(self, family: "Family", dtype: DTypeLike):
         self.family = family
@@ -54,6 +61,64 @@ class Tabulated:
             ends.append(end._replace(error=jnp.where(self.closed[-1], end.error, 0)))
         self.low, self.high = self.means.limits = (ends[0], ends[1])
         self.range = MeanRange(self.low.value, self.high.value, self.low.error, self.high.error)
+        self.stops = [where(self.closed[k], ends[k].at, (-np.inf, np.inf)[k]) for k in (0, 1)]
+        self.cubics = jax.lax.stop_gradient(self._cubics(dtype))
+
+    def _spread(self, mean: Scalar) -> tuple[Scalar, Scalar]:
+        """A mean's place on the whole line, as a logarithm or a logit; and its distance from an end.
+
+        With no end it is asinh μ.
+        """
+        low, high = (end.value for end in self._ends(mean.dtype))
+        above, below = where(low > -np.inf, mean - low, 1), where(high < np.inf, high - mean, 1)
+        free, size = (low == -np.inf) & (high == np.inf), jnp.abs(mean).astype(jnp.float32)
+        ratio = above.astype(jnp.float32) / below.astype(jnp.float32)
+        log = jnp.log(where(free, size + jnp.sqrt(size * size + 1), ratio))
+        room = where(free, 1 + jnp.abs(mean), jnp.minimum(mean - low, high - mean))
+        return where(free & (mean < 0), -log, log), room
+
+    def _cubics(self, dtype: DTypeLike) -> list[Array]:
+        """The coefficients of Hermite's cubic for θ between each two nodes, after a NaN."""
+        low, high = self.low.value, self.high.value
+        u = jnp.asarray(np.arange(-_REACH * _PER_UNIT, _REACH * _PER_UNIT + 1) / _PER_UNIT, dtype)
+
+        def means(u: Array) -> Array:
+            grown = jnp.exp(u)
+            upwards = where(high < np.inf, (high - low) / (1 + 1 / grown), grown)
+            return where(
+                low > -np.inf, low + upwards, where(high < np.inf, high - 1 / grown, jnp.sinh(u))
+            )
+
+        mean, rate = with_derivative(means)(u)
+        theta = jax.vmap(self.means.solve)(mean)
+        slope = (
+            rate / _PER_UNIT / jax.vmap(derivative(derivative(self.family.log_partition)))(theta)
+        )
+        rise, left, right = jnp.diff(theta), slope[:-1].astype(dtype), slope[1:].astype(dtype)
+        parts = [theta[:-1], left, 3 * rise - 2 * left - right, left + right - 2 * rise]
+        return [jnp.pad(part, (1, 0), constant_values=np.nan) for part in parts]
+
+    def rough_natural(self, mean: Scalar, terms: int = 4) -> Scalar:
+        """θ(μ) to about seven digits, or with one term of the cubic to two; NaN beyond the nodes."""
+        place, last = self._spread(mean)[0] * _PER_UNIT, _REACH * _PER_UNIT
+        # Without the barrier XLA would take the logarithm in the gathers' loop, one row at a time.
+        place = jax.lax.optimization_barrier(where(jnp.abs(place) < last, place, -last - 1))
+        node = jnp.floor(place)
+        index = node.astype(jnp.int32) + last
+        parts = [
+            part.astype(mean.dtype)
+            .at[index + 1]
+            .get(mode="promise_in_bounds", wrap_negative_indices=False)
+            for part in self.cubics[:terms]
+        ]
+        s, theta = (place - node).astype(mean.dtype), parts.pop()
+        for part in reversed(parts):
+            theta = theta * s + part
+        return theta
+
+    def _is_close(self, mean: Scalar, miss: Scalar) -> Bool[Array, ""]:
+        """Whether A′ at a rough θ is so near a mean that the square of the miss is negligible."""
+        return jnp.abs(miss) <= 2e-6 * self._spread(mean)[1] + 4 * epsilon(mean) * jnp.abs(mean)
 
     @property
     def whole_line(self) -> Bool[Array, ""]:
@@ -62,7 +127,7 @@ class Tabulated:
         return jnp.all(jnp.isfinite(jax.vmap(self.mean)(far)))
 
     def mean(self, theta: Scalar) -> Scalar:
-        return mean_at(self.family, self._clipped(theta)[0], NaturalLink())
+        return mean_at(self.family, self._clipped(theta), NaturalLink())
 
     def reaches(self, t: Scalar) -> Bool[Array, ""]:
         """Whether a statistic has a finite deviance."""
@@ -73,17 +138,27 @@ class Tabulated:
         return valid
 
     def _solve(self, mean: Scalar) -> Scalar:
-        closed = self.family.inverse_mean(mean)
-        return self.means.solve(mean) if closed is None else closed
+        if (closed := self.family.inverse_mean(mean)) is not None:
+            return closed
+        mean_of = derivative(self.family.log_partition)
 
-    def rough_natural(self, mean: Scalar) -> Scalar:
-        """About θ(μ)."""
-        return self._solve(mean.astype(self.low.value.dtype))
+        def solve() -> Scalar:
+            rough = self.rough_natural(mean)
+            if mean.dtype != self.low.value.dtype:
+                return rough  # in a lower precision it only steers
+            value, variance = with_derivative(mean_of)(rough)
+            theta = (rough - (value - mean) / variance).astype(mean.dtype)
+            close = self._is_close(mean, value - mean) & (variance > 0)
+            return where_needed(~close & ~jnp.isnan(mean), self.means.solve, mean, theta)
+
+        return implicit_root(
+            lambda theta: (mean_of(theta) - mean).astype(mean.dtype), solve, jnp.zeros_like(mean)
+        )
 
     def natural(self, mean: Scalar) -> Scalar:
         """θ(μ): infinite at an end of the mean's range, NaN beyond it."""
         low, high = mean == self.low.value, mean == self.high.value
-        theta = self._solve(jnp.where(low | high, self.means.middle, mean))
+        theta = self.means.solve(jnp.where(low | high, self.means.middle, mean))
         return jnp.where(low, -jnp.inf, jnp.where(high, jnp.inf, theta))
 
     def conjugate(self, t: Scalar) -> Scalar:
@@ -92,6 +167,23 @@ class Tabulated:
             return closed
         theta, _ = self._reaching(t, 0.0)
         return t * theta - self.family.log_partition(theta)
+
+    def rough_conjugates(self, t: Rows) -> Rows:
+        """A* of each row, with no derivative; NaN where the interpolation does not give it.
+
+        It is a maximum over θ, so a rough θ leaves an error of second order.
+        """
+        A, ends = self.family.log_partition, (self.low, self.high)
+
+        def inner(t: Scalar) -> Scalar:
+            theta = self.rough_natural(t)
+            partition, mean = with_derivative(A)(theta)
+            return where(self._is_close(t, mean - t), t * theta - partition, np.nan)
+
+        low, high = (jnp.abs(t - end.value) <= end.error for end in ends)
+        outer = where(low, *(end.value * end.at - A(end.at) for end in ends)).astype(t.dtype)
+        inside = where_needed(~jnp.all(low | high), jax.vmap(inner), t, t)
+        return where(low | high, outer, inside)
 
     def loss(self, eta: Scalar, link: AbstractLink) -> Callable[[Scalar], Scalar]:
         """t ↦ A(θ(η)) − t θ(η)."""
@@ -118,34 +210,39 @@ class Tabulated:
         between = jnp.where(cancelled, saturated + gap / 3, self.means.anchor)
         return jnp.where(cancelled, gap**2 * derivative(derivative(A))(between), 2 * half)
 
-    def _clipped(self, theta: Scalar) -> tuple[Scalar, Scalar]:
-        """θ, stopped where the mean reaches an end of its range; and that end's error."""
-        low = self.closed[0] & (theta < self.low.at)
-        high = self.closed[1] & (theta > self.high.at)
-        clipped = jnp.where(low, self.low.at, jnp.where(high, self.high.at, theta))
-        return clipped, jnp.where(low, self.low.error, self.high.error)
+    def _clipped(self, theta: Scalar) -> Scalar:
+        """θ, stopped where the mean reaches an end of its range."""
+        low, high = (stop.astype(theta.dtype) for stop in self.stops)
+        return jnp.minimum(jnp.maximum(theta, low), high)
 
     def _natural_loss(self, theta: Scalar) -> Callable[[Scalar], Scalar]:
         """Past those stops A is a straight line, where as written it may overflow or be noise."""
-        clipped, error = self._clipped(theta)
-        within, past = natural_loss(self.family, clipped), theta != clipped
-        mean = derivative(self.family.log_partition)(clipped)
+        clipped = self._clipped(theta)
+        within, beyond = natural_loss(self.family, clipped), theta - clipped
+
+        low, high = self._ends(theta.dtype)
+
+        def slope(end: Limit, t: Scalar) -> Scalar:
+            gap = where(jnp.isfinite(end.value), end.value, 0) - t
+            return gap * (jnp.abs(gap) > end.error)
 
         def loss(t: Scalar) -> Scalar:
-            pull = jnp.where(past & (jnp.abs(mean - t) > error), mean - t, 0)
-            return within(t) + pull * (theta - clipped)
+            below, above = slope(low, t) * (beyond < 0), slope(high, t) * (beyond > 0)
+            return within(t) + (below + above) * beyond
 
         return loss
 
     def _from_mean(self, eta: Scalar, link: AbstractLink) -> tuple[Scalar, Limit]:
-        mean = mean_at(self.family, eta, link).astype(self.low.value.dtype)
+        mean = mean_at(self.family, eta, link).astype(eta.dtype)
         return self._reaching(mean, _vanishing(mean))
 
     def _reaching(self, mean: Scalar, near: float) -> tuple[Scalar, Limit]:
         """A finite θ with this mean, and the end of the range that it is on (NaN if on neither)."""
-        low, high = (jnp.abs(mean - end.value) <= end.error + near for end in (self.low, self.high))
-        end = jax.tree.map(
-            lambda a, b: jnp.where(low, a, jnp.where(high, b, jnp.nan)), self.low, self.high
-        )
-        theta = self._solve(jnp.where(low | high, self.means.middle, mean))
-        return jnp.where(low | high, end.at, theta), end
+        ends = self._ends(mean.dtype)
+        low, high = (jnp.abs(mean - end.value) <= end.error + near for end in ends)
+        end = jax.tree.map(lambda a, b: where(low, a, where(high, b, np.nan)), *ends)
+        theta = self._solve(where(low | high, self.means.middle.astype(mean.dtype), mean))
+        return where(low | high, end.at, theta), end
+
+    def _ends(self, dtype: DTypeLike) -> tuple[Limit, Limit]:
+        return floats_as(dtype, (self.low, self.high))

@@ -19,11 +19,15 @@ from jaxglm.numerics.convex import argmin, derivatives, descend
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.ldl import LDL, diagonal, ldl
 from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.roots import where_needed
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
 from jaxglm.numerics.special import epsilon
 
 if TYPE_CHECKING:
     from jaxglm.families.base import Family
+
+
+_COUNTS = 256
 
 
 class Parameterisation(NamedTuple):
@@ -136,20 +140,27 @@ class VectorLikelihood(FamilyLikelihood):
         slack = epsilon(t) ** 0.3 * dot(jnp.abs(t) + jnp.abs(mean), jnp.abs(v))
         return valid & ~jnp.any(jnp.abs(dot(t - mean, v)) > slack)
 
-    def unit_deviance(self, y: Array, eta: Array) -> Scalar:
-        """NaN where no θ fits y best, not even in the limit."""
-        t, theta = self.statistic(y), self.theta(eta)
+    def _least_loss(self, t: Vector, start: Vector) -> Scalar:
+        """−A*(t); NaN where no θ fits t best, not even in the limit."""
 
         def loss(theta: Vector) -> Scalar:
             return self.partition(theta) - jnp.sum(t * theta)
 
-        best = descend(loss, theta, 80, enough=epsilon(t) ** 0.8)
+        best = descend(loss, start, 80, enough=epsilon(t) ** 0.8)
         # An unbounded loss falls by a like amount at each step, until rounding stops it.
         exists = best.flat & (epsilon(t) * jnp.sum(jnp.abs(t * best.x)) < 1e-3)
         # One more step, in closed form, gives the least loss its second derivatives.
-        least, gradient, H = derivatives(loss, jnp.where(exists, best.x, theta))
+        least, gradient, H = derivatives(loss, jnp.where(exists, best.x, start))
         step = ldl(jax.lax.stop_gradient(H), 4 * epsilon(t)).solve(gradient)
-        return jnp.where(exists, 2 * (loss(theta) - least) + jnp.sum(gradient * step), jnp.nan)
+        return jnp.where(exists, least - jnp.sum(gradient * step) / 2, jnp.nan)
+
+    def unit_deviance(self, y: Array, eta: Array) -> Scalar:
+        t, theta = self.statistic(y), self.theta(eta)
+        least = self._least_loss(t, theta)
+        deviance = 2 * (
+            self.partition(theta) - jnp.sum(t * theta) - jnp.where(jnp.isnan(least), 0, least)
+        )
+        return jnp.where(jnp.isnan(least), jnp.nan, deviance)
 
     def log_prob(self, y: Array, eta: Array, weight: Scalar, dispersion: Array) -> Scalar:
         if self.family.has_dispersion:
@@ -240,6 +251,27 @@ class VectorLikelihood(FamilyLikelihood):
         if not data.estimates_dispersion:
             return sums
         return sums._replace(pearson=data.total(jax.vmap(pearson, -1)(data.y, eta)))
+
+    def fast_sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
+        """For small counts, the saturated model is found once for each count and not for each row."""
+        sums, y = self.sums(data, eta, terms), data.y
+        if self.anchor is None or y.ndim > 1:
+            return sums
+
+        def least(count: Scalar) -> Scalar:
+            start = jnp.where(self.is_valid(count), self._start(self.statistic(count)), jnp.nan)
+            return self._least_loss(self.statistic(count), start)
+
+        table = jax.vmap(least)(jnp.arange(_COUNTS, dtype=y.dtype))
+        saturated = table.at[y.astype(jnp.int32)].get(mode="fill", wrap_negative_indices=False)
+        half = jnp.sum(terms.loss - data.weigh(jnp.where(y == jnp.round(y), saturated, jnp.nan)))
+
+        def careful(zero: Scalar) -> Scalar:
+            return self.sums(data, eta + zero, terms).deviance
+
+        return sums._replace(
+            deviance=where_needed(jnp.isnan(half), careful, jnp.zeros_like(half), 2 * half)
+        )
 
     def log_likelihood(
         self, data: Data, eta: Predictors, sums: Sums, dispersion: Array

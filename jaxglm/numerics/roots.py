@@ -104,6 +104,22 @@ def middle(low: Scalar, high: Scalar) -> Scalar:
     return where(wide & (geometric != 0), geometric, low / 2 + high / 2)
 
 
+def where_needed(
+    needed: Bool[Array, ""], fn: Callable[[Array], Array], argument: Array, otherwise: Array
+) -> Array:
+    """`where(needed, fn(argument), otherwise)`, with no derivative, for a costly `fn`.
+
+    Under `vmap` a loop that no member enters is skipped, and a branch is not. The argument goes
+    through the loop's state, or XLA would lift the body out of the loop.
+    """
+
+    def once(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        return ~state[0], jax.lax.stop_gradient(fn(state[1])).astype(otherwise.dtype)
+
+    first = jax.lax.stop_gradient(where(needed, argument, otherwise))
+    return jax.lax.while_loop(lambda state: state[0], once, (needed, first))[1]
+
+
 def implicit_root(
     fn: Callable[[Scalar], Scalar], solve: Callable[[], Scalar], like: Scalar
 ) -> Scalar:

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxglm.estimation.problem import Problem
+from jaxglm.families.links import is_identity_on_theta
 from jaxglm.numerics.packing import Deferred
 from jaxglm.numerics.precision import Device, default_device, in_this_context
 from jaxglm.runtime.memory import free_bytes
@@ -51,6 +52,8 @@ def default_chunk_size(problem: Problem, shared_design: bool) -> int:
     (n, p), m = problem.X.shape[-2:], problem.layout.predictors if problem.layout else 1
     square = 8 * p if problem.matrix_free else 4 * (p * m) ** 2
     cells = 4 * n * m * m + square + (0 if shared_design else 2 * n * p * m * m)
+    if not (problem.family.is_self_contained or is_identity_on_theta(problem.link)):
+        cells += 4 * n * m * m  # for the search for θ at each mean
     # A shared design is read once a chunk, so even tall models gain from going together.
     return chunk_of(problem, cells, 2 * p if shared_design else 1)
 
