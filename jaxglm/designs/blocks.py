@@ -16,6 +16,7 @@ from jaxglm.designs.layout import Layout
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.products import dot, gram
 from jaxglm.numerics.shapes import Coefficients, Predictors, Scalar, Square, Vector
+from jaxglm.numerics.special import where
 
 
 @dataclass(frozen=True)
@@ -114,5 +115,5 @@ def blocks(basis: Basis, layout: Layout, unit: Vector) -> Blocks:
     basis = basis._replace(null=null, scale=scale, **each)
     if not layout.widths:
         return Shared(basis._replace(T=jnp.kron(basis.T, jnp.diag(unit))), unit)
-    Qt = jnp.where((owners[:, None] == np.arange(len(unit)))[..., None], basis.Qt[:, None], 0)
+    Qt = where((owners[:, None] == np.arange(len(unit)))[..., None], basis.Qt[:, None], 0)
     return Stacked(basis._replace(Qt=Qt, T=basis.T * unit[owners]), unit)

@@ -14,7 +14,7 @@ from jaxglm.designs.base import Design, Weights
 from jaxglm.numerics.ldl import back_substitute, diagonal, ldl
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Coefficients, Predictors, Rows, Scalar, Square, Vector
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Masked(Mapped):
     """The coefficients that `basis` marks as aliased have no effect, though their columns would."""
 
     def _forward(self, x: Coefficients) -> Coefficients:
-        return jnp.where(self.basis.aliased, 0, x)
+        return where(self.basis.aliased, 0, x)
 
     def _backward(self, v: Array) -> Array:
-        return jnp.where(self.basis.aliased, 0, v)
+        return where(self.basis.aliased, 0, v)
 
     def reach(self, step: Coefficients) -> Scalar:
         return self.inner.reach(step)
@@ -82,24 +82,24 @@ def identified(
     scale = jnp.ones_like(fixed.reach) if fixed.scale is None else fixed.scale
 
     def find(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        v, eps = jnp.where(state[0], null / unit[:, None], 0), epsilon(null)
+        v, eps = where(state[0], null / unit[:, None], 0), epsilon(null)
         rest = jnp.eye(len(v), dtype=v.dtype) - dot(v, dot(ldl(dot(v.T, v), eps).inverse(), v.T))
-        rest = jnp.where(jnp.abs(rest) > eps**0.6, rest, 0) / unit / unit[:, None]
+        rest = where(jnp.abs(rest) > eps**0.6, rest, 0) / unit / unit[:, None]
         H = replace(design, basis=fixed).gram(rest[..., None] * (weight > 0))
         if P is not None:
             # However weak a penalty is, it determines what it sees.
             H += P * jnp.max(diagonal(H)) / jnp.maximum(jnp.max(diagonal(P)), 1e-30)
         factors = ldl(H, eps**0.6)
         lost = ~factors.kept & ~fixed.aliased
-        directions = dot(fixed.T, jnp.where(lost, factors.lower.T, 0))
+        directions = dot(fixed.T, where(lost, factors.lower.T, 0))
         # Each direction is made to move one lost coefficient, and then used to hold that at 0.
         solve = jax.vmap(back_substitute, (None, 1), 1)
         directions = dot(
             directions, solve(directions * lost[:, None], jnp.diag(lost).astype(v.dtype))
         )
-        T = jnp.where(lost | lost[:, None], 0, fixed.T - dot(directions, fixed.T))
+        T = where(lost | lost[:, None], 0, fixed.T - dot(directions, fixed.T))
         parts = jnp.abs(directions) / scale[:, None]
-        return ~state[0], lost, T, jnp.where(parts > eps**0.6 * parts.max(axis=0), directions, 0)
+        return ~state[0], lost, T, where(parts > eps**0.6 * parts.max(axis=0), directions, 0)
 
     # A loop, so that a family with no redundancy skips it under `vmap` too.
     state = (jnp.any(null != 0), jnp.zeros_like(fixed.aliased), fixed.T, jnp.zeros_like(fixed.T))
@@ -125,20 +125,20 @@ class Symmetric(Mapped):
         reference = ~penalised[:, None] & (np.arange(m + 1) == 0)
         aliased = (basis.aliased[::m, None] | reference).ravel()
         differences = jnp.asarray(np.c_[-np.ones(m), np.eye(m)], basis.T.dtype)
-        T = jnp.where(aliased, 0, jnp.kron(basis.T[::m, ::m], differences))
+        T = where(aliased, 0, jnp.kron(basis.T[::m, ::m], differences))
         reach, squares = (jnp.repeat(a[::m], m + 1) for a in (basis.reach, basis.squares))
         return Symmetric(
             basis._replace(T=T, aliased=aliased, reach=reach, squares=squares), inner, m + 1
         )
 
     def _forward(self, x: Coefficients) -> Coefficients:
-        x = jnp.where(self.basis.aliased, 0, x).reshape(-1, self.classes)
+        x = where(self.basis.aliased, 0, x).reshape(-1, self.classes)
         return (x[:, 1:] - x[:, :1]).ravel()
 
     def _backward(self, v: Array) -> Array:
         v = v.reshape(*v.shape[:-1], -1, self.classes - 1)
         v = jnp.concatenate([-jnp.sum(v, axis=-1, keepdims=True), v], axis=-1)
-        return jnp.where(self.basis.aliased, 0, v.reshape(*v.shape[:-2], -1))
+        return where(self.basis.aliased, 0, v.reshape(*v.shape[:-2], -1))
 
     @property
     def aliased(self) -> Bool[Array, " p"]:

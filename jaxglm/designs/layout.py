@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxglm.numerics.products import dot
+from jaxglm.numerics.special import where
 
 
 @jax.tree_util.register_static
@@ -63,4 +64,4 @@ class Layout:
         """Each predictor's X β."""
         if not self.widths:
             return dot(coef.reshape(len(Xt), self.predictors).T, Xt)
-        return dot(jnp.where(self.owners(len(Xt)) == np.c_[: self.predictors], coef, 0), Xt)
+        return dot(where(self.owners(len(Xt)) == np.c_[: self.predictors], coef, 0), Xt)

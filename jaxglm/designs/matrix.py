@@ -20,7 +20,7 @@ from jaxglm.numerics.basis import (
 from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Coefficients, Predictors, Rows, Square
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 
 Columns = Float[Array, " p"]
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
@@ -41,7 +41,7 @@ class ModelMatrix(NamedTuple):
 
     def cleaned(self) -> Float[Array, "n p"]:
         """X with zeros in removed rows and in place of anything not finite."""
-        return jnp.where(self.used_rows()[:, None] & jnp.isfinite(self.X), self.X, 0)
+        return where(self.used_rows()[:, None] & jnp.isfinite(self.X), self.X, 0)
 
     def _blocks(self) -> list[slice]:
         return self.layout.blocks() if self.layout else [slice(None)]
@@ -55,11 +55,11 @@ class ModelMatrix(NamedTuple):
         """Those of the columns, weighted; 1 for a constant one."""
         w, X = self.used_rows().astype(self.X.dtype), self.cleaned()
         for factor in (self.weights, self.frequency):
-            w = w if factor is None else w * jnp.where(w > 0, factor, 0)
-        w /= jnp.where(jnp.sum(w) > 0, jnp.sum(w), 1)
+            w = w if factor is None else w * where(w > 0, factor, 0)
+        w /= where(jnp.sum(w) > 0, jnp.sum(w), 1)
         mean = dot(w, X)
         variance = dot(w, (X - mean) ** 2)
-        return jnp.sqrt(jnp.where(variance > (100 * epsilon(X) * mean) ** 2, variance, 1))
+        return jnp.sqrt(where(variance > (100 * epsilon(X) * mean) ** 2, variance, 1))
 
     def mv(self, coef: Coefficients) -> Predictors:
         """X β."""
@@ -119,7 +119,7 @@ def root(P: Square | Columns) -> Square:
         return jnp.diag(jnp.sqrt(P))
     factors = ldl(P, 1000 * epsilon(P))
     rows = jnp.triu(dot(factors.lower, P)) / jnp.sqrt(factors.pivots)[:, None]
-    return jnp.where(factors.kept[:, None], rows, 0)
+    return where(factors.kept[:, None], rows, 0)
 
 
 def is_semidefinite(P: Square) -> Bool[Array, ""]:

@@ -14,7 +14,7 @@ from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 from jaxglm.solvers.objective import Objective
 
 
@@ -75,7 +75,7 @@ def is_accurate(
     scale, unit = model.domain.null.unit[..., None] if eta.ndim > 1 else 1, objective.unit
     w = (jnp.diagonal(terms.curvature).T if eta.ndim > 1 else terms.curvature) * scale * scale
     # A row whose weight has underflowed is not thereby fitted exactly.
-    score = jnp.abs(jnp.where(data.used & (w == 0), 1, terms.score * scale))
+    score = jnp.abs(where(data.used & (w == 0), 1, terms.score * scale))
     squares = (eta / scale) ** 2 + (data.offset / scale) ** 2 + unit**2
     if single:
         squares += _squared_terms(problem, objective, x)

@@ -21,7 +21,7 @@ from jaxglm.estimation.peaks import LARGEST_ALPHA, highest
 from jaxglm.numerics.inverse import general_inverse, symmetric_inverse
 from jaxglm.numerics.products import apply, dot, fused_sum
 from jaxglm.numerics.shapes import Coefficients, Rows, Scalar, Square, Vector
-from jaxglm.numerics.special import derivative, epsilon, log1p_remainder, polynomial
+from jaxglm.numerics.special import derivative, epsilon, log1p_remainder, polynomial, where
 from jaxglm.solvers.base import EarlyExit, Solution
 from jaxglm.solvers.objective import Objective
 
@@ -158,31 +158,31 @@ def _climb(
         # A slope seen from too far off is a guide, but its sign is not to be relied on.
         margin = left * (left**2 + scale / 10) if fast else 0
         sure = margin < jnp.abs(scoring) / 2
-        low = jnp.where(sure & (scoring > 0), alpha, state.low)
-        high = jnp.where(sure & (scoring < 0), alpha, state.high)
+        low = where(sure & (scoring > 0), alpha, state.low)
+        high = where(sure & (scoring < 0), alpha, state.high)
         secant = (state.last[0] - alpha) / (scoring - state.last[1])
         # Where the profile is flat or convex its peak is far off, and the steps grow eightfold.
         longest = jnp.maximum(4, 8 * jnp.abs((alpha - state.last[0]) / scoring))
-        convex = jnp.where((secant < 0) & (evaluations > 2), longest, 1)
-        aim = alpha + scoring * jnp.where(secant > 0, jnp.fmin(secant, longest), convex)
+        convex = where((secant < 0) & (evaluations > 2), longest, 1)
+        aim = alpha + scoring * where(secant > 0, jnp.fmin(secant, longest), convex)
         aim = jnp.clip(aim, scale / growth - slope.floor, scale * growth - slope.floor)
-        aim = jnp.where(left > 3, alpha, aim)
-        aim = jnp.where(silent, 0, jnp.clip(aim, 0, LARGEST_ALPHA))
+        aim = where(left > 3, alpha, aim)
+        aim = where(silent, 0, jnp.clip(aim, 0, LARGEST_ALPHA))
         inside = ((aim > low) & (aim < high) & ((evaluations < 10) | (evaluations % 3 > 0))) | (
             aim == alpha
         )
-        aim = jnp.where(inside | jnp.isinf(high), aim, (jnp.maximum(low, 0) + high) / 2)
+        aim = where(inside | jnp.isinf(high), aim, (jnp.maximum(low, 0) + high) / 2)
         # The error after a secant step is about the product of its length and the last one's.
-        gain = jnp.where(secant > 0, jnp.clip(jnp.abs(alpha - state.last[0]) / scale, 0.02, 1), 1)
+        gain = where(secant > 0, jnp.clip(jnp.abs(alpha - state.last[0]) / scale, 0.02, 1), 1)
         still = (jnp.abs(aim - alpha) * gain <= tolerance * scale) | (silent & (alpha == 0))
         level = jnp.abs(scoring) <= 3 * near * scale
-        level |= silent | jnp.where(scoring < 0, aim == 0, aim == LARGEST_ALPHA)
+        level |= silent | where(scoring < 0, aim == 0, aim == LARGEST_ALPHA)
         converged = still & level & ((left < near) | (not fast))
         # A bracket that has closed on a point with a slope was wrong.
-        low, high = jnp.where(still & ~level, -1, low), jnp.where(still & ~level, jnp.inf, high)
+        low, high = where(still & ~level, -1, low), where(still & ~level, jnp.inf, high)
         move = slope.step + slope.drift * (aim - alpha)
         reach = first.design.reach(move) / first.unit
-        moved = x + move * jnp.where(reach > 2, jnp.log1p(3 * reach) / reach, 1) if fast else x
+        moved = x + move * where(reach > 2, jnp.log1p(3 * reach) / reach, 1) if fast else x
         broken = ~jnp.isfinite(aim + reach) if fast else jnp.isnan(aim) | jnp.isnan(jnp.sum(x))
         done = converged | broken | (evaluations >= (30 if fast else 100))
         leave = (
@@ -191,9 +191,9 @@ def _climb(
             else early_exit.leaves(state.done | done, evaluations + 1)
         )
         latest = _Estimate(
-            jnp.where(broken, alpha, aim), moved, evaluations + 1, converged & ~broken, leave
+            where(broken, alpha, aim), moved, evaluations + 1, converged & ~broken, leave
         )
-        last = (alpha, jnp.where(sure | (left < 0.1), scoring, jnp.nan))
+        last = (alpha, where(sure | (left < 0.1), scoring, jnp.nan))
         return _Search(latest, low, high, last, done | leave)
 
     alpha, fresh = start.alpha, start._replace(iterations=jnp.int32(0))
@@ -231,7 +231,7 @@ def _highest_peak(
     def climb_and_check(state: tuple[_Estimate, Array, Array]) -> tuple[_Estimate, Array, Array]:
         start, rounds, done = state
         # Long steps could lead back over the valley that the check has crossed.
-        growth, solve = jnp.where(rounds == 0, 6, 1.5), None if fast else solved
+        growth, solve = where(rounds == 0, 6, 1.5), None if fast else solved
         peak = _climb(model, design, start, growth, solve, mixed, early_exit, done)
         skip = done | silent | ~peak.converged
         best = highest(
@@ -248,7 +248,7 @@ def _highest_peak(
         postponed = again & (early_exit is not None and early_exit.enabled)
         latest = _Estimate(
             alpha=best.alpha,
-            x=jnp.where(again, best.x, peak.x),
+            x=where(again, best.x, peak.x),
             iterations=peak.iterations,
             converged=peak.converged & (silent | (best.complete & best.is_estimate)),
             interrupted=peak.interrupted | best.interrupted | postponed,
@@ -318,7 +318,7 @@ class _JointEquations(NamedTuple):
     def residual(self, z: Float[Array, " p+1"]) -> Float[Array, " p+1"]:
         x, alpha = z[:-1], z[-1]
         slope = _slope(self.model, self.design, x, alpha, False).value
-        last = jnp.where(alpha > 0, slope, alpha)
+        last = where(alpha > 0, slope, alpha)
         return jnp.append(self.model.with_alpha(alpha).objective(self.design).residual(x), last)
 
     def linear_solve(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from jaxglm.estimation.model import Model
 from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.shapes import Coefficients, Flag, Rows, Scalar
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Objective
 
@@ -55,15 +55,15 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients) -> C
             eta = model.predictors(linear)
             loss, score, curvature = model.terms(eta, expected)
             for sign, end in ((1, first), (-1, last)):
-                gap = jnp.where(jnp.isfinite(end), sign * (eta - end), objective.unit)
-                push = jnp.where(jnp.isfinite(end), height * scale, 0)
+                gap = where(jnp.isfinite(end), sign * (eta - end), objective.unit)
+                push = where(jnp.isfinite(end), height * scale, 0)
                 loss -= push * jnp.log(gap / objective.unit)
                 score, curvature = score - sign * push / gap, curvature + push / gap / gap
             return RowTerms(loss, score, curvature)
 
         solution = Newton(max_iter).minimise(replace(objective, rows=rows), path.x)
         closing = jnp.any(room(solution.x) < room(path.x) / 3)
-        closing = jnp.where(height > epsilon(start) ** 0.65, closing, path.closing)
+        closing = where(height > epsilon(start) ** 0.65, closing, path.closing)
         good = solution.converged & jnp.all(room(solution.x) > 0)
         new = CentralPath(
             solution.x,
@@ -73,7 +73,7 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients) -> C
             height < 10 * epsilon(start),
         )
         return jax.tree.map(
-            lambda a, b: jnp.where(good, a, b), new, path._replace(done=jnp.array(True))
+            lambda a, b: where(good, a, b), new, path._replace(done=jnp.array(True))
         )
 
     unbounded = jnp.isinf(first) & jnp.isinf(last)

@@ -28,7 +28,7 @@ from jaxglm.numerics.basis import Basis, orthogonalise
 from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Coefficients
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 
 _MOST_CELLS = 2**26  # in a linear programme that has a row for each predictor of each row
 
@@ -60,9 +60,9 @@ def diagnose(model: Model) -> Optimum:
 def _reduce(model: Model, recession: Recession) -> Reduction:
     columns, n = model.problem.columns, len(recession.sides)
     whole = columns.basis()
-    X = jnp.where(whole.aliased, 0, columns.matrix.augmented(columns.ridge()))
+    X = where(whole.aliased, 0, columns.matrix.augmented(columns.ridge()))
     rows, direction = find_separation(X, jnp.pad(recession.sides * model.valid, (0, len(X) - n)))
-    rest = model.design(columns.basis(augmented=jnp.where(rows[:, None], 0, X)))
+    rest = model.design(columns.basis(augmented=where(rows[:, None], 0, X)))
     return Reduction(
         Dense(whole._replace(Qt=X[:n].T)), whole, rest, Separation(rows[:n], direction)
     )
@@ -73,7 +73,7 @@ def _fit_rest(model: Model, design: Design, x: Coefficients | None = None) -> Op
     solver, method = model.problem.solver, model.problem.method
     model, settled, unbounded = method.provisional(model), True, jnp.array(False)
     x = starting_point(model, model.objective(design)) if x is None else x
-    x = jnp.where(model.valid, x, jnp.nan)
+    x = where(model.valid, x, jnp.nan)
     if (profile := method.profile(model, design, x, Settings())) is not None:
         model, settled, unbounded = profile.model, profile.solution.converged, profile.unbounded
         x = profile.solution.x if model.domain.unconstrained is True else x
@@ -86,8 +86,8 @@ def _fit_rest(model: Model, design: Design, x: Coefficients | None = None) -> Op
     on_boundary = unbounded & settled & converged
     if path is not None:
         barred = path.on_boundary & ~regular & settled
-        x, on_boundary = jnp.where(barred, path.x, x), on_boundary | barred
-        iterations = jnp.where(barred, path.iterations, iterations + converged * path.iterations)
+        x, on_boundary = where(barred, path.x, x), on_boundary | barred
+        iterations = where(barred, path.iterations, iterations + converged * path.iterations)
     # An optimum too flat to certify still has its deviance and its predictions, but no errors.
     score = objective.terms(x).score
     gradient = jnp.max(jnp.abs(objective.gradient(x, score)))
@@ -108,9 +108,9 @@ def _to_limit(
     X, whole, rest, (rows, direction) = reduction
     assert rest.basis.null is not None
     diverging = jnp.any((rest.basis.null != 0) & ~whole.aliased, axis=1) & jnp.any(rows)
-    coef, direction = optimum.coef, jnp.where(diverging, direction, 0)
+    coef, direction = optimum.coef, where(diverging, direction, 0)
     needed = (limit - X.mv(coef) - offset) / X.mv(direction)
-    return diverging, coef + jnp.max(jnp.where(rows, needed, 0), initial=0) * direction
+    return diverging, coef + jnp.max(where(rows, needed, 0), initial=0) * direction
 
 
 def diagnose_reduced(model: Model, reduction: Reduction) -> Optimum:
@@ -122,11 +122,9 @@ def diagnose_reduced(model: Model, reduction: Reduction) -> Optimum:
     model = replace(optimum.model, data=data)
     diverging, coef = _to_limit(optimum, reduction, data.offset, recession.limit)
     counted = model.without(rows & model.domain.fitted_in_limit(data))
-    eta = jnp.where(
-        rows & counted.data.used, recession.limit, counted.predictors(design.mv(optimum.x))
-    )
+    eta = where(rows & counted.data.used, recession.limit, counted.predictors(design.mv(optimum.x)))
     lost = jnp.sum(data.frequency * rows) - jnp.sum(design.aliased & ~whole.aliased)
-    lost = jnp.where(optimum.unbounded, jnp.sum(data.frequency) - jnp.sum(~whole.aliased), lost)
+    lost = where(optimum.unbounded, jnp.sum(data.frequency) - jnp.sum(~whole.aliased), lost)
     return optimum._replace(
         certificate=optimum.certificate._replace(eta=eta, sums=counted.sums(eta)),
         separated=Separated(model, whole, whole.aliased, diverging, coef, lost),
@@ -148,16 +146,16 @@ def _diagnose_contrasts(model: Model, recession: Recession) -> Optimum:
     Z, offset = Z.reshape(k * n, -1), jnp.sum(contrasts * jnp.asarray(data.offset).T, axis=-1)
     if problem.penalty is not None:
         plain = Dense(orthogonalise(Z)._replace(T=jnp.eye(Z.shape[1], dtype=Z.dtype)))
-        Z = jnp.concatenate([Z, root(jnp.where(model.valid, model.penalty(plain).hessian, 0))])
+        Z = jnp.concatenate([Z, root(where(model.valid, model.penalty(plain).hessian, 0))])
     whole = orthogonalise(Z)
-    Z = jnp.where(whole.aliased, 0, Z)
+    Z = where(whole.aliased, 0, Z)
     rows, direction = find_separation(Z, jnp.pad(sides.ravel() * model.valid, (0, len(Z) - k * n)))
-    basis = orthogonalise(jnp.where(rows[:, None], 0, Z)).first_rows(k * n)
+    basis = orthogonalise(where(rows[:, None], 0, Z)).first_rows(k * n)
     design, rows = (
         Stacked(basis._replace(Qt=basis.Qt.reshape(-1, k, n)), unit),
         rows[: k * n].reshape(k, n),
     )
-    rest = replace(model, data=data._replace(y=y, offset=jnp.where(rows, -1e3, offset)))
+    rest = replace(model, data=data._replace(y=y, offset=where(rows, -1e3, offset)))
     optimum = _fit_rest(rest, design, jnp.zeros_like(direction))
     matrix = Stacked(whole._replace(Qt=Z[: k * n].T.reshape(-1, k, n)), unit)
     diverging, coef = _to_limit(
@@ -190,12 +188,12 @@ def _diagnose_by_information(model: Model) -> Optimum:
     gradient, left, pinned = objective.gradient(x, terms.score), 0, objective.penalty.pinned
     if pinned is not None:
         # Only what is not penalised can run off. The rest must be at its own optimum.
-        left, gradient = objective.step(x, gradient, H).decrement, jnp.where(pinned, 0, gradient)
-        H = jnp.where(pinned | pinned[:, None], jnp.diag(floor / eps**0.6), H)
-    factors = ldl(H, floor / jnp.where(basis.aliased, 1, jnp.abs(diagonal(H))))
+        left, gradient = objective.step(x, gradient, H).decrement, where(pinned, 0, gradient)
+        H = where(pinned | pinned[:, None], jnp.diag(floor / eps**0.6), H)
+    factors = ldl(H, floor / where(basis.aliased, 1, jnp.abs(diagonal(H))))
     faded = ~factors.kept & ~basis.aliased
-    null = jnp.where(faded, factors.lower.T, 0)
-    inverse = factors._replace(pivots=jnp.where(factors.kept, factors.pivots, jnp.inf)).inverse()
+    null = where(faded, factors.lower.T, 0)
+    inverse = factors._replace(pivots=where(factors.kept, factors.pivots, jnp.inf)).inverse()
     onward = x + apply(null, x) / 4
     rise = objective.value(onward, objective.terms(onward)) - objective.value(x, terms)
     at_rest = left + jnp.sum(gradient * apply(inverse, gradient)) <= eps**0.75 * total
@@ -203,13 +201,11 @@ def _diagnose_by_information(model: Model) -> Optimum:
 
     directions = dot(basis.T, null)
     sizes = jnp.sum(jnp.abs(basis.T), axis=1, keepdims=True) * jnp.max(jnp.abs(null), axis=0)
-    directions = jnp.where(separated & (jnp.abs(directions) > eps**0.3 * sizes), directions, 0)
+    directions = where(separated & (jnp.abs(directions) > eps**0.3 * sizes), directions, 0)
     certificate, design = optimum.certificate, objective.design
     if pinned is None and basis.null is not None:
         design = replace(design, basis=basis._replace(null=basis.null + directions))
-        certificate = certificate._replace(
-            inverse=jnp.where(separated, inverse, certificate.inverse)
-        )
+        certificate = certificate._replace(inverse=where(separated, inverse, certificate.inverse))
     return optimum._replace(
         objective=replace(objective, design=design),
         certificate=certificate,

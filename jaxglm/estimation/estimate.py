@@ -13,6 +13,7 @@ from jaxglm.estimation.model import Model
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.start import sample_stride, starting_point, warmed_up
 from jaxglm.numerics.shapes import Coefficients
+from jaxglm.numerics.special import where
 from jaxglm.solvers.base import EarlyExit
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Objective
@@ -35,7 +36,7 @@ def estimate(
     mixed = fast and model.allows_mixed_precision
     model = method.provisional(model)
     objective = model.objective(design, mixed)
-    x = jnp.where(model.valid, _start(model, objective, fast, start), jnp.nan)
+    x = where(model.valid, _start(model, objective, fast, start), jnp.nan)
     if (profile := method.profile(model, design, x, Settings(fast, mixed, early_exit))) is None:
         x, steps = warmed_up(model, objective, x) if mixed and early_exit else (x, 0)
         solution = solver.minimise(objective, x, early_exit)
@@ -52,7 +53,7 @@ def estimate(
     regular = solution.converged & certificate.accurate & certificate.interior
     if mixed:
         # The exact step that is left corrects the rough ones, unless it would cross a kink.
-        x = jnp.where(
+        x = where(
             regular & objective.penalty.is_smooth_along(x, -certificate.step),
             x - certificate.step,
             x,
@@ -93,4 +94,4 @@ def _fit_of_a_sample(model: Model, design: Design) -> Coefficients | None:
     x, _, converged, _ = Newton(12, 1e-4).minimise(
         objective, starting_point(sample, objective, True)
     )
-    return jnp.where(converged, x, jnp.nan)
+    return where(converged, x, jnp.nan)

@@ -17,6 +17,7 @@ from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar
+from jaxglm.numerics.special import where
 from jaxglm.penalties.base import Term
 from jaxglm.solvers.objective import Objective
 
@@ -42,13 +43,11 @@ class Model:
             used &= trials > 0
             valid &= jnp.any(used)
         unweighted = problem.weights is None and problem.frequency is None and trials is None
-        prior = ones if problem.weights is None else jnp.where(used, problem.weights, 1)
+        prior = ones if problem.weights is None else where(used, problem.weights, 1)
         frequency = ones if problem.frequency is None else problem.frequency
-        frequency = ones if unweighted else jnp.where(used, frequency, 0)
-        weight = (
-            prior * frequency if trials is None else prior * frequency * jnp.where(used, trials, 1)
-        )
-        offset = 0.0 if problem.offset is None else jnp.where(used, problem.offset.T, 0)
+        frequency = ones if unweighted else where(used, frequency, 0)
+        weight = prior * frequency if trials is None else prior * frequency * where(used, trials, 1)
+        offset = 0.0 if problem.offset is None else where(used, problem.offset.T, 0)
         domain = likelihood.domain(y, weight, shape, null)
         data = Data(
             domain.y, offset, used, prior, frequency, weight, unweighted, problem.dispersion
@@ -66,7 +65,7 @@ class Model:
     def without(self, rows: Bool[Array, " n"]) -> "Model":
         """The model with more rows removed, under the same penalty."""
         data = self.data
-        frequency, weight = (jnp.where(rows, 0, a) for a in (data.frequency, data.weight))
+        frequency, weight = (where(rows, 0, a) for a in (data.frequency, data.weight))
         data = data._replace(
             used=data.used & ~rows, frequency=frequency, weight=weight, unweighted=False
         )
@@ -88,9 +87,7 @@ class Model:
         """η, from X β. In a removed row it is the null predictor."""
         data = self.data
         eta = linear if isinstance(data.offset, float) else linear + data.offset
-        return (
-            eta if data.unweighted else jnp.where(data.used, eta, self.domain.null.eta[..., None])
-        )
+        return eta if data.unweighted else where(data.used, eta, self.domain.null.eta[..., None])
 
     def terms(self, eta: Predictors, expected: Flag) -> RowTerms:
         return self.likelihood.terms(self.data, eta, expected)

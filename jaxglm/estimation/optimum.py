@@ -11,6 +11,7 @@ from jaxglm.estimation.status import Status
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Scalar
+from jaxglm.numerics.special import where
 from jaxglm.solvers.objective import Objective
 
 
@@ -56,12 +57,10 @@ class Optimum(NamedTuple):
 
     @property
     def status(self) -> Int[Array, ""]:
-        status = jnp.where(self.regular, Status.CONVERGED, Status.NOT_CONVERGED)
+        status = where(self.regular, Status.CONVERGED, Status.NOT_CONVERGED)
         if self.on_boundary is not None:
-            status = jnp.where(self.on_boundary, Status.BOUNDARY, status)
+            status = where(self.on_boundary, Status.BOUNDARY, status)
         if self.separated is not None:
             settled = (status != Status.NOT_CONVERGED) | self.flat
-            status = jnp.where(
-                settled & jnp.any(self.separated.diverging), Status.SEPARATED, status
-            )
-        return jnp.where(self.model.valid, status, Status.INVALID).astype(jnp.int32)
+            status = where(settled & jnp.any(self.separated.diverging), Status.SEPARATED, status)
+        return where(self.model.valid, status, Status.INVALID).astype(jnp.int32)

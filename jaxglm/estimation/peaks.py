@@ -22,7 +22,7 @@ from jaxglm.estimation.model import Model
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import fused_sum
 from jaxglm.numerics.shapes import Coefficients, Rows, Scalar
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 from jaxglm.solvers.base import EarlyExit
 
 LARGEST_ALPHA = 1e8
@@ -72,7 +72,7 @@ class _State(NamedTuple):
 
 def _log(ratio: Rows, less_one: Rows) -> Rows:
     """log(ratio), to full precision near 1 too, for less work than `log1p`."""
-    return jnp.log(ratio) + jnp.where(jnp.abs(less_one) < 0.5, less_one - (ratio - 1), 0)
+    return jnp.log(ratio) + where(jnp.abs(less_one) < 0.5, less_one - (ratio - 1), 0)
 
 
 def _stirling_error(x: Array) -> Array:
@@ -90,7 +90,7 @@ def _row_terms(y: Rows, mean: Rows, alpha: Scalar) -> tuple[Rows, Rows]:
     grown, shrunk = 1 + alpha * y, 1 / (1 + alpha * mean)
     saturated = _stirling_error(y + 1 / alpha) - _stirling_error(1 / alpha) - jnp.log(grown) / 2
     over = 1 / (mean * grown)
-    counts = jnp.where(y > 0, y * _log(y * over * (1 + alpha * mean), (y - mean) * over), 0)
+    counts = where(y > 0, y * _log(y * over * (1 + alpha * mean), (y - mean) * over), 0)
     return saturated, counts - _log(grown * shrunk, alpha * (y - mean) * shrunk) * (1 / alpha)
 
 
@@ -115,13 +115,13 @@ def _evaluate(
     error, sizes, adjustment = decrement * jnp.expm1(reach), misfit - saturated, 0 * alpha
     if model.problem.alpha_method == "cox_reid":
         H = objective.hessian(model.terms(eta, True).curvature)
-        pivots = jnp.where(design.aliased, 1, objective.factorise(H).pivots)
+        pivots = where(design.aliased, 1, objective.factorise(H).pivots)
         adjustment = -jnp.sum(jnp.log(pivots)) / 2
         error += reach * len(x) / 4
         sizes += jnp.sum(diagonal(H) / pivots)
     height = saturated + adjustment - misfit + decrement / 2
     # No row's curvature changes faster than exp η, so a step of this length lowers the loss.
-    x += step * jnp.where(reach > 0.1, jnp.log1p(reach) / reach, 1)
+    x += step * where(reach > 0.1, jnp.log1p(reach) / reach, 1)
     return _Point(alpha, x, saturated, adjustment, height), error, 2 * epsilon(eta) * sizes
 
 
@@ -142,12 +142,12 @@ def highest(
     found by damped Newton steps, as accurately as each comparison needs.
     """
     model = at(alpha)
-    floor = 1 / jnp.max(jnp.where(model.data.used, model.data.y, 0), initial=1)
+    floor = 1 / jnp.max(where(model.data.used, model.data.y, 0), initial=1)
     steepest = jnp.sum(~design.aliased) / 2 if model.problem.alpha_method == "cox_reid" else 0
     tolerance = 4e-4 if epsilon(x) < 1e-10 else 4e-3
 
     def either(which: Array, a: _Point, b: _Point) -> _Point:
-        return jax.tree.map(lambda a, b: jnp.where(which, a, b), a, b)
+        return jax.tree.map(lambda a, b: where(which, a, b), a, b)
 
     def advance(state: _State) -> _State:
         last, first, up = state.last, state.step == 0, state.step >= 0
@@ -156,7 +156,7 @@ def highest(
         start = state.x if solve is None else solve(aim, state.x)
         new, error, rounding = _evaluate(at, design, aim, start, mixed)
         fall = state.best.height - new.height
-        allowed = jnp.maximum(tolerance, jnp.where(first, 0, jnp.abs(fall) / 3))
+        allowed = jnp.maximum(tolerance, where(first, 0, jnp.abs(fall) / 3))
         accurate = (error <= allowed) | (solve is not None)
         failed = jnp.isnan(new.height) | (mixed & ~first & (rounding > allowed))
 
@@ -186,9 +186,9 @@ def highest(
         complete = (covered & ~up & ends_below) | (turn & (estimate.alpha == 0))
 
         size = jnp.clip(ahead + jnp.minimum(ahead, ahead**2 / behind) * 0.9, 0.05, 3)
-        size = jnp.where(higher, jnp.where(aim == 0, _FROM_ZERO, _FROM_PEAK), size)
-        size = jnp.where(covered, size, jnp.minimum(behind + ahead, 0.7 * length))
-        step = jnp.where(turn, -_FROM_PEAK, jnp.where(up, size, -size))
+        size = where(higher, where(aim == 0, _FROM_ZERO, _FROM_PEAK), size)
+        size = where(covered, size, jnp.minimum(behind + ahead, 0.7 * length))
+        step = where(turn, -_FROM_PEAK, where(up, size, -size))
         done = complete | failed | (state.evaluations >= 200)
         leave = jnp.array(False)
         if early_exit is not None:
@@ -198,9 +198,9 @@ def highest(
             estimate=estimate,
             best=either(covered & higher, new, state.best),
             last=either(turn, estimate, either(covered, new, last)),
-            on_peak=jnp.where(covered, higher | turn, state.on_peak),
-            x=jnp.where(turn, estimate.x, new.x),
-            step=jnp.where(accurate, step, state.step),
+            on_peak=where(covered, higher | turn, state.on_peak),
+            x=where(turn, estimate.x, new.x),
+            step=where(accurate, step, state.step),
             evaluations=state.evaluations + 1,
             complete=complete & ~failed,
             interrupted=leave,

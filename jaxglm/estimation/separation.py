@@ -18,7 +18,7 @@ from jaxglm.designs.dense import Dense
 from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.basis import orthogonalise
 from jaxglm.numerics.products import apply, dot
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Objective
 
@@ -42,21 +42,21 @@ def find_separation(X: Float[Array, "n p"], sides: Float[Array, " n"]) -> Separa
     eps = epsilon(X)
 
     def reduce(state: _Round) -> _Round:
-        null = orthogonalise(jnp.where(state.fixed[:, None], X, 0)).null
+        null = orthogonalise(where(state.fixed[:, None], X, 0)).null
         assert null is not None
         Z = dot(X, null)
         real = ~state.fixed[:, None] & (jnp.abs(Z) > eps**0.7 * dot(jnp.abs(X), jnp.abs(null)))
         free = jnp.any(real, axis=1)
-        basis = orthogonalise(jnp.where(real, Z * sides[:, None], 0))
+        basis = orthogonalise(where(real, Z * sides[:, None], 0))
         # Rows are brought to one length, so that a far one hides no other.
         sizes = jnp.max(jnp.abs(basis.Qt), axis=0)
-        Qt = basis.Qt / jnp.where(sizes > 0, sizes, 1)
+        Qt = basis.Qt / where(sizes > 0, sizes, 1)
         basis = basis._replace(
             Qt=Qt, reach=jnp.ones_like(basis.reach), squares=jnp.mean(Qt**2, axis=1)
         )
 
         def rows(margins: Array, _: object) -> RowTerms:
-            loss = jnp.where(free, jnp.exp(-margins), 0)
+            loss = where(free, jnp.exp(-margins), 0)
             return RowTerms(loss, -loss, loss)
 
         solution = Newton().minimise(

@@ -11,6 +11,7 @@ from jaxglm.estimation.model import Model
 from jaxglm.numerics.ldl import back_substitute
 from jaxglm.numerics.products import apply, rows_are_sharded
 from jaxglm.numerics.shapes import Coefficients, Rows, Scalar
+from jaxglm.numerics.special import where
 from jaxglm.penalties.base import Term
 from jaxglm.solvers.objective import LinearSolve, Objective
 
@@ -46,7 +47,7 @@ def starting_point(model: Model, objective: Objective, fast: bool = False) -> Co
         return first
     hints = [] if hint is None else [_in_design(model, objective, w, solve, hint)]
     if safe is True and fast and not objective.penalty.is_smooth:
-        return jnp.where(jnp.isfinite(hints[0]), hints[0], 0)
+        return where(jnp.isfinite(hints[0]), hints[0], 0)
 
     def is_near() -> Bool[Array, ""]:
         moved = model.predictors(design.mv(first)) - eta
@@ -64,10 +65,10 @@ def starting_point(model: Model, objective: Objective, fast: bool = False) -> Co
     def compare(state: tuple[Array, ...]) -> tuple[Array, ...]:
         k, best, least = state
         x = level((4.0 ** jnp.maximum(k - len(options), 0)).astype(first.dtype))
-        x = jnp.where(k < len(options), jnp.stack(options)[k], x) if options else x
+        x = where(k < len(options), jnp.stack(options)[k], x) if options else x
         loss = objective.value(x, objective.terms(x))
         better = jnp.isfinite(loss) & (loss < least)
-        return k + 1, jnp.where(better, x, best), jnp.where(better, loss, least)
+        return k + 1, where(better, x, best), where(better, loss, least)
 
     # A loop, because under `vmap` a loop that no model enters is skipped and a branch is not.
     _, best, least = jax.lax.while_loop(
@@ -86,13 +87,13 @@ def _in_design(
     """The user's coefficients as the design's, or the nearest to them if some are aliased."""
     design, penalty, T = objective.design, objective.penalty, objective.design.basis.T
     if design.matrix_free:
-        return jnp.where(design.basis.aliased, 0, coef / T)
+        return where(design.basis.aliased, 0, coef / T)
     linear, part = model.problem.matrix.mv(coef), penalty.pinned_part(coef)
     if part is None:
         return solve(design.rmv(design.weigh(w, linear)) + penalty.pull(coef))
     if T.shape[0] == T.shape[1]:
         # What the penalised coefficients leave is on the others, where T is triangular.
-        return part + back_substitute(jnp.where(penalty.pinned, 0, T), coef - apply(T, part))
+        return part + back_substitute(where(penalty.pinned, 0, T), coef - apply(T, part))
     return part + solve(design.rmv(design.weigh(w, linear - design.mv(part))))
 
 
@@ -114,14 +115,14 @@ def _enter_domain(
     def closer(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, eta, _, _ = state
         room = jnp.minimum(eta - first, last - eta)
-        w = jnp.where(data.used, (jnp.min(room) / room) ** 2, 0)
+        w = where(data.used, (jnp.min(room) / room) ** 2, 0)
         solve = replace(objective, penalty=Term(), single=None).rough_solver(w)
         x = solve(design.rmv(w * (eta - data.offset)))
         move = model.predictors(design.mv(x)) - eta
-        limit = jnp.min(jnp.where(move < 0, eta - first, last - eta) / jnp.abs(move))
+        limit = jnp.min(where(move < 0, eta - first, last - eta) / jnp.abs(move))
         return count + 1, eta + jnp.minimum(1, 2 / 3 * limit) * move, x, ~(limit < 1.1)
 
-    eta = jnp.where(data.used, eta, model.domain.null.eta).astype(x.dtype)
+    eta = where(data.used, eta, model.domain.null.eta).astype(x.dtype)
     state = (jnp.int32(0), eta, x, done | (jnp.isinf(first) & jnp.isinf(last)))
     return jax.lax.while_loop(lambda state: ~state[3] & (state[0] < 60), closer, state)[2]
 
@@ -155,7 +156,7 @@ def warmed_up(
         move = rough.factorise(rough.hessian(w)).solve(rough.gradient(x, score))
         size = jnp.sqrt(jnp.sum(rough.design.basis.squares * move**2)) / unit
         good = (size < last) & (rough.design.reach(move) < 2 * _FAR * unit)
-        return count + good, jnp.where(good, x - move, x), jnp.where(good, size, 0)
+        return count + good, where(good, x - move, x), where(good, size, 0)
 
     state = (jnp.int32(0), x, jnp.asarray(model.domain.unconstrained, x.dtype))
     count, x, _ = jax.lax.while_loop(lambda s: (s[2] > 4e-3) & (s[0] < 4), step, state)

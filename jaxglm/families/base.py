@@ -21,7 +21,7 @@ from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed, parameter
 from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out, over_arrays
 from jaxglm.numerics.shapes import Flag, Rows, Scalar, Vector
-from jaxglm.numerics.special import derivative, epsilon
+from jaxglm.numerics.special import derivative, epsilon, where
 from jaxglm.numerics.tails import Tails
 
 
@@ -227,7 +227,7 @@ def _natural(family: Family, mean: Array) -> Array:
 def _variance(family: Family, mean: Array) -> Array:
     theta = _natural(family, mean)
     at_end = False if mean.ndim else jnp.isinf(theta) & jnp.isfinite(mean)
-    return jnp.where(at_end, 0, _covariance(family, theta))
+    return where(at_end, 0, _covariance(family, theta))
 
 
 def _divergence(family: Family, theta: Array, other: Array) -> Scalar:
@@ -242,7 +242,7 @@ def _divergence(family: Family, theta: Array, other: Array) -> Scalar:
     terms *= (weights * (0.5 - nodes))[:, None]
     close = (direct < eps**0.3 * size) & (jnp.sum(jnp.abs(terms)) < size)
     inside = jnp.all(family.in_domain(theta)) & jnp.all(family.in_domain(other))
-    return jnp.where(inside, jnp.where(close, jnp.sum(terms), direct), jnp.nan)
+    return where(inside, where(close, jnp.sum(terms), direct), jnp.nan)
 
 
 def _deviance(family: Family, y: Array, theta: Array) -> Scalar:
@@ -254,7 +254,7 @@ def _deviance(family: Family, y: Array, theta: Array) -> Scalar:
 def _log_prob(family: Family, y: Array, theta: Array, dispersion: Scalar) -> Scalar:
     likelihood = _on_theta(family, theta, y)
     density = likelihood.log_density(y, theta, dispersion)
-    return jnp.where(likelihood.is_valid(y) | jnp.any(jnp.isnan(y)), density, -jnp.inf)
+    return where(likelihood.is_valid(y) | jnp.any(jnp.isnan(y)), density, -jnp.inf)
 
 
 @numpy_in_numpy_out

@@ -18,7 +18,15 @@ from jaxglm.families.rows import Data, RowTerms
 from jaxglm.families.softmax import MOST_CLASSES, softmax_terms
 from jaxglm.families.vector import Parameterisation, VectorLikelihood
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import epsilon, greatest, log_poisson_peak, log_total, logsumexp, xlogx
+from jaxglm.numerics.special import (
+    epsilon,
+    greatest,
+    log_poisson_peak,
+    log_total,
+    logsumexp,
+    where,
+    xlogx,
+)
 
 
 def _saturated_log_prob(counts: Vector) -> Scalar:
@@ -109,7 +117,7 @@ class _MultinomialLikelihood(VectorLikelihood):
     def shares(self, y: Array) -> Vector:
         if not y.ndim:
             return self.family.counts(y)
-        return y / jnp.where(jnp.sum(y) > 0, jnp.sum(y), 1)
+        return y / where(jnp.sum(y) > 0, jnp.sum(y), 1)
 
     def statistic(self, y: Array) -> Vector:
         return self.shares(y)[1:]
@@ -123,7 +131,7 @@ class _MultinomialLikelihood(VectorLikelihood):
 
         def gaps(eta: Array) -> Vector:
             logits = _with_reference(self.theta(eta))
-            return jnp.where(top, 0, logits - jnp.sum(jnp.where(top, logits, 0)))
+            return where(top, 0, logits - jnp.sum(where(top, logits, 0)))
 
         return Parameterisation(
             gaps, lambda gaps: log_total(top, gaps), self.shares(y), jnp.zeros(())
@@ -136,7 +144,7 @@ class _MultinomialLikelihood(VectorLikelihood):
         half = weight * self.unit_deviance(y, eta) / 2
         if not y.ndim:
             return -half
-        trials = jnp.where(jnp.abs(jnp.sum(y) - 1) < 1e-5, weight, 1)
+        trials = where(jnp.abs(jnp.sum(y) - 1) < 1e-5, weight, 1)
         return weight / trials * _saturated_log_prob(trials * y) - jnp.sum(y) * half
 
     def mean(self, eta: Array) -> Vector:
@@ -155,7 +163,7 @@ class _MultinomialLikelihood(VectorLikelihood):
         if y.ndim == 1:
             shares = (y == jnp.arange(len(eta) + 1)[:, None]).astype(y.dtype)
         else:
-            shares = y / jnp.where(data.used, jnp.sum(y, axis=0), 1)
+            shares = y / where(data.used, jnp.sum(y, axis=0), 1)
         return RowTerms(*map(data.weigh, softmax_terms(shares, eta)))
 
     def domain(
@@ -192,6 +200,6 @@ class _Logits(Domain):
         order = jnp.concatenate([top[None], np.c_[:k] + (np.c_[:k] >= top)])
         counts = jnp.take_along_axis(counts, order, axis=0)
         marks = (order[..., None] == np.arange(1, k + 1)).astype(counts.dtype)
-        contrasts = jnp.where(data.used[:, None], marks[1:] - marks[0], 0)
-        sides = jnp.where((counts[1:] == 0) & data.used, -1, 0).astype(counts.dtype)
+        contrasts = where(data.used[:, None], marks[1:] - marks[0], 0)
+        sides = where((counts[1:] == 0) & data.used, -1, 0).astype(counts.dtype)
         return Recession(sides, jnp.full_like(sides, np.log(epsilon(sides))), contrasts, counts)

@@ -19,6 +19,7 @@ from jaxglm.families.links import AbstractLink, NaturalLink
 from jaxglm.families.tabulated import mean_at
 from jaxglm.families.vector import VectorLikelihood
 from jaxglm.numerics.shapes import Vector
+from jaxglm.numerics.special import where
 
 
 class BuiltInFamily(Family):
@@ -48,7 +49,7 @@ class ScalarFamily(BuiltInFamily):
     def draw(self, key: PRNGKeyArray, theta: Array, dispersion: Array) -> Array:
         mean = jnp.vectorize(lambda theta: mean_at(self, theta, NaturalLink()))(theta)
         drawn = self._draw(key, mean, jnp.broadcast_to(dispersion, mean.shape))
-        return jnp.where((dispersion > 0) & ~jnp.isnan(mean), drawn, jnp.nan).astype(theta.dtype)
+        return where((dispersion > 0) & ~jnp.isnan(mean), drawn, jnp.nan).astype(theta.dtype)
 
     @abc.abstractmethod
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array: ...

@@ -13,7 +13,7 @@ from jaxglm.families.links import MeanLink
 from jaxglm.numerics import tweedie
 from jaxglm.numerics.packing import Parameter, parameter
 from jaxglm.numerics.shapes import Flag, Scalar
-from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_ndtr, log_poisson_peak
+from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_ndtr, log_poisson_peak, where
 from jaxglm.numerics.tails import Tails, at_and_below, log_gamma_tails, log_poisson_tails
 
 
@@ -66,14 +66,14 @@ class _Scale(_Positive):
         return -jnp.log(-theta)
 
     def inverse_mean(self, mean: Scalar) -> Scalar:
-        return jnp.where(mean < 0, jnp.nan, -1 / mean)
+        return where(mean < 0, jnp.nan, -1 / mean)
 
     def conjugate(self, t: Scalar) -> Scalar:
         return -1 - jnp.log(t)
 
     def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         peak = log_poisson_peak(1 / dispersion) - jnp.log(dispersion * y)
-        return jnp.where(dispersion == 0, jnp.inf, peak)
+        return where(dispersion == 0, jnp.inf, peak)
 
     def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         return link.log_mean(eta) + t * jnp.exp(-link.log_mean(eta))
@@ -109,7 +109,7 @@ class InverseGaussian(_Positive):
         return -jnp.sqrt(-2 * theta)
 
     def inverse_mean(self, mean: Scalar) -> Scalar:
-        return jnp.where(mean < 0, jnp.nan, -0.5 / mean**2)
+        return where(mean < 0, jnp.nan, -0.5 / mean**2)
 
     def conjugate(self, t: Scalar) -> Scalar:
         return 0.5 / t
@@ -133,7 +133,7 @@ class InverseGaussian(_Positive):
         half = mean * dispersion * jax.random.normal(first, mean.shape, mean.dtype) ** 2 / 2
         ratio = 1 + half + jnp.sqrt(half * (2 + half))
         larger = jax.random.uniform(second, mean.shape, mean.dtype) * (1 + ratio) < 1
-        return mean * jnp.where(larger, ratio, 1 / ratio)
+        return mean * where(larger, ratio, 1 / ratio)
 
 
 class Tweedie(_Positive):
@@ -149,8 +149,8 @@ class Tweedie(_Positive):
 
     def log_partition(self, theta: Scalar) -> Scalar:
         a = 1 - self.power
-        log_mean = jnp.log(jnp.where(a == 0, 1, a * theta)) / jnp.where(a == 0, 1, a)
-        return _power_over(jnp.where(a == 0, theta, log_mean), 2 - self.power)
+        log_mean = jnp.log(where(a == 0, 1, a * theta)) / where(a == 0, 1, a)
+        return _power_over(where(a == 0, theta, log_mean), 2 - self.power)
 
     def valid_parameters(self) -> Flag:
         return (self.power >= 1) & (self.power < math.inf)
@@ -162,24 +162,24 @@ class Tweedie(_Positive):
         return _power_over(jnp.log(mean), 1 - self.power)
 
     def conjugate(self, t: Scalar) -> Scalar:
-        log = jnp.log(jnp.where(t == 0, 1, t))
-        return jnp.where(
+        log = jnp.log(where(t == 0, 1, t))
+        return where(
             t == 0, 0, t * _power_over(log, 1 - self.power) - _power_over(log, 2 - self.power)
         )
 
     def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
-        power, log = jnp.asarray(self.power, y.dtype), jnp.log(jnp.where(y > 0, y, 1))
+        power, log = jnp.asarray(self.power, y.dtype), jnp.log(where(y > 0, y, 1))
         log_xi = (jnp.log(dispersion) + (power - 2) * log).astype(y.dtype)
         count = y / dispersion
         whole = jnp.abs(count - jnp.round(count)) <= 1e-6 * count
-        lattice = jnp.where(whole, log_poisson_peak(count), jnp.nan)
-        peak = jnp.where(power == 1, lattice, tweedie.log_peak(log_xi, power) - log)
-        return jnp.where(y == 0, 0, peak)
+        lattice = where(whole, log_poisson_peak(count), jnp.nan)
+        peak = where(power == 1, lattice, tweedie.log_peak(log_xi, power) - log)
+        return where(y == 0, 0, peak)
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
         counts = at_and_below(log_poisson_tails, y / dispersion, mean / dispersion)
         sizes = power_variance_tails(self, jnp.asarray(self.power, y.dtype), y, mean, dispersion)
-        return jax.tree.map(lambda a, b: jnp.where(self.power == 1, a, b), counts, sizes)
+        return jax.tree.map(lambda a, b: where(self.power == 1, a, b), counts, sizes)
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         power = jnp.asarray(self.power, mean.dtype)
@@ -190,18 +190,18 @@ class Tweedie(_Positive):
         log_mean = link.log_mean(eta)
         power = jnp.asarray(self.power, log_mean.dtype)
         # With t = 0 the second term must be 0, however far the mean has fallen.
-        held = jnp.where((t == 0) & ((1 - power) * log_mean > 80), 0, log_mean)
+        held = where((t == 0) & ((1 - power) * log_mean > 80), 0, log_mean)
         return box_cox(log_mean, 2 - power) - t * box_cox(held, 1 - power)
 
     def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
-        log_mean, log = link.log_mean(eta), jnp.log(jnp.where(t == 0, 1, t))
+        log_mean, log = link.log_mean(eta), jnp.log(where(t == 0, 1, t))
         power = jnp.asarray(self.power, log_mean.dtype)
-        gap = jnp.where(t == 0, 0, log_mean - log)
+        gap = where(t == 0, 0, log_mean - log)
         positive = jnp.exp((2 - power) * log) * (box_cox(gap, 2 - power) - box_cox(gap, 1 - power))
-        return 2 * jnp.where(t == 0, _power_over(log_mean, 2 - power), positive)
+        return 2 * where(t == 0, _power_over(log_mean, 2 - power), positive)
 
 
 def _power_over(log_mean: Scalar, a: Scalar) -> Scalar:
     """μ ** a / a, or log μ at a = 0."""
-    safe = jnp.where(a == 0, 1, a)
-    return jnp.where(a == 0, log_mean, jnp.exp(safe * jnp.where(a == 0, 0, log_mean)) / safe)
+    safe = where(a == 0, 1, a)
+    return where(a == 0, log_mean, jnp.exp(safe * where(a == 0, 0, log_mean)) / safe)

@@ -19,6 +19,7 @@ from jaxglm.numerics.special import (
     log_poisson_peaks,
     scaled_softpluses,
     softpluses,
+    where,
     xlogx,
 )
 from jaxglm.numerics.tails import (
@@ -80,7 +81,7 @@ class Binomial(_Proportion):
             - log_poisson_peak(trials)
         )
         # The slope of x log x at 0 is taken as 0 here and in the deviance, whose x has no trials.
-        at_edge = jnp.where(y == 0, y, 0) + jnp.where(y == 1, 1 - y, 0)
+        at_edge = where(y == 0, y, 0) + where(y == 1, 1 - y, 0)
         return peak - xlogx(trials) * at_edge
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
@@ -95,8 +96,8 @@ class Binomial(_Proportion):
 def _half_poisson_deviance(y: Scalar, mean: Scalar, log_mean: Scalar) -> Scalar:
     """y log(y / μ) − (y − μ), with an error that follows y − μ and not y."""
     close = jnp.abs(y - mean) < mean / 2
-    near = jnp.log1p(jnp.where(close, y - mean, 0) / jnp.where(close, mean, 1))
-    return y * jnp.where(close, near, jnp.log(jnp.where(y == 0, 1, y)) - log_mean) - (y - mean)
+    near = jnp.log1p(where(close, y - mean, 0) / where(close, mean, 1))
+    return y * where(close, near, jnp.log(where(y == 0, 1, y)) - log_mean) - (y - mean)
 
 
 class Poisson(ScalarFamily):
@@ -138,7 +139,7 @@ def _log1p_over(x: Scalar, alpha: Scalar) -> Scalar:
     u = alpha * x
     log = jnp.log1p(u)
     small = jnp.abs(u) < 0.05
-    return jnp.where(small, x - x * u * log1p_remainder(u, log), log / jnp.where(small, 1, alpha))
+    return where(small, x - x * u * log1p_remainder(u, log), log / where(small, 1, alpha))
 
 
 class NegativeBinomial(ScalarFamily):
@@ -199,12 +200,12 @@ class NegativeBinomial(ScalarFamily):
         # log_poisson_peak(1/α) − log_poisson_peak(y + 1/α), by Stirling's series where it cancels.
         alpha, log = self.alpha, jnp.log1p(self.alpha * y)
         small = alpha < 1e-2
-        size, reduced = 1 / jnp.where(small, 1, alpha), alpha / (1 + alpha * y)
+        size, reduced = 1 / where(small, 1, alpha), alpha / (1 + alpha * y)
         series = sum(
             c * (reduced**k - alpha**k) for k, c in ((1, 1 / 12), (3, -1 / 360), (5, 1 / 1260))
         )
         exact = log_poisson_peak(size) - log_poisson_peak(y + size)
-        return jnp.where(small, log / 2 + series, exact) - log
+        return where(small, log / 2 + series, exact) - log
 
     def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         log_mean = link.log_mean(eta)
@@ -227,6 +228,6 @@ class NegativeBinomial(ScalarFamily):
 
     def _draw(self, key: PRNGKeyArray, mean: Array, dispersion: Array) -> Array:
         first, second = jax.random.split(key)
-        size = 1 / jnp.where(self.alpha > 0, self.alpha, 1)
+        size = 1 / where(self.alpha > 0, self.alpha, 1)
         mixing = jax.random.gamma(first, size, mean.shape, mean.dtype) / size
-        return draws.poisson(second, mean * jnp.where(self.alpha > 0, mixing, 1))
+        return draws.poisson(second, mean * where(self.alpha > 0, mixing, 1))

@@ -16,14 +16,14 @@ from jaxglm.numerics import draws
 from jaxglm.numerics.gamma import log_bessel_of_square, log_gamma
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Flag, Rows, Scalar, Vector
-from jaxglm.numerics.special import HALF_LOG_2PI, epsilon
+from jaxglm.numerics.special import HALF_LOG_2PI, epsilon, where
 
 
 def _moments(y: Float[Array, "n *response"], share: Rows) -> tuple[Array, Array]:
     """The mean and the variance, which is kept off 0."""
     mean = dot(share, y)
     variance = dot(share, (y - mean) ** 2)
-    return mean, jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2 / 100))
+    return mean, where(variance > 0, variance, where(mean == 0, 1, mean**2 / 100))
 
 
 class _ContinuousLikelihood(VectorLikelihood):
@@ -106,7 +106,7 @@ class _UsualLikelihood(_ContinuousLikelihood):
 
         def natural(eta: Vector) -> Vector:
             allowed = jnp.all(named.allows(eta if family.response_rank else eta[0]))
-            return jnp.where(allowed, family.from_usual(eta, named), jnp.nan)
+            return where(allowed, family.from_usual(eta, named), jnp.nan)
 
         return Parameterisation(natural, family.shifted_partition, t, -jnp.sum(family.shift(t) * t))
 
@@ -122,7 +122,7 @@ class _UsualLikelihood(_ContinuousLikelihood):
         mean, variance = _moments(y, share)
         rough = self.family.rough_usual(mean, variance, named)
         inside = self.family.rough_usual(jnp.full_like(mean, 0.5), variance, named)
-        return jnp.where(jnp.isfinite(rough), rough, inside)
+        return where(jnp.isfinite(rough), rough, inside)
 
 
 class _Reparameterised(VectorFamily):
@@ -174,7 +174,7 @@ class _StandardisedLikelihood(_UsualLikelihood):
 
         def usual(eta: Array) -> tuple[Scalar, Scalar]:
             if named is not None:
-                return jnp.where(named.allows(eta[0]), named.mean(eta[0]), jnp.nan), eta[1]
+                return where(named.allows(eta[0]), named.mean(eta[0]), jnp.nan), eta[1]
             first, second = self.theta(eta)
             return -first / second / 2, -jnp.log(-2 * second) / 2
 
@@ -231,7 +231,7 @@ class NormalMeanVariance(_Reparameterised):
     def inverse_mean(self, mean: Vector) -> Vector:
         variance = mean[1] - mean[0] ** 2
         theta = jnp.stack([mean[0], jnp.full_like(variance, -0.5)]) / variance
-        return jnp.where(variance > 0, theta, jnp.nan)
+        return where(variance > 0, theta, jnp.nan)
 
 
 class GammaShapeRate(_Reparameterised):
@@ -255,7 +255,7 @@ class GammaShapeRate(_Reparameterised):
         return jax.random.gamma(key, theta[..., 1] + 1, dtype=theta.dtype) / -theta[..., 0]
 
     def interior_point(self, mean: Vector) -> Vector:
-        return jnp.stack([-1 / jnp.where(mean[0] > 0, mean[0], 1), jnp.zeros_like(mean[1])])
+        return jnp.stack([-1 / where(mean[0] > 0, mean[0], 1), jnp.zeros_like(mean[1])])
 
     def from_usual(self, eta: Vector, link: NamedLink) -> Vector:
         return jnp.stack([-jnp.exp(eta[1] - link.log_mean(eta[0])), jnp.exp(eta[1])])

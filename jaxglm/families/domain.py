@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.numerics.convex import descend
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import derivative
+from jaxglm.numerics.special import derivative, where
 
 NEAR = 1e-3
 """The Newton decrement of a null predictor. A smaller would chase a class that never occurs."""
@@ -38,8 +38,8 @@ class NullPredictor(NamedTuple):
     @staticmethod
     def of(eta: Array, unit: Array) -> "NullPredictor":
         """With 0 and 1 for what is not finite, as in a model of invalid data."""
-        unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1)
-        return jax.lax.stop_gradient(NullPredictor(jnp.where(jnp.isfinite(eta), eta, 0), unit))
+        unit = where(jnp.isfinite(unit) & (unit > 0), unit, 1)
+        return jax.lax.stop_gradient(NullPredictor(where(jnp.isfinite(eta), eta, 0), unit))
 
 
 class Recession(NamedTuple):
@@ -87,9 +87,7 @@ class Domain:
         """For each row a feasible η near its response."""
         if self.guess is None:
             return None
-        return jnp.where(jnp.isfinite(self.guess), self.guess, self.null.eta[..., None]).astype(
-            dtype
-        )
+        return where(jnp.isfinite(self.guess), self.guess, self.null.eta[..., None]).astype(dtype)
 
     def feasible_interval(self, wanted: Flag = True) -> tuple[Scalar, Scalar] | None:
         """The least and the greatest feasible η, if η is a number and they can be found.
@@ -143,13 +141,13 @@ def fit_constant(
         points = [jnp.sum(share * guess, axis=1)[None], guess[None, :, 0], *points]
     points, few = jnp.concatenate(points).astype(y.dtype), y[..., :: max(len(share) // 32, 1)]
     values = jax.vmap(lambda eta: mean_loss(eta, few, 1.0))(points)
-    best = points[jnp.argmin(jnp.where(jnp.isfinite(values), values, jnp.inf))]
+    best = points[jnp.argmin(where(jnp.isfinite(values), values, jnp.inf))]
     eta = descend(mean_loss, best, enough=NEAR).x
 
     def unit(axis: Vector) -> Scalar:
         curvature = derivative(derivative(lambda t: mean_loss(eta + t * axis)))
         value, change = jax.jvp(curvature, (jnp.zeros_like(mean),), (jnp.ones_like(mean),))
-        return jnp.fmin(value**-0.5, jnp.where(value > 0, value / jnp.abs(change), jnp.nan))
+        return jnp.fmin(value**-0.5, where(value > 0, value / jnp.abs(change), jnp.nan))
 
     units = jax.vmap(unit)(jnp.asarray(axes, y.dtype))
     return NullPredictor.of(eta.reshape(shape), units.reshape(shape))

@@ -19,6 +19,7 @@ from jaxglm.numerics.convex import derivatives
 from jaxglm.numerics.packing import Parameter
 from jaxglm.numerics.pickling import HoldsFunctions
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
+from jaxglm.numerics.special import where
 
 
 class AbstractFamily(eqx.Module, HoldsFunctions):
@@ -206,7 +207,7 @@ class Likelihood(AbstractFamily):
             information = jnp.diag(own) if eta.ndim else own
         if information is None:
             return RowTerms(loss, score, observed)
-        return RowTerms(loss, score, jnp.where(expected, information, observed).astype(eta.dtype))
+        return RowTerms(loss, score, where(expected, information, observed).astype(eta.dtype))
 
     def unit_deviance(self, y: Array, eta: Array) -> Scalar:
         """Twice the loss above that of the saturated model, for one trial."""
@@ -214,7 +215,7 @@ class Likelihood(AbstractFamily):
 
     def log_prob(self, y: Array, eta: Array, weight: Scalar, dispersion: Array) -> Scalar:
         """The log-likelihood of a valid row with this prior weight."""
-        return jnp.where(dispersion == 1, -weight * self.loss(y, eta), jnp.nan)
+        return where(dispersion == 1, -weight * self.loss(y, eta), jnp.nan)
 
     def residual(self, y: Array, eta: Array) -> Array:
         """The response less its mean."""
@@ -249,7 +250,7 @@ class Likelihood(AbstractFamily):
     def placeholders(self, y: Array, used: Bool[Array, " n"]) -> Array:
         """y, with a valid response in each row that is not in use."""
         valid = y[..., jnp.argmax(jax.vmap(self.is_valid, -1)(y) * (1 + used)), None]
-        return jnp.where(used, y, jax.lax.stop_gradient(valid))
+        return where(used, y, jax.lax.stop_gradient(valid))
 
     def terms(self, data: Data, eta: Predictors, expected: Flag) -> RowTerms:
         """The rows' weighted losses and derivatives, in the dtype of η.

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxglm.numerics import special
 from jaxglm.numerics.pickling import HoldsFunctions
 from jaxglm.numerics.shapes import Flag, Scalar
+from jaxglm.numerics.special import where
 
 
 def as_pytree(fn: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -29,7 +30,7 @@ def _guarded_log(x: Scalar) -> Scalar:
     any other row makes the point unacceptable.
     """
     vanished = (x >= 0) & (x < special.largest(x) ** (-1 / 3))
-    return jnp.where(vanished, -special.largest(x) / 100, jnp.log(jnp.where(vanished, 1, x)))
+    return where(vanished, -special.largest(x) / 100, jnp.log(where(vanished, 1, x)))
 
 
 class AbstractLink(eqx.Module, HoldsFunctions):
@@ -250,8 +251,8 @@ class Cauchit(_Sigmoid):
         return jnp.arctan2(1, -eta) / math.pi
 
     def log_mean(self, eta: Scalar) -> Scalar:
-        lesser = self.mean(jnp.where(eta > 0, -eta, eta))
-        return jnp.where(eta > 0, jnp.log1p(-lesser), jnp.log(lesser))
+        lesser = self.mean(where(eta > 0, -eta, eta))
+        return where(eta > 0, jnp.log1p(-lesser), jnp.log(lesser))
 
     def log_complement(self, eta: Scalar) -> Scalar:
         return self.log_mean(-eta)

@@ -18,7 +18,7 @@ from jaxglm.families.tabulated import mean_at
 from jaxglm.numerics.monotone import Monotone
 from jaxglm.numerics.roots import last_inside
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
-from jaxglm.numerics.special import derivative, epsilon
+from jaxglm.numerics.special import derivative, epsilon, where
 
 if TYPE_CHECKING:
     from jaxglm.families.scalar import ScalarLikelihood
@@ -50,27 +50,31 @@ class MeanDomain(Domain):
     def of(likelihood: "ScalarLikelihood", y: Rows, weight: Rows) -> "MeanDomain":
         family, used = likelihood.family, weight != 0
         y = likelihood.placeholders(y, used) if family.defines("statistic") else y
-        t, weight = jax.lax.stop_gradient((jnp.where(used, _statistics(likelihood, y), 0), weight))
+        t, weight = jax.lax.stop_gradient((where(used, _statistics(likelihood, y), 0), weight))
         low, high, predictor = _edges(likelihood, y.dtype)
         xp = np if _is_declared(likelihood) else jnp
         total = jnp.sum(weight)
         average = jnp.sum(weight * t) / total
         positive = xp is np and likelihood.range().low == 0
         size = average if positive else jnp.sum(weight * jnp.abs(t)) / total
-        size = jnp.where(size > 0, size, 1)
+        size = where(size > 0, size, 1)
         width = high.mean - low.mean
-        margin = jnp.where(xp.isfinite(width), width / 10, size)
+        margin = where(xp.isfinite(width), width / 10, size)
         unbounded = xp.isinf(low.mean) & xp.isinf(high.mean)
-        mean = jnp.where(unbounded, jnp.where(average < 0, -size, size), average)
-        mean = jnp.where(mean > low.mean + low.slack, mean, low.mean + margin)
-        mean = jnp.where(mean < high.mean - high.slack, mean, high.mean - margin)
+        mean = (
+            average
+            if unbounded is np.False_
+            else where(unbounded, jnp.copysign(size, average), average)
+        )
+        mean = where(mean > low.mean + low.slack, mean, low.mean + margin)
+        mean = where(mean < high.mean - high.slack, mean, high.mean - margin)
         eta, room = predictor(mean), jnp.minimum(mean - low.mean, high.mean - mean)
         rate = jnp.abs(derivative(lambda eta: mean_at(family, eta, likelihood.link))(eta))
-        unit = (jnp.where(jnp.isfinite(room), room, size) / rate).astype(y.dtype)
+        unit = (where(jnp.isfinite(room), room, size) / rate).astype(y.dtype)
         mean, eta, unit = jax.lax.stop_gradient((mean, eta, unit))
         return MeanDomain(
             NullPredictor(eta, unit),
-            y if family.defines("statistic") else jnp.where(used, y, mean),
+            y if family.defines("statistic") else where(used, y, mean),
             likelihood=likelihood,
             low=low,
             high=high,
@@ -106,18 +110,18 @@ class MeanDomain(Domain):
 
     def _sides(self, y: Rows) -> Rows:
         low, high = self._at_edges(y)
-        return jnp.where(low, self.low.side, jnp.where(high, self.high.side, 0)).astype(y.dtype)
+        return where(low, self.low.side, where(high, self.high.side, 0)).astype(y.dtype)
 
     def starting_predictors(self, dtype: DTypeLike) -> Predictors:
         """Each row's mean lies between its response and the null mean."""
         t, low, high = _statistics(self.likelihood, self.y), self.low.mean, self.high.mean
         bounded = jnp.isfinite(low) | jnp.isfinite(high)
-        mean = jnp.where(bounded, (jnp.clip(t, low, high) + self.null_mean) / 2, t)
+        mean = where(bounded, (jnp.clip(t, low, high) + self.null_mean) / 2, t)
         table, predictor = self.likelihood.table, self.predictor
         if table is not None and is_identity_on_theta(self.likelihood.link):
             predictor = partial(table.rough_natural, terms=1)
         eta = jax.vmap(predictor)(jax.lax.stop_gradient(mean).astype(dtype)).astype(dtype)
-        return jnp.where(jnp.isfinite(eta), eta, self.null.eta.astype(dtype))
+        return where(jnp.isfinite(eta), eta, self.null.eta.astype(dtype))
 
     def feasible_interval(self, wanted: Flag = True) -> tuple[Scalar, Scalar]:
         family, link, low, high = self.likelihood.family, self.likelihood.link, self.low, self.high
@@ -131,8 +135,8 @@ class MeanDomain(Domain):
         first, last = jax.vmap(lambda step: last_inside(inside, self.null.eta, step))(steps)
         # Towards an edge that lies at infinity, what ends the search is only overflow.
         sides = jnp.stack([low.side, high.side])
-        first = jnp.where(jnp.any(sides < 0), -jnp.inf, first)
-        return first, jnp.where(jnp.any(sides > 0), jnp.inf, last)
+        first = where(jnp.any(sides < 0), -jnp.inf, first)
+        return first, where(jnp.any(sides > 0), jnp.inf, last)
 
     def recession(self, data: Data) -> Recession:
         eps, (null, unit) = epsilon(data.y), self.null
@@ -143,8 +147,8 @@ class MeanDomain(Domain):
             # A heavy tail needs an η so large that it would round the other coefficients away.
             return null + edge.side * jnp.fmin(distance, unit / eps**0.5)
 
-        limit = jnp.where(self._at_edges(data.y)[0], far(self.low, 1), far(self.high, -1))
-        return Recession(jnp.where(data.used, self._sides(data.y), 0), limit)
+        limit = where(self._at_edges(data.y)[0], far(self.low, 1), far(self.high, -1))
+        return Recession(where(data.used, self._sides(data.y), 0), limit)
 
     def fitted_in_limit(self, data: Data) -> Flag:
         """All but those whose response lies beyond the means that the link reaches."""
@@ -155,7 +159,7 @@ class MeanDomain(Domain):
         # A row at an edge whose score has rounded to 0 has no sign to keep, so it has no weight.
         low, high = self._at_edges(data.y)
         unsigned = (low | high) & (terms.score == 0)
-        return terms._replace(curvature=jnp.where(unsigned, 0, terms.curvature))
+        return terms._replace(curvature=where(unsigned, 0, terms.curvature))
 
     def score_rounding(self, data: Data, score: Predictors) -> Predictors:
         return jnp.abs(score)
@@ -170,7 +174,7 @@ class MeanDomain(Domain):
         size, w = jnp.abs(terms.score), terms.curvature * self.null.unit
         if self.unconstrained is not True:
             # Against an edge at a finite η, steps shrink with the room left, about score / w.
-            share = jnp.where(self._sides(data.y) == 0, jnp.fmin(size / w, share), share)
+            share = where(self._sides(data.y) == 0, jnp.fmin(size / w, share), share)
         return jnp.all(~((low | high) & data.used) | (w * moves <= share * size))
 
 
@@ -215,7 +219,7 @@ def _edges(
             assert isinstance(link, NamedLink)
             side = sum((side * (mean == at) for at, side in link.asymptotes.items()), 0.0)
         else:
-            side = jnp.where(reaches & jnp.isfinite(mean), table.sign * (1 if upper else -1), 0)
+            side = where(reaches & jnp.isfinite(mean), table.sign * (1 if upper else -1), 0)
         return Edge(*(float(a) if declared else jnp.asarray(a, dtype) for a in (mean, slack, side)))
 
     return edge(False), edge(True), predictor

@@ -21,7 +21,7 @@ from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.precision import over_arrays
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Square, Vector
-from jaxglm.numerics.special import HALF_LOG_2PI, epsilon
+from jaxglm.numerics.special import HALF_LOG_2PI, epsilon, where
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _MultivariateLikelihood(VectorLikelihood):
     def moment_predictor(self, y: Array, share: Rows) -> Vector | None:
         if isinstance(link := self.link, NamedLink):
             eta = link.predictor(dot(share, y))
-            return jnp.where(jnp.isfinite(eta), eta, link.predictor(jnp.asarray(0.5, y.dtype)))
+            return where(jnp.isfinite(eta), eta, link.predictor(jnp.asarray(0.5, y.dtype)))
         return dot(share, y) if self.is_canonical else None
 
     def domain(
@@ -67,14 +67,12 @@ class _MultivariateLikelihood(VectorLikelihood):
         return data.estimates_dispersion and not (self.is_canonical and self.shares_design)
 
     def _scatter(self, data: Data, eta: Predictors) -> tuple[Predictors, Square]:
-        residuals = jnp.where(data.used, data.y - jax.vmap(self.theta, -1, -1)(eta), 0)
+        residuals = where(data.used, data.y - jax.vmap(self.theta, -1, -1)(eta), 0)
         return residuals, dot(data.weigh(residuals), residuals.T)
 
     def _precision(self, data: Data, scatter: Square) -> tuple[Square, Scalar]:
         count, spare = jnp.sum(data.frequency), jnp.eye(len(scatter), dtype=scatter.dtype)
-        return symmetric_inverse(
-            jnp.where(count > 0, scatter / jnp.where(count > 0, count, 1), spare)
-        )
+        return symmetric_inverse(where(count > 0, scatter / where(count > 0, count, 1), spare))
 
     def terms(self, data: Data, eta: Predictors, expected: Flag) -> RowTerms:
         if not self.couples_rows(data):
@@ -101,12 +99,12 @@ class _MultivariateLikelihood(VectorLikelihood):
         if not data.estimates_dispersion:
             return constant - (count * k * jnp.log(dispersion) + sums.deviance / dispersion) / 2, 0
         log_det = self._precision(data, sums.pearson)[1]
-        known = constant - count * (jnp.where(jnp.isnan(log_det), 0, log_det) + k) / 2
-        return jnp.where(jnp.isnan(log_det), jnp.inf, known), k * (k + 1) // 2
+        known = constant - count * (where(jnp.isnan(log_det), 0, log_det) + k) / 2
+        return where(jnp.isnan(log_det), jnp.inf, known), k * (k + 1) // 2
 
     def ml_dispersion(self, data: Data, sums: Sums) -> Array:
         count = jnp.sum(data.frequency)
-        return sums.pearson / jnp.where(count > 0, count, 1)
+        return sums.pearson / where(count > 0, count, 1)
 
     def rough_dispersion(self, data: Data, sums: Sums, coefficients: int) -> Array:
         if self.couples_rows(data):

@@ -12,7 +12,7 @@ from jaxglm.families.base import Family
 from jaxglm.families.links import MeanLink, as_pytree
 from jaxglm.numerics.precision import over_arrays
 from jaxglm.numerics.shapes import Flag, Scalar
-from jaxglm.numerics.special import epsilon, sigmoids
+from jaxglm.numerics.special import epsilon, sigmoids, where
 
 _NO_DISTRIBUTION = "A Quasi family has a variance function but no θ, no A and no distribution."
 
@@ -77,19 +77,19 @@ class _Integral:
         probes = jax.lax.stop_gradient(jax.vmap(self.V)(jnp.asarray([-1, 0, 0.5, 1], dtype)))
         minus, zero, half, one = (probes > 0) & (probes < np.inf)
         low = jnp.select([~half & ~one, ~half, ~zero, ~minus], [1, 0.5, 0, -1], -np.inf)
-        self.low, self.high = low.astype(dtype), jnp.where(half & ~one, 1, np.inf).astype(dtype)
+        self.low, self.high = low.astype(dtype), where(half & ~one, 1, np.inf).astype(dtype)
 
     def _spread(self, mean: Scalar) -> Scalar:
         below, above = jnp.isfinite(self.low), jnp.isfinite(self.high)
-        gaps = jnp.where(below, mean - self.low, 1) / jnp.where(above, self.high - mean, 1)
-        return jnp.where(below | above, jnp.log(gaps), jnp.arcsinh(mean))
+        gaps = where(below, mean - self.low, 1) / where(above, self.high - mean, 1)
+        return where(below | above, jnp.log(gaps), jnp.arcsinh(mean))
 
     def _unspread(self, u: Scalar) -> Scalar:
         below, above = jnp.isfinite(self.low), jnp.isfinite(self.high)
-        low, high = jnp.where(below, self.low, 0), jnp.where(above, self.high, 0)
+        low, high = where(below, self.low, 0), where(above, self.high, 0)
         grown = jnp.exp(u)
-        upwards = jnp.where(above, (high - low) * sigmoids(u)[0], grown)
-        return jnp.where(below, low + upwards, jnp.where(above, high - 1 / grown, jnp.sinh(u)))
+        upwards = where(above, (high - low) * sigmoids(u)[0], grown)
+        return where(below, low + upwards, where(above, high - 1 / grown, jnp.sinh(u)))
 
     def _integrand(self, y: Scalar) -> Callable[[Scalar], Scalar]:
         def at(u: Scalar) -> Scalar:
@@ -99,41 +99,41 @@ class _Integral:
         return at
 
     def _side(self, y: Scalar) -> Scalar:
-        return jnp.where(y == self.low, -1, jnp.where(y == self.high, 1, 0)).astype(y.dtype)
+        return where(y == self.low, -1, where(y == self.high, 1, 0)).astype(y.dtype)
 
     def _tail(self, y: Scalar, far: Scalar) -> Scalar:
         """The integral from `far` to the end that y is on, where V is a power of the gap."""
         value, change = jax.jvp(self._integrand(y), (far,), (jnp.ones_like(far),))
-        rate = -self._side(y) * change / jnp.where(value == 0, 1, value)
+        rate = -self._side(y) * change / where(value == 0, 1, value)
         converges = (rate > 1e-3) | (value == 0)
-        return jnp.where(converges, jnp.abs(value) / jnp.where(rate > 1e-3, rate, 1), jnp.nan)
+        return where(converges, jnp.abs(value) / where(rate > 1e-3, rate, 1), jnp.nan)
 
     def _inside(self, y: Scalar, mean: Scalar) -> tuple[Scalar, Bool[Array, ""]]:
         """A mean inside the range; and whether the true one has rounded to the end that y is on."""
-        gap = jnp.where(y == 0, epsilon(y) ** 4, 4 * epsilon(y))
+        gap = where(y == 0, epsilon(y) ** 4, 4 * epsilon(y))
         inside = (mean >= self.low) & (mean <= self.high)
         arrived = (self._side(y) != 0) & inside & (jnp.abs(mean - y) < gap)
-        return jnp.where(arrived, y - self._side(y) * gap, mean), arrived
+        return where(arrived, y - self._side(y) * gap, mean), arrived
 
     def loss(self, y: Scalar, mean: Scalar) -> Scalar:
         mean, arrived = self._inside(y, mean)
         # The value only guides the line search, so a short rule will do. The derivatives come
         # from a second integral, over an interval of no length, and are exact to sixth order.
         at = jax.lax.stop_gradient(mean)
-        end = jnp.where(self._side(y) == 0, self._spread(y), 0)
+        end = where(self._side(y) == 0, self._spread(y), 0)
         value = jax.lax.stop_gradient(_integrate(self._integrand(y), self._spread(at), end, 12))
         unbounded = jnp.isnan(self._tail(y, self._side(y) * _reach(y)))
-        value = jnp.where((self.V(at) > 0) & ~(arrived & unbounded), value, jnp.nan)
+        value = where((self.V(at) > 0) & ~(arrived & unbounded), value, jnp.nan)
         return value + _integrate(lambda t: (t - y) / self.V(t), at, mean, 3)
 
     def deviance(self, y: Scalar, mean: Scalar) -> Scalar:
         mean, _ = self._inside(y, mean)
         side, start = self._side(y), self._spread(mean)
         # A gap from 0 can be far smaller than one from any other end.
-        far = side * jnp.maximum(side * start + jnp.where(y == 0, _reach(y), 0), _reach(y))
-        end = jnp.where(side == 0, self._spread(jnp.where(side == 0, y, mean)), far)
-        tail = self._tail(y, jnp.where(side == 0, start, far))
-        return 2 * (_integrate(self._integrand(y), start, end, 48) + jnp.where(side == 0, 0, tail))
+        far = side * jnp.maximum(side * start + where(y == 0, _reach(y), 0), _reach(y))
+        end = where(side == 0, self._spread(where(side == 0, y, mean)), far)
+        tail = self._tail(y, where(side == 0, start, far))
+        return 2 * (_integrate(self._integrand(y), start, end, 48) + where(side == 0, 0, tail))
 
     def starts_at(self, y: Scalar) -> Bool[Array, ""]:
         return (self._side(y) != 0) | (self.V(y) >= 0)

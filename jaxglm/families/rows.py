@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.shapes import Predictors, Rows, Scalar
+from jaxglm.numerics.special import where
 
 
 class RowTerms(NamedTuple):
@@ -45,5 +46,5 @@ class Data(NamedTuple):
     def total(self, values: Rows, weight: Rows | None = None) -> Scalar:
         """The weighted sum. A NaN is put in last, where it spoils no other derivative."""
         weight, finite = self.weight if weight is None else weight, jnp.isfinite(values)
-        total = jnp.sum(weight * jnp.where(finite, values, 0))
-        return jnp.where(jnp.all(finite | (weight == 0)), total, jnp.nan).astype(weight.dtype)
+        total = jnp.sum(weight * where(finite, values, 0))
+        return where(jnp.all(finite | (weight == 0)), total, jnp.nan).astype(weight.dtype)

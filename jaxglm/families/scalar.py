@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, PRNGKeyArray
 
@@ -19,7 +20,7 @@ from jaxglm.numerics.convex import argmin
 from jaxglm.numerics.products import fused_sum
 from jaxglm.numerics.roots import where_needed
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import epsilon, largest
+from jaxglm.numerics.special import epsilon, largest, where
 
 if TYPE_CHECKING:
     from jaxglm.families.base import Family
@@ -29,7 +30,7 @@ _FAR = 80.0  # a θ whose mean is at the end of its range, and whose exponential
 
 def _finite_or_infinite(deviance: Scalar) -> Scalar:
     """∞ for NaN, and for the vast loss that marks a mean which has rounded to the wrong end."""
-    return jnp.where(deviance < largest(deviance) ** 0.9, deviance, jnp.inf)
+    return where(deviance < largest(deviance) ** 0.9, deviance, jnp.inf)
 
 
 class FamilyLikelihood(Likelihood):
@@ -70,13 +71,13 @@ class FamilyLikelihood(Likelihood):
 
     def draw(self, key: PRNGKeyArray, eta: Array, weight: Scalar, dispersion: Array) -> Array:
         theta, free = self.theta(eta), self.has_free_dispersion(jnp.ones((), eta.dtype))
-        theta = jnp.where(jnp.isinf(theta) & (not theta.ndim), jnp.sign(theta) * _FAR, theta)
+        theta = where(jnp.isinf(theta) & (not theta.ndim), jnp.sign(theta) * _FAR, theta)
         exists = free | (
             jnp.all(dispersion == 1) & (self.family.weights_are_precisions | (weight == 1))
         )
         exists &= (weight > 0) & jnp.all(jnp.isfinite(theta)) & jnp.all(jnp.isfinite(dispersion))
         drawn = self.family.draw(key, theta, dispersion / weight)
-        return jnp.where(exists, drawn.astype(eta.dtype), jnp.nan)
+        return where(exists, drawn.astype(eta.dtype), jnp.nan)
 
 
 class ScalarLikelihood(FamilyLikelihood):
@@ -118,7 +119,7 @@ class ScalarLikelihood(FamilyLikelihood):
         return loss
 
     def loss(self, y: Array, eta: Array) -> Scalar:
-        return jnp.where(self.link.allows(eta), self._loss_at(eta)(self.statistic(y)), jnp.nan)
+        return where(self.link.allows(eta), self._loss_at(eta)(self.statistic(y)), jnp.nan)
 
     def row_terms(self, y: Array, eta: Array, expected: Flag) -> RowTerms:
         """The expected curvature is θ′(η) μ′(η). A traced flag takes the greater of the two, since
@@ -139,11 +140,11 @@ class ScalarLikelihood(FamilyLikelihood):
         )
         if not observed:
             information = -changes[0] * changes[1]  # the loss's derivative in t is −θ
-            greater = jnp.where(expected, jnp.maximum(curvature, information), curvature)
+            greater = where(expected, jnp.maximum(curvature, information), curvature)
             curvature = information if expected is True else greater
         allowed = self.link.allows(eta)
         return RowTerms(
-            loss if allowed is True else jnp.where(allowed, loss, jnp.nan), score, curvature
+            loss if allowed is True else where(allowed, loss, jnp.nan), score, curvature
         )
 
     def mean(self, eta: Array) -> Array:
@@ -165,7 +166,7 @@ class ScalarLikelihood(FamilyLikelihood):
         theta = (
             self.link(eta) if direct else eta if self.is_canonical else self.natural(self.mean(eta))
         )
-        return jnp.where(self._is_feasible(eta), theta, jnp.nan)
+        return where(self._is_feasible(eta), theta, jnp.nan)
 
     def _is_feasible(self, eta: Scalar) -> Bool[Array, ""]:
         mean, (low, high, below, above) = self.mean(eta), self.range()
@@ -184,7 +185,7 @@ class ScalarLikelihood(FamilyLikelihood):
         return self._tabulated(eta).deviance(self.statistic(y), eta, link)
 
     def unit_deviance(self, y: Array, eta: Array) -> Scalar:
-        return jnp.where(self._is_feasible(eta), self._deviance(y, eta), jnp.nan)
+        return where(self._is_feasible(eta), self._deviance(y, eta), jnp.nan)
 
     def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         """The log-density of y when its mean is T(y)."""
@@ -209,14 +210,12 @@ class ScalarLikelihood(FamilyLikelihood):
         """At the dispersion φ / w. Where φ is fixed, w multiplies the log-density instead."""
         free = self.has_free_dispersion(y)
         divides, exists = free | self.family.weights_are_precisions, free | (dispersion == 1)
-        phi = jnp.where(exists, dispersion, 1) / jnp.where(divides, weight, 1)
-        return jnp.where(
-            exists, self.log_density(y, eta, phi) * jnp.where(divides, 1, weight), jnp.nan
-        )
+        phi = where(exists, dispersion, 1) / where(divides, weight, 1)
+        return where(exists, self.log_density(y, eta, phi) * where(divides, 1, weight), jnp.nan)
 
     def pearson_residual(self, y: Array, eta: Array) -> Array:
         _, score, w = self.row_terms(y, eta, True)
-        return jnp.sign(self.residual(y, eta)) * jnp.abs(score) / jnp.sqrt(jnp.where(w > 0, w, 1))
+        return jnp.sign(self.residual(y, eta)) * jnp.abs(score) / jnp.sqrt(where(w > 0, w, 1))
 
     def domain(
         self, y: Array, weight: Rows, shape: tuple[int, ...], null: NullPredictor | None
@@ -225,7 +224,7 @@ class ScalarLikelihood(FamilyLikelihood):
 
     def sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
         (_, score, w), deviances = terms, jax.vmap(self._deviance)(data.y, eta)
-        pearson = jnp.sum(jnp.where(w > 0, score * (score / jnp.where(w > 0, w, 1)), 0))
+        pearson = jnp.sum(where(w > 0, score * (score / where(w > 0, w, 1)), 0))
         if not self.family.has_log_partition:
             # At an end of the range a quasi-deviance may not exist, though the fit does.
             return Sums(data.total(deviances), pearson)
@@ -263,33 +262,38 @@ class ScalarLikelihood(FamilyLikelihood):
         as_precisions = family.weights_are_precisions or likeliest
         power = data.frequency if as_precisions else data.weight
         given = deviance / jnp.sum(power) if estimated and not likeliest else dispersion
-        free = self.has_free_dispersion(
-            y[0] if family.has_fixed_dispersion else y[jnp.argmax(data.used)]
+        declared = family.has_dispersion or family.has_fixed_dispersion
+        free = (
+            family.has_dispersion
+            if declared
+            else self.has_free_dispersion(y[jnp.argmax(data.used)])
         )
-        phi = jnp.ones_like(deviance) if free is False else jnp.where(free & (given != 0), given, 1)
+        phi = np.ones((), y.dtype) if free is False else where(free & (given != 0), given, 1)
         if (peaks := family.saturated_log_probs(y)) is None:
             each = jax.vmap(self.saturated_log_prob, (0, 0 if as_precisions else None))
             peaks = each(y, phi / data.prior if as_precisions else phi)
         # NaN is put in last, where it cannot spoil the derivatives of anything else.
-        known = jnp.sum(power * jnp.where(jnp.isfinite(peaks), peaks, 0)) - deviance / (2 * phi)
-        unknown = jax.lax.stop_gradient(jnp.sum(jnp.where(data.used, peaks, 0)))
-        total = jnp.where(jnp.isfinite(unknown), jnp.where(given == 0, jnp.inf, known), unknown)
-        exists = free if estimated else free | (given == 1)
-        return jnp.where(exists, total, jnp.nan).astype(y.dtype), estimated and jnp.asarray(free)
+        total = jnp.sum(power * where(jnp.isfinite(peaks), peaks, 0)) - deviance / (2 * phi)
+        total = total if free is False else where(given == 0, jnp.inf, total)
+        unknown = jax.lax.stop_gradient(
+            jnp.sum(peaks if data.unweighted else where(data.used, peaks, 0))
+        )
+        total = where(jnp.isfinite(unknown), total, unknown).astype(y.dtype)
+        return where(free if estimated else free | (given == 1), total, jnp.nan), estimated and free
 
     def ml_dispersion(self, data: Data, sums: Sums) -> Array:
         """Row i has dispersion φ / wᵢ. It is sought as a multiple of deviance / n, which for a
         Normal or an InverseGaussian it is."""
         deviance, frequency = sums.deviance, data.frequency
         usable = (deviance > 0) & (jnp.sum(frequency) > 0)
-        count = jnp.where(usable, jnp.sum(frequency), 1)
-        rough = jnp.where(usable, deviance, 1) / count
+        count = where(usable, jnp.sum(frequency), 1)
+        rough = where(usable, deviance, 1) / count
 
         def loss(log_ratio: Vector) -> Scalar:
             phi = rough * jnp.exp(log_ratio[0]) / data.prior
-            peaks = jnp.where(data.used, jax.vmap(self.saturated_log_prob)(data.y, phi), 0)
-            mean = jnp.where(usable, jnp.sum(frequency * peaks) / count, -log_ratio[0] / 2)
+            peaks = where(data.used, jax.vmap(self.saturated_log_prob)(data.y, phi), 0)
+            mean = where(usable, jnp.sum(frequency * peaks) / count, -log_ratio[0] / 2)
             return jnp.exp(-log_ratio[0]) / 2 - mean
 
         log_ratio = argmin(loss, jnp.zeros(1, deviance.dtype))[0]
-        return jnp.where(usable, rough * jnp.exp(log_ratio), deviance)
+        return where(usable, rough * jnp.exp(log_ratio), deviance)

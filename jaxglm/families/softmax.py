@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.shapes import Rows, Scalar
+from jaxglm.numerics.special import where
 
 MOST_CLASSES = 8
 
@@ -26,9 +27,9 @@ def softmax_terms(shares: Float[Array, "classes n"], eta: Float[Array, "k n"]) -
 
     def loss(eta: list[Rows]) -> tuple[Scalar, Rows]:
         logits = [jnp.zeros_like(eta[0]), *eta]
-        peak = sum(jnp.where(top, logit, 0) for top, logit in zip(tops, logits, strict=True))
-        gaps = [jnp.where(top, 0, logit - peak) for top, logit in zip(tops, logits, strict=True)]
-        others = sum(jnp.where(top, 0, jnp.exp(gap)) for top, gap in zip(tops, gaps, strict=True))
+        peak = sum(where(top, logit, 0) for top, logit in zip(tops, logits, strict=True))
+        gaps = [where(top, 0, logit - peak) for top, logit in zip(tops, logits, strict=True)]
+        others = sum(where(top, 0, jnp.exp(gap)) for top, gap in zip(tops, gaps, strict=True))
         rows = jnp.log1p(others) - sum(t * gap for t, gap in zip(shares, gaps, strict=True))
         return jnp.sum(rows), rows
 

@@ -30,13 +30,13 @@ def mean_at(family: "Family", eta: Scalar, link: AbstractLink) -> Scalar:
         return link.mean(eta)
     theta = link(eta)
     value, mean = jax.jvp(family.log_partition, (theta,), (jnp.ones_like(theta),))
-    return jnp.where(jnp.isfinite(value) & family.in_domain(theta), mean, jnp.nan)
+    return where(jnp.isfinite(value) & family.in_domain(theta), mean, jnp.nan)
 
 
 def natural_loss(family: "Family", theta: Scalar) -> Callable[[Scalar], Scalar]:
     """t ↦ A(θ) − t θ."""
     partition, inside = family.log_partition(theta), family.in_domain(theta)
-    partition = partition if inside is True else jnp.where(inside, partition, jnp.nan)
+    partition = partition if inside is True else where(inside, partition, jnp.nan)
     return lambda t: partition - t * theta
 
 
@@ -58,7 +58,7 @@ class Tabulated:
         for end in self.means.limits:
             last, before = (end.value * t - family.log_partition(t) for t in (end.at, end.before))
             self.closed.append(jnp.abs(last - before) < 1e-3 * (1 + jnp.abs(last)))
-            ends.append(end._replace(error=jnp.where(self.closed[-1], end.error, 0)))
+            ends.append(end._replace(error=where(self.closed[-1], end.error, 0)))
         self.low, self.high = self.means.limits = (ends[0], ends[1])
         self.range = MeanRange(self.low.value, self.high.value, self.low.error, self.high.error)
         self.stops = [where(self.closed[k], ends[k].at, (-np.inf, np.inf)[k]) for k in (0, 1)]
@@ -134,7 +134,7 @@ class Tabulated:
         valid = self.means.found
         for sign, end, closed in zip((1, -1), (self.low, self.high), self.closed, strict=True):
             inward = sign * (t - end.value)
-            valid &= jnp.where(closed, inward >= -end.error, inward > 0)
+            valid &= where(closed, inward >= -end.error, inward > 0)
         return valid
 
     def _solve(self, mean: Scalar) -> Scalar:
@@ -158,8 +158,8 @@ class Tabulated:
     def natural(self, mean: Scalar) -> Scalar:
         """θ(μ): infinite at an end of the mean's range, NaN beyond it."""
         low, high = mean == self.low.value, mean == self.high.value
-        theta = self.means.solve(jnp.where(low | high, self.means.middle, mean))
-        return jnp.where(low, -jnp.inf, jnp.where(high, jnp.inf, theta))
+        theta = self.means.solve(where(low | high, self.means.middle, mean))
+        return where(low, -jnp.inf, where(high, jnp.inf, theta))
 
     def conjugate(self, t: Scalar) -> Scalar:
         """A*(t), the supremum over θ of t θ − A(θ)."""
@@ -195,7 +195,7 @@ class Tabulated:
         def loss(t: Scalar) -> Scalar:
             # A mean that has rounded to an end of its range no longer responds to a t away from it.
             lost = jnp.abs(t - end.value) > end.error + _vanishing(eta)
-            return partition - t * theta + jnp.where(lost, largest(eta) / 100, 0)
+            return partition - t * theta + where(lost, largest(eta) / 100, 0)
 
         return loss
 
@@ -206,9 +206,9 @@ class Tabulated:
         theta = link(eta) if isinstance(link, NaturalLink) else self._from_mean(eta, link)[0]
         size = jnp.abs(t * saturated) + jnp.abs(A(saturated))
         cancelled = jnp.isnan(end.value) & (half < epsilon(t) ** 0.55 * size)
-        gap = jnp.where(cancelled, theta - saturated, 0)
-        between = jnp.where(cancelled, saturated + gap / 3, self.means.anchor)
-        return jnp.where(cancelled, gap**2 * derivative(derivative(A))(between), 2 * half)
+        gap = where(cancelled, theta - saturated, 0)
+        between = where(cancelled, saturated + gap / 3, self.means.anchor)
+        return where(cancelled, gap**2 * derivative(derivative(A))(between), 2 * half)
 
     def _clipped(self, theta: Scalar) -> Scalar:
         """θ, stopped where the mean reaches an end of its range."""

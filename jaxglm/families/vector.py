@@ -21,7 +21,7 @@ from jaxglm.numerics.ldl import LDL, diagonal, ldl
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.roots import where_needed
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 
 if TYPE_CHECKING:
     from jaxglm.families.base import Family
@@ -78,7 +78,7 @@ class VectorLikelihood(FamilyLikelihood):
         if not family.defines("interior_point"):
             self.anchor = search_domain(family, k, dtype, y)
             value, _, factors = _moments(family, self.anchor)
-            self.null_space = jnp.where(factors.kept | ~jnp.isfinite(value), 0, factors.lower.T)
+            self.null_space = where(factors.kept | ~jnp.isfinite(value), 0, factors.lower.T)
 
     def partition(self, theta: Vector) -> Scalar:
         return _partition(self.family, theta)
@@ -105,7 +105,7 @@ class VectorLikelihood(FamilyLikelihood):
         value = jnp.asarray(self.link(eta), eta.dtype)
         if isinstance(self.link, NaturalLink):
             return value
-        return jnp.where(jnp.all(self.link.allows(eta)), self.natural(value), jnp.nan)
+        return where(jnp.all(self.link.allows(eta)), self.natural(value), jnp.nan)
 
     def parameterisation(self, y: Array, eta: Array) -> Parameterisation:
         measure = jnp.sum(self.family.log_base_measure(y, jnp.ones((), y.dtype)))
@@ -119,7 +119,7 @@ class VectorLikelihood(FamilyLikelihood):
         terms = second_order(form.loss, eta)
         if expected is False or self.is_canonical:
             return terms
-        form = form._replace(statistic=jnp.where(expected, form.expected(eta), form.statistic))
+        form = form._replace(statistic=where(expected, form.expected(eta), form.statistic))
         return terms._replace(curvature=second_order(form.loss, eta).curvature)
 
     def mean(self, eta: Array) -> Array:
@@ -127,7 +127,7 @@ class VectorLikelihood(FamilyLikelihood):
         if isinstance(self.link, MeanLink):
             return self.link.mean(eta)
         value, mean = jax.value_and_grad(self.partition)(self.theta(eta))
-        return jnp.where(jnp.isfinite(value), mean, jnp.nan)
+        return where(jnp.isfinite(value), mean, jnp.nan)
 
     def is_valid(self, y: Array) -> Bool[Array, ""]:
         t, v = self.statistic(y), self.null_space
@@ -150,22 +150,22 @@ class VectorLikelihood(FamilyLikelihood):
         # An unbounded loss falls by a like amount at each step, until rounding stops it.
         exists = best.flat & (epsilon(t) * jnp.sum(jnp.abs(t * best.x)) < 1e-3)
         # One more step, in closed form, gives the least loss its second derivatives.
-        least, gradient, H = derivatives(loss, jnp.where(exists, best.x, start))
+        least, gradient, H = derivatives(loss, where(exists, best.x, start))
         step = ldl(jax.lax.stop_gradient(H), 4 * epsilon(t)).solve(gradient)
-        return jnp.where(exists, least - jnp.sum(gradient * step) / 2, jnp.nan)
+        return where(exists, least - jnp.sum(gradient * step) / 2, jnp.nan)
 
     def unit_deviance(self, y: Array, eta: Array) -> Scalar:
         t, theta = self.statistic(y), self.theta(eta)
         least = self._least_loss(t, theta)
         deviance = 2 * (
-            self.partition(theta) - jnp.sum(t * theta) - jnp.where(jnp.isnan(least), 0, least)
+            self.partition(theta) - jnp.sum(t * theta) - where(jnp.isnan(least), 0, least)
         )
-        return jnp.where(jnp.isnan(least), jnp.nan, deviance)
+        return where(jnp.isnan(least), jnp.nan, deviance)
 
     def log_prob(self, y: Array, eta: Array, weight: Scalar, dispersion: Array) -> Scalar:
         if self.family.has_dispersion:
             return self.family.log_prob(y, self.theta(eta), dispersion / weight)
-        return jnp.where(dispersion == 1, self.weighted_log_prob(y, eta, weight), jnp.nan)
+        return where(dispersion == 1, self.weighted_log_prob(y, eta, weight), jnp.nan)
 
     def log_density(self, y: Array, eta: Array, dispersion: Scalar) -> Scalar:
         density = self.weighted_log_prob(y, eta, 1 / dispersion)
@@ -238,7 +238,7 @@ class VectorLikelihood(FamilyLikelihood):
             miss = in_mean
         points = jnp.asarray(trial_points(int(np.prod(shape))), mean.dtype)
         values = jax.vmap(miss)(points)
-        best = points[jnp.argmin(jnp.where(jnp.isfinite(values), values, jnp.inf))]
+        best = points[jnp.argmin(where(jnp.isfinite(values), values, jnp.inf))]
         return descend(miss, best, enough=NEAR).x.reshape(shape)
 
     def sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
@@ -259,12 +259,12 @@ class VectorLikelihood(FamilyLikelihood):
             return sums
 
         def least(count: Scalar) -> Scalar:
-            start = jnp.where(self.is_valid(count), self._start(self.statistic(count)), jnp.nan)
+            start = where(self.is_valid(count), self._start(self.statistic(count)), jnp.nan)
             return self._least_loss(self.statistic(count), start)
 
         table = jax.vmap(least)(jnp.arange(_COUNTS, dtype=y.dtype))
         saturated = table.at[y.astype(jnp.int32)].get(mode="fill", wrap_negative_indices=False)
-        half = jnp.sum(terms.loss - data.weigh(jnp.where(y == jnp.round(y), saturated, jnp.nan)))
+        half = jnp.sum(terms.loss - data.weigh(where(y == jnp.round(y), saturated, jnp.nan)))
 
         def careful(zero: Scalar) -> Scalar:
             return self.sums(data, eta + zero, terms).deviance
@@ -279,12 +279,12 @@ class VectorLikelihood(FamilyLikelihood):
         if data.estimates_dispersion or not self.family.has_density:
             return jnp.full_like(sums.deviance, jnp.nan), 0
         each = jax.vmap(self.weighted_log_prob, -1)(data.y, eta, data.prior)
-        return jnp.where(dispersion == 1, data.total(each, data.frequency), jnp.nan), 0
+        return where(dispersion == 1, data.total(each, data.frequency), jnp.nan), 0
 
 
 def _partition(family: "Family", theta: Vector) -> Scalar:
     """A(θ); NaN outside the domain."""
-    return jnp.where(jnp.all(family.in_domain(theta)), family.log_partition(theta), jnp.nan)
+    return where(jnp.all(family.in_domain(theta)), family.log_partition(theta), jnp.nan)
 
 
 def _moments(family: "Family", theta: Vector) -> tuple[Scalar, Vector, LDL]:
@@ -302,8 +302,8 @@ def search_domain(family: "Family", k: int, dtype: DTypeLike, y: Array | None) -
     def try_next(state: tuple[Array, ...]) -> tuple[Array, ...]:
         index, best, most = state
         value, _, factors = _moments(family, points[index])
-        rank = jnp.where(jnp.isfinite(value), jnp.sum(factors.kept, dtype=index.dtype), -1)
-        return index + 1, jnp.where(rank > most, index, best), jnp.maximum(rank, most)
+        rank = where(jnp.isfinite(value), jnp.sum(factors.kept, dtype=index.dtype), -1)
+        return index + 1, where(rank > most, index, best), jnp.maximum(rank, most)
 
     zero = jnp.int32(0)
     _, best, _ = jax.lax.while_loop(

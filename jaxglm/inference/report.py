@@ -18,7 +18,7 @@ from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Flag, Scalar
-from jaxglm.numerics.special import epsilon, root
+from jaxglm.numerics.special import epsilon, root, where
 from jaxglm.solvers.objective import Objective
 
 
@@ -76,7 +76,7 @@ def report(optimum: Optimum) -> Estimates:
     diverging = jnp.zeros_like(aliased) if separated is None else separated.diverging
 
     sums = certificate.sums._replace(
-        deviance=jnp.where(certificate.sums.deviance < 0, 0, certificate.sums.deviance)
+        deviance=where(certificate.sums.deviance < 0, 0, certificate.sums.deviance)
     )
     df_model, counted = _df_model(optimum, aliased)
     responses = len(sums.pearson) if sums.pearson.ndim else 1
@@ -87,7 +87,7 @@ def report(optimum: Optimum) -> Estimates:
     dispersion, estimable = _dispersion(model, sums, df_dispersion)
     if data.estimates_dispersion:
         estimable &= counted
-        df_dispersion = jnp.where(certificate.exact_fit, 0, df_dispersion)
+        df_dispersion = where(certificate.exact_fit, 0, df_dispersion)
     log_likelihood, parameters = jnp.nan + 0 * sums.deviance, 0
     if problem.method.has_likelihood:
         log_likelihood, parameters = likelihood.log_likelihood(
@@ -95,8 +95,8 @@ def report(optimum: Optimum) -> Estimates:
         )
     alpha = None if problem.alpha_method is None else vars(problem.family)["alpha"]
 
-    def where(defined: Flag, value: Array) -> Array:
-        return jnp.where(model.valid if defined is True else model.valid & defined, value, jnp.nan)
+    def reported(defined: Flag, value: Array) -> Array:
+        return where(model.valid if defined is True else model.valid & defined, value, jnp.nan)
 
     errors, T = covariance(optimum), design.basis.T
     undetermined = _undetermined(optimum, aliased, errors)
@@ -105,46 +105,46 @@ def report(optimum: Optimum) -> Estimates:
         factor, known = dispersion, estimable
         if errors.scaling != "dispersion":
             known = (df_dispersion > 0) & ~jnp.asarray(certificate.exact_fit)
-            ratio = observations / responses / jnp.where(known, df_resid, 1)
+            ratio = observations / responses / where(known, df_resid, 1)
             factor = ratio if errors.scaling == "df" else jnp.ones_like(ratio)
         known &= optimum.regular & errors.known & certificate.penalty.has_errors()
         if problem.alpha_method == "cox_reid":
             known &= df_dispersion > 0
         if (derivative := problem.method.covariance_derivative(optimum)) is not None:
-            cov_slope = where(known, derivative)
+            cov_slope = reported(known, derivative)
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.
         scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=1))
         scaled = T * scale[:, None]
         variances = jnp.sum(dot(scaled, errors.matrix) * scaled, axis=1)
-        cov = where(known, errors.matrix * factor)
+        cov = reported(known, errors.matrix * factor)
         known &= ~(aliased | diverging)
         if undetermined.variance is not None:
             known &= ~undetermined.moves(jnp.eye(len(T), dtype=T.dtype), undetermined.variance)
-        stderr = where(known, root(variances) * root(factor) / scale)
+        stderr = reported(known, root(variances) * root(factor) / scale)
 
     return Estimates(
-        coef=where(True, coef),
+        coef=reported(True, coef),
         cov=cov,
         basis=None if cov is None else T,
         stderr=stderr,
-        dispersion=where(estimable, dispersion),
-        deviance=where(True, sums.deviance),
-        pearson=where(True, sums.deviance if sums.pearson.ndim else sums.pearson),
-        mean_response=where(True, _mean_response(model)),
-        nobs=where(True, jnp.sum(data.frequency)),
-        log_likelihood=where(True, log_likelihood),
-        aic=where(counted, 2 * (df_model + parameters + (alpha is not None) - log_likelihood)),
-        df_model=where(counted, df_model),
-        df_resid=where(counted, df_resid),
-        df_dispersion=where(counted, df_dispersion),
+        dispersion=reported(estimable, dispersion),
+        deviance=reported(True, sums.deviance),
+        pearson=reported(True, sums.deviance if sums.pearson.ndim else sums.pearson),
+        mean_response=reported(True, _mean_response(model)),
+        nobs=reported(True, jnp.sum(data.frequency)),
+        log_likelihood=reported(True, log_likelihood),
+        aic=reported(counted, 2 * (df_model + parameters + (alpha is not None) - log_likelihood)),
+        df_model=reported(counted, df_model),
+        df_resid=reported(counted, df_resid),
+        df_dispersion=reported(counted, df_dispersion),
         aliased=aliased & model.valid,
         diverging=diverging & model.valid,
-        iterations=jnp.where(model.valid, optimum.iterations, 0),
+        iterations=where(model.valid, optimum.iterations, 0),
         status=optimum.status,
         correlation=None
         if errors is None or errors.correlation is None
-        else where(True, errors.correlation),
-        alpha=None if alpha is None else where(True, alpha),
+        else reported(True, errors.correlation),
+        alpha=None if alpha is None else reported(True, alpha),
         cov_slope=cov_slope,
         undetermined=undetermined,
         satterthwaite=None if errors is None else errors.satterthwaite,
@@ -166,7 +166,7 @@ def _has_full_rank(objective: Objective, used: Bool[Array, " n"]) -> Bool[Array,
     """Whether a vector with no pattern can be recovered from its product with Qᵀ Q."""
     design = replace(objective.design, basis=jax.lax.stop_gradient(objective.design.basis))
     index = jnp.arange(len(design.aliased), dtype=design.dtype)
-    probe = jnp.where(design.aliased, 0, jnp.cos(index**1.5))
+    probe = where(design.aliased, 0, jnp.cos(index**1.5))
     solve = replace(objective, design=design).exact_solver(used.astype(design.dtype))
     return jnp.max(jnp.abs(solve(design.rmv(design.mv(probe))) - probe)) < epsilon(probe) ** 0.33
 
@@ -178,11 +178,11 @@ def _dispersion(model: Model, sums: Sums, df: Scalar) -> tuple[Array, Flag]:
         return method, True
     total = sums.pearson if method == "pearson" or sums.pearson.ndim else sums.deviance
     estimable = (df > 0) & jnp.all(jnp.isfinite(total))
-    total = jnp.where(estimable, total, 1)
+    total = where(estimable, total, 1)
     if method != "ml":
-        return total / jnp.where(estimable, df, 1), estimable
+        return total / where(estimable, df, 1), estimable
     likeliest = model.likelihood.ml_dispersion(model.data, Sums(total, total))
-    return jnp.where(jnp.isnan(likeliest), 1, likeliest), estimable & ~jnp.any(jnp.isnan(likeliest))
+    return where(jnp.isnan(likeliest), 1, likeliest), estimable & ~jnp.any(jnp.isnan(likeliest))
 
 
 def _mean_response(model: Model) -> Scalar:
@@ -190,7 +190,7 @@ def _mean_response(model: Model) -> Scalar:
     data, total = model.data, jnp.sum(model.data.weight)
     sums = jnp.sum(data.weigh(jax.vmap(model.likelihood.statistic, -1, -1)(data.y)), axis=-1)
     sums = jnp.sum(sums * jnp.arange(1, len(sums) + 1)) if sums.ndim else sums
-    return sums / jnp.where(total > 0, total, 1)
+    return sums / where(total > 0, total, 1)
 
 
 def _undetermined(
@@ -203,8 +203,8 @@ def _undetermined(
         directions = Undetermined(none, none, jnp.ones_like(none[0]))
     else:
         # These depend on the design alone, so a batch that shares it finds them once.
-        null = whole.null if whole is rest else jnp.where(aliased, whole.null, rest.null)
-        unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1).astype(null.dtype)
+        null = whole.null if whole is rest else where(aliased, whole.null, rest.null)
+        unit = where(jnp.isfinite(unit) & (unit > 0), unit, 1).astype(null.dtype)
         directions = jax.tree.map(lambda a: a * unit, Undetermined.of(null, whole.scale, aliased))
     if errors is None or errors.unseen is None:
         return directions

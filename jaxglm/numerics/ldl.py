@@ -122,7 +122,7 @@ def identity(size: int, dtype: DTypeLike) -> Float[Array, "size size"]:
 
 def diagonal(M: Float[Array, "p p"]) -> Float[Array, " p"]:
     """M's diagonal, by a strided slice: `jnp.diagonal` compiles a branch for each platform."""
-    return M.reshape(-1)[:: len(M) + 1]
+    return jax.lax.slice(M.reshape(-1), (0,), (M.size,), (len(M) + 1,))
 
 
 @jax.jit

@@ -11,6 +11,8 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
+from jaxglm.numerics.special import where
+
 SHARDED_ROWS = "jaxglm_rows"
 """The name of the mesh axis over which one fit's rows are divided."""
 
@@ -37,7 +39,7 @@ def fused_sum(values: Array) -> Array:
     On a CPU, XLA would take the formula's arithmetic into the sum's own kernel, one slow pass for
     each operation. It cannot take a selection, so this one keeps the formula in a single loop.
     """
-    return jnp.sum(jnp.where(values == -jnp.inf, -jnp.inf, values))
+    return jnp.sum(where(values == -jnp.inf, -jnp.inf, values))
 
 
 def _weighted(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array, "*models p n"]:

@@ -37,6 +37,8 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
     if weak:
         return jnp.where(condition, x, y)
     x, y = (a.astype(dtype) if isinstance(a, jax.Array) else np.asarray(a, dtype) for a in (x, y))
+    if isinstance(condition, bool | np.bool_):
+        return jnp.broadcast_arrays(x, y)[not condition]
     if np.ndim(condition):
         return jax.lax.select(*jnp.broadcast_arrays(condition, x, y))
     return jax.lax.select(condition, *jnp.broadcast_arrays(x, y))

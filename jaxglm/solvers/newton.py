@@ -11,16 +11,16 @@ from typing import ClassVar, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+import numpy as np
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar
-from jaxglm.numerics.special import epsilon
+from jaxglm.numerics.special import epsilon, where
 from jaxglm.solvers.base import AbstractSolver, EarlyExit, Solution
 from jaxglm.solvers.objective import Objective
 
-_MOST_PER_STEP = 64  # more evaluations than any line search needs, so that the loop always ends
 _RULES = ("decrement", "score", "step", "relative_step")
 
 
@@ -28,6 +28,8 @@ class _State(NamedTuple):
     x: Coefficients
     loss: Scalar
     step: Coefficients
+    reach: Scalar
+    """A bound on how far `step` moves any η."""
     decrement: Scalar
     """Minus the derivative of the loss along `step`."""
     length: Scalar
@@ -94,19 +96,32 @@ class _SecondOrder(AbstractSolver):
             leave = early_exit.leaves(state.done | new.done, new.evaluations) & ~new.done
             return new._replace(interrupted=leave, done=new.done | leave)
 
-        zero, no, count = jnp.zeros((), start.dtype), jnp.array(False), jnp.int32(0)
-        first = _State(
-            start, zero, jnp.zeros_like(start), zero, zero, zero, no, count, count, no, no, no
+        zero, no, count = np.zeros((), start.dtype), np.False_, np.int32(0)
+        first: PyTree = (
+            start,
+            zero,
+            jnp.zeros_like(start),
+            *[zero] * 4,
+            no,
+            count,
+            count,
+            no,
+            no,
+            no,
         )
-        end = jax.lax.while_loop(lambda state: ~state.done, turn, first)
+        end = jax.lax.while_loop(lambda state: ~state.done, turn, _State(*first))
         return Solution(end.x, end.iterations, end.converged, end.interrupted)
 
     def _advance(
         self, objective: Objective, state: _State, trial: _Trial, enough: float | None
     ) -> _State:
-        eps, fresh = epsilon(trial.x), state.length == 0
-        moved = state.length * objective.design.reach(state.step)
-        size = objective.unit + objective.shift + objective.design.reach(state.x)
+        design, penalty, eps = objective.design, objective.penalty, epsilon(trial.x)
+        fresh, moved, reach = (
+            state.length == 0,
+            state.length * state.reach,
+            design.reach(trial.step),
+        )
+        size = objective.unit + objective.shift + design.reach(state.x)
         feasible = jnp.isfinite(trial.loss) & jnp.all(jnp.isfinite(trial.gradient))
 
         # Armijo's rule; and where rounding hides the change in the loss, the same rule from slopes.
@@ -114,75 +129,78 @@ class _SecondOrder(AbstractSolver):
         hidden = (moved <= 0.1 * objective.unit) | (
             trial.loss <= state.loss + 16 * objective.precision * jnp.abs(state.loss)
         )
-        flattened = (
-            objective.penalty.slope(trial.x, trial.gradient, state.step) <= 0.8 * state.decrement
-        )
+        flattened = penalty.slope(trial.x, trial.gradient, state.step) <= 0.8 * state.decrement
         accepted = feasible & (fresh | decreased | (hidden & flattened))
         iterations = state.iterations + (accepted & ~fresh)
 
-        exact = objective.canonical or (not self.always_expected and ~state.expected)
-        has_fallback = not (objective.canonical or self.always_expected)
-        redo = accepted & ~trial.definite & ~state.expected & has_fallback
-        flat, settled = self._settled(objective, state, trial, exact, size)
-        # Only the observed information tells a minimum from a saddle.
-        converged = accepted & settled & trial.definite & ~state.expected
-        if enough is not None:
-            converged = accepted & (flat | (trial.loss < enough))
-        singular = accepted & ~redo & ~trial.definite & flat
-
         # Step-size expansion: double the step while successive Newton steps barely change, as they
         # do down an exponential slope.
-        reach, taken = (
-            objective.design.reach(trial.step),
-            jnp.where(fresh, state.last_size, state.length),
-        )
-        repeats = (taken >= 1) & (objective.design.reach(trial.step - state.step) < 0.2 * reach)
-        repeats &= jnp.all(objective.penalty.is_smooth_along(trial.x, 32 * trial.step))
-        length = jnp.where(repeats & (reach > eps**0.5 * size), jnp.minimum(2 * taken, 32), 1)
-        length = jnp.where(redo, 0, jnp.minimum(length, 16 * size / reach))
-        usable = redo | (jnp.isfinite(trial.decrement) & (length > 0))
-        stuck = jnp.where(accepted, ~usable, fresh | ~(moved > eps * size))
-        spent = (iterations >= self.max_iter) | (
-            state.evaluations // _MOST_PER_STEP > self.max_iter
-        )
+        taken = where(fresh, state.last_size, state.length)
+        repeats = (taken >= 1) & (design.reach(trial.step - state.step) < 0.2 * reach)
+        if not penalty.is_smooth:
+            repeats &= jnp.all(penalty.is_smooth_along(trial.x, 32 * trial.step))
+        length = where(repeats & (reach > eps**0.5 * size), jnp.minimum(2 * taken, 32), 1)
+        length = jnp.minimum(length, 16 * size / reach)
+
+        flat, settled = self._settled(objective, state, trial, reach, size)
+        converged, stepping, expected = settled & trial.definite, accepted, state.expected
+        hopeless = (flat & ~trial.definite) | ~(jnp.isfinite(trial.decrement) & (length > 0))
+        if not (objective.canonical or self.always_expected):
+            # Where the observed information is indefinite, evaluate the same point with the
+            # expected. That also grows towards an edge of the domain, and so steers away from it.
+            again = accepted & ~trial.definite & ~expected
+            stepping, hopeless, length = (
+                accepted & ~again,
+                hopeless & ~again,
+                where(again, 0, length),
+            )
+            converged &= ~expected  # only the observed information tells a minimum from a saddle
+            expected = again | (~accepted & (expected | ~feasible))
+        converged = accepted & (converged if enough is None else flat | (trial.loss < enough))
         # The last step is too short to need a line search, so it saves one evaluation.
-        polish = converged & (enough is None)
+        x = where(converged, trial.x + trial.step, trial.x) if enough is None else trial.x
+        stuck = where(accepted, hopeless, fresh | ~(moved > eps * size))
+        # No line search needs 64 evaluations, so the loop ends whatever happens.
+        spent = (iterations >= self.max_iter) | (state.evaluations >> 6 > self.max_iter)
         return _State(
-            x=jnp.where(accepted, trial.x + jnp.where(polish, trial.step, 0), state.x),
-            loss=jnp.where(accepted, trial.loss, state.loss),
-            step=jnp.where(accepted & ~redo, trial.step, state.step),
-            decrement=jnp.where(accepted & ~redo, trial.decrement, state.decrement),
-            length=jnp.where(accepted, length, jnp.minimum(state.length / 2, 1)),
+            x=where(accepted, x, state.x),
+            loss=where(accepted, trial.loss, state.loss),
+            step=where(stepping, trial.step, state.step),
+            reach=where(stepping, reach, state.reach),
+            decrement=where(stepping, trial.decrement, state.decrement),
+            length=where(accepted, length, jnp.minimum(state.length / 2, 1)),
             last_size=taken,
-            # The expected information grows towards the edge of the domain, and so steers away.
-            expected=(redo | (~accepted & (state.expected | ~feasible))) & has_fallback,
+            expected=expected,
             iterations=jnp.minimum(iterations + converged, self.max_iter),
             evaluations=state.evaluations + 1,
             converged=converged,
             interrupted=state.interrupted,
-            done=converged | singular | stuck | spent,
+            done=converged | stuck | spent,
         )
 
     def _settled(
-        self, objective: Objective, state: _State, trial: _Trial, exact: Flag, size: Scalar
+        self, objective: Objective, state: _State, trial: _Trial, reach: Scalar, size: Scalar
     ) -> tuple[Flag, Flag]:
         """Whether the loss has stopped falling, and whether the stopping rule is met."""
         eps, unit = epsilon(trial.x), objective.unit
-        double = eps < 1e-10
-        # A step that converges quadratically leaves an error of its own square. Mixed-precision steps
-        # are followed by an exact one, when the optimum is checked.
-        quadratic = 5e-10 if objective.single is not None else 1e-12 if double else 1e-7
-        default = jnp.where(exact & objective.uniform, quadratic, 1e-20 if double else 1e-11)
-        tol = default if self.tol is None or self.stop != "decrement" else self.tol
-        reach = objective.design.reach(trial.step)
-        flat = trial.decrement <= trial.mass * (tol * unit**2 + (4 * eps * size) ** 2)
-        stalled = (
-            (state.length > 0) & (reach <= eps**0.6 * size) & (trial.decrement >= state.decrement)
+        double, resolution, near = eps < 1e-10, 4 * eps * size, eps**0.6 * size
+        # A step that converges quadratically leaves an error of its own square. Steps in mixed
+        # precision are followed by an exact one, when the optimum is checked.
+        quadratic = objective.uniform & (
+            objective.canonical or (not self.always_expected and ~state.expected)
         )
-        rounding = stalled | (reach <= 4 * eps * size)
+        loose, tight = (5e-10 if objective.single else 1e-12, 1e-20) if double else (1e-7, 1e-11)
+        tol = (
+            quadratic * (loose - tight) + tight
+            if self.tol is None or self.stop != "decrement"
+            else self.tol
+        )
+        flat = trial.decrement <= trial.mass * (tol * unit**2 + resolution**2)
+        stalled = (state.length > 0) & (reach <= near) & (trial.decrement >= state.decrement)
+        rounding = stalled | (reach <= resolution)
         if self.stop == "decrement":
             # Rows of little weight hardly show in the decrement, so every η must be at rest too.
-            return flat, rounding | (flat & (reach <= tol ** (1 / 3) * unit + eps**0.6 * size))
+            return flat, rounding | (flat & (reach <= tol ** (1 / 3) * unit + near))
 
         def norm(v: Coefficients) -> Scalar:
             return self.norm(v) if callable(self.norm) else jnp.linalg.norm(v, self.norm)
@@ -205,7 +223,7 @@ def _evaluate(objective: Objective, x: Coefficients, expected: Flag, fallback: F
     step, decrement, definite = objective.step(x, gradient, H)
     if objective.penalty.hessian is None:
         squares = jnp.sum(objective.design.basis.squares)
-        mass = jnp.sum(diagonal(H)) / jnp.where(squares > 0, squares, 1)
+        mass = jnp.sum(diagonal(H)) / where(squares > 0, squares, 1)
     else:
         mass = objective.design.mass(terms.curvature).astype(x.dtype)
     value = objective.value(x, terms)
