@@ -1,4 +1,4 @@
-"""Comparisons of jaxglm with itself: bad models, gradients, own families, growth, streaming and the floor."""
+"""Comparisons of jaxglm with itself: bad models, gradients, own families, growth and more."""
 
 import multiprocessing
 import resource

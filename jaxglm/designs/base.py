@@ -1,9 +1,10 @@
 """The design: the linear map from a model's coefficients to its rows' predictors."""
 
 import abc
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
+from typing import ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,11 +21,11 @@ Weights = Float[Array, "*m n"]
 """The rows' curvatures: a number or a matrix for each."""
 
 
-@dataclass(frozen=True)
-class Design(abc.ABC):
+class Design(eqx.Module):
     """Q = X T, for a `basis` in which the columns are far from dependent.
 
     A subclass needs only `mv` and `rmv`. It overrides whatever else its structure makes cheaper.
+    One that is made with `Basis.identity` can be given to `fit` or `fit_many` as X.
     """
 
     basis: Basis
@@ -96,6 +97,14 @@ class Design(abc.ABC):
     def mv_by(self, V: Float[Array, "g p"], ids: Int[Array, " n"], like: Predictors) -> Predictors:
         """Each row's Q v, for its own group's row v of V."""
         return jax.linear_transpose(self.row_gradients, like)(V[ids].T)[0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of coefficients."""
+        p = len(self.basis.reach)
+        return eqx.filter_eval_shape(type(self).mv, self, np.zeros(p, np.float32)).shape[-1], p
+
+    ndim: ClassVar[int] = 2
 
     @property
     def aliased(self) -> Bool[Array, " p"]:

@@ -4,8 +4,6 @@ Each predictor is measured in a unit of its own, in which one step size suits th
 that is one number for each row stands for that multiple of the identity, in those units.
 """
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +17,6 @@ from jaxglm.numerics.shapes import Coefficients, Predictors, Scalar, Square, Vec
 from jaxglm.numerics.special import where
 
 
-@dataclass(frozen=True)
 class Blocks(Design):
     """What the two arrangements share."""
 
@@ -44,7 +41,6 @@ class Blocks(Design):
         return jnp.max(jnp.sum(sizes * self._column, axis=1))
 
 
-@dataclass(frozen=True)
 class Shared(Blocks):
     """The predictors share the columns `basis.Qt`. The coefficients are a (p, m) matrix, flat."""
 
@@ -82,7 +78,6 @@ class Shared(Blocks):
         return jnp.tile(jnp.sum(sizes * self._column, axis=1), len(self.basis.Qt))
 
 
-@dataclass(frozen=True)
 class Stacked(Blocks):
     """Any coefficient may move any predictor: `basis.Qt` is (P, m, n)."""
 

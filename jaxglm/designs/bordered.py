@@ -1,7 +1,5 @@
 """A design that many models share, with one more column that is each model's own."""
 
-from dataclasses import dataclass
-
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -11,7 +9,6 @@ from jaxglm.numerics.products import dot, gram, project
 from jaxglm.numerics.shapes import Coefficients, Rows, Scalar, Square
 
 
-@dataclass(frozen=True)
 class Bordered(Design):
     """`basis.Qt` holds only the shared columns, so that a `vmap` does not copy them."""
 

@@ -1,7 +1,7 @@
 """Designs whose coefficients reach another design through a small linear map."""
 
 import abc
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import jax
@@ -17,7 +17,6 @@ from jaxglm.numerics.shapes import Coefficients, Predictors, Rows, Scalar, Squar
 from jaxglm.numerics.special import epsilon, where
 
 
-@dataclass(frozen=True)
 class Mapped(Design):
     """Q = Q_inner M."""
 
@@ -56,7 +55,6 @@ class Mapped(Design):
         return replace(super().every(stride), inner=self.inner.every(stride))
 
 
-@dataclass(frozen=True)
 class Masked(Mapped):
     """The coefficients that `basis` marks as aliased have no effect, though their columns would."""
 
@@ -108,7 +106,6 @@ def identified(
     return Masked(design.basis._replace(T=T, aliased=fixed.aliased | lost, null=directions), design)
 
 
-@dataclass(frozen=True)
 class Symmetric(Mapped):
     """Multinomial logits with coefficients for class 0 too, so that a penalty treats all alike.
 

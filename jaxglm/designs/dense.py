@@ -1,7 +1,5 @@
 """A design that is held as an array, for one predictor."""
 
-from dataclasses import dataclass
-
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -11,7 +9,6 @@ from jaxglm.numerics.products import dot, gram, project
 from jaxglm.numerics.shapes import Coefficients, Rows, Scalar, Square
 
 
-@dataclass(frozen=True)
 class Dense(Design):
     """Q is `basis.Qt`, transposed."""
 

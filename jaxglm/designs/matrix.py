@@ -1,10 +1,9 @@
 """The model matrix X as it was given, from which a design is made."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxglm.designs.base import Design
 from jaxglm.designs.blocks import blocks
@@ -23,7 +22,6 @@ from jaxglm.numerics.shapes import Coefficients, Predictors, Rows, Square
 from jaxglm.numerics.special import epsilon, where
 
 Columns = Float[Array, " p"]
-AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
 
 class ModelMatrix(NamedTuple):
@@ -107,8 +105,8 @@ class ModelMatrix(NamedTuple):
         return blocks(basis, self.layout, unit) if self.layout and unit.ndim else Dense(basis)
 
 
-def first_ones(X: AnyArray, used: AnyArray) -> AnyArray:
-    """Which column is the first that is 1 in every row in use."""
+def first_ones(X: PyTree, used: PyTree) -> PyTree:
+    """Which column is the first that is 1 in every row in use, in NumPy or in JAX."""
     ones = ((X == 1) | ~used[:, None]).all(axis=0)
     return ones & (ones.cumsum() == 1)
 

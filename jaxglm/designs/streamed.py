@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Protocol, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,12 +60,6 @@ def _answer(
     return np.ascontiguousarray(product, dtype)[..., None].view(np.uint32)
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["basis", "handle", "T", "sizes"],
-    meta_fields=["n", "precision"],
-)
-@dataclasses.dataclass(frozen=True)
 class Streamed(Design):
     """Q = Z T, for a host's matrix Z that spans X's columns."""
 
@@ -72,8 +67,8 @@ class Streamed(Design):
     T: Square
     sizes: Coefficients
     """A bound on the size of each column of Z."""
-    n: int
-    precision: np.dtype
+    n: int = eqx.field(static=True)
+    precision: np.dtype = eqx.field(static=True)
     """If lower than T's, Gram matrices may be as rough as that."""
 
     @staticmethod

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxglm.designs.base import Design
@@ -26,6 +27,7 @@ from jaxglm.estimation.start import starting_point
 from jaxglm.families.domain import Recession
 from jaxglm.numerics.basis import Basis, orthogonalise
 from jaxglm.numerics.ldl import diagonal, ldl
+from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Coefficients
 from jaxglm.numerics.special import epsilon, where
@@ -145,8 +147,9 @@ def _diagnose_contrasts(model: Model, recession: Recession) -> Optimum:
     )
     Z, offset = Z.reshape(k * n, -1), jnp.sum(contrasts * jnp.asarray(data.offset).T, axis=-1)
     if problem.penalty is not None:
-        plain = Dense(orthogonalise(Z)._replace(T=jnp.eye(Z.shape[1], dtype=Z.dtype)))
-        Z = jnp.concatenate([Z, root(where(model.valid, model.penalty(plain).hessian, 0))])
+        S = model.penalty(Dense(floats_as(Z.dtype, Basis.identity(np.ones(Z.shape[1]))))).hessian
+        assert S is not None
+        Z = jnp.concatenate([Z, root(where(model.valid, S, 0))])
     whole = orthogonalise(Z)
     Z = where(whole.aliased, 0, Z)
     rows, direction = find_separation(Z, jnp.pad(sides.ravel() * model.valid, (0, len(Z) - k * n)))
@@ -203,7 +206,7 @@ def _diagnose_by_information(model: Model) -> Optimum:
     sizes = jnp.sum(jnp.abs(basis.T), axis=1, keepdims=True) * jnp.max(jnp.abs(null), axis=0)
     directions = where(separated & (jnp.abs(directions) > eps**0.3 * sizes), directions, 0)
     certificate, design = optimum.certificate, objective.design
-    if pinned is None and basis.null is not None:
+    if pinned is None and basis.null is not None and certificate.inverse is not None:
         design = replace(design, basis=basis._replace(null=basis.null + directions))
         certificate = certificate._replace(inverse=where(separated, inverse, certificate.inverse))
     return optimum._replace(

@@ -101,8 +101,10 @@ class Model:
     def design(self, basis: Basis | None = None) -> Design:
         """The design on a basis of X's columns; by default on the model's own."""
         problem, unit = self.problem, self.domain.null.unit
-        basis = problem.columns.basis(problem.matrix_free) if basis is None else basis
-        design, penalty = problem.matrix.design(basis, unit), problem.penalty
+        design, penalty = problem.design, problem.penalty
+        if design is None:
+            basis = problem.columns.basis(problem.matrix_free) if basis is None else basis
+            design = problem.matrix.design(basis, unit)
         if penalty is not None and not penalty.is_smooth:
             return penalty.design(problem.matrix, design, problem.has_logits)
         if (null := self.likelihood.redundancy()) is None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxglm.designs.base import Design
 from jaxglm.designs.layout import Layout
 from jaxglm.designs.matrix import ModelMatrix
 from jaxglm.estimation.method import Method
@@ -36,6 +37,7 @@ class Problem(NamedTuple):
     """The arguments of `fit`, with defaults resolved and shapes checked. Values may be anything."""
 
     X: Float[Array, "n p"]
+    """Or a `Design` in place of the array."""
     y: Float[Array, "n *response"]
     offset: Float[Array, "n *predictor"] | None
     weights: Float[Array, " n"] | None
@@ -103,8 +105,15 @@ class Problem(NamedTuple):
         return simple and self.cov is None and not self.solver.uses_hessian
 
     @property
+    def design(self) -> Design | None:
+        """X, if it was given as a design."""
+        return self.X if isinstance(self.X, Design) else None
+
+    @property
     def matrix(self) -> ModelMatrix:
-        return ModelMatrix(self.X, self.weights, self.frequency, self.layout)
+        # A program forms a design's X only if it comes to read it.
+        X = self.X if self.design is None else self.design.rows().T
+        return ModelMatrix(X, self.weights, self.frequency, self.layout)
 
     @property
     def columns(self) -> PenalisedMatrix:
@@ -130,7 +139,12 @@ class Problem(NamedTuple):
             if factor is not None:
                 faults[name] = used & ~(jnp.isfinite(factor) & (factor > 0))
                 faults["rows"] = ~jnp.any(used)
-        faults["X"] = used & ~jnp.all(jnp.isfinite(self.X), axis=1)
+        X = (
+            self.X
+            if self.design is None
+            else self.design.mv(jnp.ones(self.p, self.y.dtype))[:, None]
+        )
+        faults["X"] = used & ~jnp.all(jnp.isfinite(X), axis=1)
         if self.offset is not None:
             faults["offset"] = used & ~jnp.all(jnp.isfinite(self.offset.reshape(len(used), -1)), 1)
         faults["y"] = used & ~jax.vmap(likelihood.is_valid)(self.y)

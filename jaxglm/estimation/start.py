@@ -49,13 +49,10 @@ def starting_point(model: Model, objective: Objective, fast: bool = False) -> Co
     if safe is True and fast and not objective.penalty.is_smooth:
         return where(jnp.isfinite(hints[0]), hints[0], 0)
 
-    def is_near() -> Bool[Array, ""]:
-        moved = model.predictors(design.mv(first)) - eta
-        return jnp.all(jnp.abs(moved) < _FAR * domain.null.unit[..., None])
-
     wanted = model.valid
-    if safe is not False and hint is None:
-        wanted &= ~jnp.asarray(safe if fast else safe & is_near())
+    if safe is not False and hint is None and eta is not None:
+        moved = 0.0 if fast else model.predictors(design.mv(first)) - eta
+        wanted &= ~(safe & jnp.all(jnp.abs(moved) < _FAR * domain.null.unit[..., None]))
     interval = None if safe is True else domain.feasible_interval(wanted)
     options = [*hints, *([] if eta is None else [first])]
     # Where an offset carries the null predictor out of the domain, multiples of it are tried too,
@@ -89,7 +86,7 @@ def _in_design(
     if design.matrix_free:
         return where(design.basis.aliased, 0, coef / T)
     linear, part = model.problem.matrix.mv(coef), penalty.pinned_part(coef)
-    if part is None:
+    if part is None or penalty.pinned is None:
         return solve(design.rmv(design.weigh(w, linear)) + penalty.pull(coef))
     if T.shape[0] == T.shape[1]:
         # What the penalised coefficients leave is on the others, where T is triangular.

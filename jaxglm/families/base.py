@@ -214,7 +214,7 @@ def _covariance(family: Family, theta: Array) -> Array:
 
 def _on_theta(family: Family, theta: Array, y: Array | None = None) -> FamilyLikelihood:
     """The likelihood whose predictor is θ."""
-    layout = Layout(np.shape(y), len(theta), theta.shape) if theta.ndim else None
+    layout = Layout(() if y is None else y.shape, len(theta), theta.shape) if theta.ndim else None
     likelihood = family.likelihood(NaturalLink(), layout, theta.dtype, y)
     assert isinstance(likelihood, FamilyLikelihood)
     return likelihood

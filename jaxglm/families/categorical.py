@@ -112,11 +112,9 @@ class Multinomial(VectorFamily):
 class _MultinomialLikelihood(VectorLikelihood):
     """A row is one trial, with the shares of its counts. Its total is part of its weight."""
 
-    family: Multinomial  # pyright: ignore[reportIncompatibleVariableOverride]
-
     def shares(self, y: Array) -> Vector:
         if not y.ndim:
-            return self.family.counts(y)
+            return (y == jnp.arange(self.family.class_count() or 0)).astype(y.dtype)
         return y / where(jnp.sum(y) > 0, jnp.sum(y), 1)
 
     def statistic(self, y: Array) -> Vector:

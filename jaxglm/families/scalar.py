@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, PRNGKeyArray
 
@@ -268,7 +267,7 @@ class ScalarLikelihood(FamilyLikelihood):
             if declared
             else self.has_free_dispersion(y[jnp.argmax(data.used)])
         )
-        phi = np.ones((), y.dtype) if free is False else where(free & (given != 0), given, 1)
+        phi = jnp.ones((), y.dtype) if free is False else where(free & (given != 0), given, 1)
         if (peaks := family.saturated_log_probs(y)) is None:
             each = jax.vmap(self.saturated_log_prob, (0, 0 if as_precisions else None))
             peaks = each(y, phi / data.prior if as_precisions else phi)

@@ -65,9 +65,9 @@ class Tabulated:
         self.cubics = jax.lax.stop_gradient(self._cubics(dtype))
 
     def _spread(self, mean: Scalar) -> tuple[Scalar, Scalar]:
-        """A mean's place on the whole line, as a logarithm or a logit; and its distance from an end.
+        """A mean's place on the whole line, and its distance from an end.
 
-        With no end it is asinh μ.
+        The place is a logarithm or a logit, or with no end asinh μ.
         """
         low, high = (end.value for end in self._ends(mean.dtype))
         above, below = where(low > -np.inf, mean - low, 1), where(high < np.inf, high - mean, 1)
@@ -99,7 +99,7 @@ class Tabulated:
         return [jnp.pad(part, (1, 0), constant_values=np.nan) for part in parts]
 
     def rough_natural(self, mean: Scalar, terms: int = 4) -> Scalar:
-        """θ(μ) to about seven digits, or with one term of the cubic to two; NaN beyond the nodes."""
+        """θ(μ) to about seven digits, or to one with the cubic's first term; NaN off the table."""
         place, last = self._spread(mean)[0] * _PER_UNIT, _REACH * _PER_UNIT
         # Without the barrier XLA would take the logarithm in the gathers' loop, one row at a time.
         place = jax.lax.optimization_barrier(where(jnp.abs(place) < last, place, -last - 1))

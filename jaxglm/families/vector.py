@@ -253,7 +253,7 @@ class VectorLikelihood(FamilyLikelihood):
         return sums._replace(pearson=data.total(jax.vmap(pearson, -1)(data.y, eta)))
 
     def fast_sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
-        """For small counts, the saturated model is found once for each count and not for each row."""
+        """For small counts, the saturated model is found once for each count, not for each row."""
         sums, y = self.sums(data, eta, terms), data.y
         if self.anchor is None or y.ndim > 1:
             return sums

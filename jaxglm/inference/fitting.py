@@ -54,7 +54,7 @@ def careful_fit(problem: Problem) -> Estimates:
 
     It is in float64 where JAX has that, and so are its results.
     """
-    dtype = problem.y.dtype
+    dtype, problem = problem.y.dtype, problem._replace(X=problem.matrix.X)
     if dtype == jax.dtypes.canonicalize_dtype(float):
         return report(diagnose(Model.of(problem)))
     # A column that was aliased but for the rounding of the data is made exactly so.
@@ -94,7 +94,7 @@ def _rebuild(coordinates: _Coordinates, packed: Packed[Problem]) -> tuple[Model,
     """The model and its design again, differentiably. A failed one has all its rows removed."""
     problem = packed.unpack()
     frequency = (
-        jnp.ones(len(problem.X), problem.X.dtype)
+        jnp.ones(len(problem.y), problem.y.dtype)
         if problem.frequency is None
         else problem.frequency
     )

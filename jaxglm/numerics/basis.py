@@ -10,8 +10,10 @@ from typing import NamedTuple
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import block_diag
-from jaxtyping import Array, Bool, Float, Int
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxglm.numerics.ldl import diagonal, identity, ldl
 from jaxglm.numerics.products import apply, dot, inner_products
@@ -41,6 +43,13 @@ class Basis(NamedTuple):
     """The mean square of each column of Q."""
     scale: Float[Array, " p"] | None = None
     """Given with `null`: about the reciprocal of the largest absolute value in each column of X."""
+
+    @staticmethod
+    def identity(reach: ArrayLike) -> "Basis":
+        """X's own columns, given a bound on the absolute values in each."""
+        size: PyTree = np.asarray(reach, float)
+        fields: PyTree = (None, np.eye(len(size)), size == 0, None, size, np.True_, size**2)
+        return Basis(*fields)
 
     def first_rows(self, n: int) -> "Basis":
         return self._replace(Qt=self.Qt[:, :n])

@@ -58,11 +58,14 @@ def resolve(
     }
     given = given._replace(link=link, **defaults, **_deferred(given, in_axes is not None))
     given = _with_numbers(given, "y", "offset", "weights", "frequency", "time")
-    given = _with_numbers(with_layout(given, in_axes), "X", "start")
+    given = _with_numbers(with_layout(given, in_axes), "start")
+    if given.design is not None and (given.predictor_shape or not given.method.has_likelihood):
+        raise ValueError("A Design as X serves one predictor, and no GEE.")
     check_penalty(given)
     if not given.method.has_likelihood and (given.layout or not isinstance(given.family, Family)):
         raise ValueError(
-            f"A GEE needs one mean and its variance, so it is for families of one statistic, not {type(given.family).__name__}."
+            "A GEE needs one mean and its variance, so it is for families of one statistic, "
+            f"not {type(given.family).__name__}."
         )
     cluster = None if given.cluster is None else as_codes(_cluster_name(given), given.cluster)
     return given._replace(
@@ -96,7 +99,7 @@ def _with_numbers(given: Problem, *names: str) -> Problem:
         **{
             name: as_numbers(name, value)
             for name in names
-            if (value := getattr(given, name)) is not None or name in ("X", "y")
+            if (value := getattr(given, name)) is not None or name == "y"
         }
     )
 
@@ -182,7 +185,8 @@ def resolve_link(family: object, link: object) -> AbstractLink:
             f"Call it: {family.__name__}(...)." if isinstance(family, type) else f"Got {family!r}."
         )
         raise TypeError(
-            f"family must be a jaxglm.Family, such as jaxglm.Poisson(), or a jaxglm.Likelihood. {advice}"
+            f"family must be a jaxglm.Family, such as jaxglm.Poisson(), or a "
+            f"jaxglm.Likelihood. {advice}"
         )
     if not isinstance(family, Family):
         if not (link is None or (isinstance(link, AbstractLink) and is_identity_on_theta(link))):

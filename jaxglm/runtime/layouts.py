@@ -38,7 +38,7 @@ def joined(X: Any) -> tuple[Any, Shape]:
 def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
     """`given`, whose y is numbers, with its layout and one X. `in_axes` is None for one model."""
     X: Any = given.X
-    given = given if holds_designs(X) else given._replace(X=as_numbers("X", X))
+    given = given if holds_designs(X) or given.design else given._replace(X=as_numbers("X", X))
     rows = np.shape(X[0] if holds_designs(X) else given.X)[-2:-1]
     response = _response(given.family, given.y.shape, rows, in_axes)
     if not isinstance(given.family, Family):
@@ -57,6 +57,7 @@ def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
     family = given.family
     if family.response_type == "class":
         family = family.with_classes(_classes(family.class_count(), given, response))
+    assert isinstance(family, Family)
     k = _statistics(family, response)
     if not holds_designs(X):
         layout = Layout(response, k, predictor_shape(given.link, k))

@@ -47,7 +47,7 @@ def padded(problem: Problem, keep_columns: bool = False) -> Problem:
     rows, columns, room = _rows(n), _bucket(p, 8), _MOST_CELLS * min(m, 4) // (m * m)
     if p > 32 or several or keep_columns or rows * columns > room:
         columns = p
-    if rows * columns > 8 * room:
+    if rows * columns > 8 * room or problem.design is not None:
         return problem
 
     penalty = problem.penalty

@@ -101,7 +101,9 @@ def shared_design(models: PlacedBatch) -> Packed[PenalisedMatrix] | None:
     """The design on the rows that any model uses, if the models' bases differ in nothing else."""
     batch, penalty = models.batch, models.batch.packed.unpack().penalty
     field = None if penalty is None else penalty.basis_field()
-    if not batch.shares("X", "penalty" if field is None else f"penalty.{field}"):
+    if models.first.unpack().design or not batch.shares(
+        "X", "penalty" if field is None else f"penalty.{field}"
+    ):
         return None
     return Packed.of(_with_common_rows(models, np.any).columns)
 
@@ -133,13 +135,13 @@ def _with_common_rows(models: PlacedBatch, combine: Callable[..., np.ndarray]) -
     for name in ("weights", "frequency"):
         if batch.shares(name):
             continue
-        values, step = getattr(batch.packed.unpack(), name), max(2**22 // len(one.X), 1)
+        values, step = getattr(batch.packed.unpack(), name), max(2**22 // len(one.y), 1)
         common = combine(np.asarray(values[:step]), axis=0)
         for k in range(step, batch.size, step):
             if combine is np.any and common.all():
                 break
             common = combine([common, combine(np.asarray(values[k : k + step]), axis=0)], axis=0)
-        one = one._replace(**{name: common.astype(one.X.dtype)})
+        one = one._replace(**{name: common.astype(one.y.dtype)})
     return one
 
 
@@ -147,4 +149,4 @@ def _raise_if_shared(models: PlacedBatch) -> None:
     common, needs = _with_common_rows(models, np.all), {"rows": ("weights", "frequency")}
     faults = find_faults(Packed.of(common))
     shared = {k: bad for k, bad in faults.items() if models.batch.shares(*needs.get(k, (k,)))}
-    raise_first(common, common.X.dtype, shared)
+    raise_first(common, common.y.dtype, shared)

@@ -29,7 +29,7 @@ class EarlyExit(NamedTuple):
     enabled: Bool[Array, ""]
 
     def leaves(self, done: Bool[Array, ""], evaluations: Real[Array, ""]) -> Bool[Array, ""]:
-        """Whether to interrupt. The longer a batch has run, the more of it may be left unfinished."""
+        """Whether to interrupt. The longer a batch has run, the more of it may be left."""
         running = jax.lax.pmean((~done).astype(jnp.float32), self.axis)
         return self.enabled & ~done & (running * 12 <= evaluations - 2)
 

@@ -15,7 +15,7 @@ def conjugate_gradients(
     tolerance: float,
     limit: int | None,
 ) -> Coefficients:
-    """H⁻¹ b for a symmetric H, with Jacobi's preconditioner. It is linear in b, and differentiable."""
+    """H⁻¹ b for a symmetric H, with Jacobi's preconditioner. It is differentiable."""
 
     def solve(_: Callable, b: Coefficients) -> Coefficients:
         # Scaled here, inside the linear solve, so that no square under- or overflows.

@@ -38,7 +38,7 @@ def _gate(ok: Bool[Array, ""], value: Array) -> Array:
     return jnp.where(ok, value, jax.lax.stop_gradient(jnp.where(jnp.isfinite(value), value, 1)))
 
 
-def _zero(value: Array) -> SymbolicZero:
+def _zero(value: Array) -> PyTree:
     return SymbolicZero(jax.typeof(value).to_tangent_aval())
 
 
@@ -51,9 +51,9 @@ def implicit(
 ) -> PyTree:
     """`solve(args).report`, with derivatives that are exact where `ok` and zero elsewhere.
 
-    `gradient(x, frame, args)` is g, `linear_solve(x, frame, args, b)` is H⁻¹ b, and `report(x, frame,
-    args)` gives the report again, differentiably. Any of them may close over tracers. For second
-    derivatives to be free of NaN they must stay finite, at x = 0, where the solve has failed.
+    `gradient(x, frame, args)` is g, `linear_solve(x, frame, args, b)` is H⁻¹ b, and `report(x,
+    frame, args)` gives the report again, differentiably. Any of them may close over tracers. For
+    second derivatives to be free of NaN they must stay finite, at x = 0, where the solve failed.
     """
     # A tracer closed over by a user's function would escape the rule, so each becomes an argument.
     solve_with, solve_consts = _hoist(solve, args)
@@ -105,7 +105,7 @@ def implicit(
         dx = -linear_solve_with(consts, x, frame, args, jax.jvp(g, (at,), (moving,))[1])
         _, dreport = jax.jvp(reported, (x, at), (dx, moving))
 
-        def leaving(value: Array, tangent: Array) -> Array | SymbolicZero:
+        def leaving(value: Array, tangent: Array) -> PyTree:
             return jnp.where(ok, tangent, 0) if eqx.is_inexact_array(value) else _zero(value)
 
         dreport = jax.tree.map(leaving, solved.report, dreport)

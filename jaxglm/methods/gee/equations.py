@@ -25,7 +25,6 @@ from jaxglm.numerics.special import root
 from jaxglm.solvers.objective import Objective
 
 
-@dataclass(frozen=True)
 class _Correlated(Dense):
     """Its weights are a pair: the roots of the working weights, and R's parameters."""
 

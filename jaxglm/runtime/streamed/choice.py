@@ -20,6 +20,7 @@ def obstacle(problem: Problem, placement: Placement) -> str | None:
     plain = penalty is None or penalty.is_streamable
     reasons = {
         "a JAX array among the arguments": placement.origin != Origin.HOST,
+        "a Design": problem.design is not None,
         "a vector family": problem.layout is not None,
         "a Likelihood": not isinstance(problem.family, Family),
         "a GEE": not problem.method.has_likelihood,
@@ -33,8 +34,8 @@ def obstacle(problem: Problem, placement: Placement) -> str | None:
 def is_streamed(problem: Problem, placement: Placement) -> bool:
     X, reason = problem.X, obstacle(problem, placement)
     if not isinstance(X, Source):
-        large = X.size >= _LARGE and len(X) >= 20 * problem.p
-        return reason is None and large and jax.default_backend() == "cpu"
+        large = reason is None and X.size >= _LARGE and len(X) >= 20 * problem.p
+        return large and jax.default_backend() == "cpu"
     if X.sparse and reason is not None:
         raise TypeError(f"X is a sparse matrix, which does not go with {reason}; pass X.toarray().")
     return reason is None
