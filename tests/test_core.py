@@ -153,8 +153,10 @@ def test_what_a_likelihood_cannot_do_is_named():
     with pytest.raises(ValueError, match="to one number"):
         jg.fit((X, X), BINARY, Logistic())
     for too_few in (X, (X,)):
-        with pytest.raises(ValueError, match="tuple of designs"):
+        with pytest.raises(TypeError, match="tuple of designs"):
             jg.fit(too_few, HEAVY, LocationScaleT())
+    with pytest.raises(TypeError, match="Rename the field"):
+        type("Shifted", (Logistic,), {"__annotations__": {"mean": float}})
     with pytest.raises(TypeError, match=r"mean\(eta\)"):
         jg.fit(X, BINARY, Logistic()).predict(X)
 

@@ -9,8 +9,7 @@ from jaxtyping import Array, Bool
 
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.problem import Problem
-from jaxglm.families.likelihood import Sums
-from jaxglm.families.rows import RowTerms
+from jaxglm.families.rows import RowTerms, Sums
 from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar

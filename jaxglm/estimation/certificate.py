@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool
 
 from jaxglm.estimation.accuracy import is_accurate, is_exact
 from jaxglm.estimation.model import Model
-from jaxglm.families.likelihood import Sums
+from jaxglm.families.rows import Sums
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Square

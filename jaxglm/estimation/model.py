@@ -11,8 +11,8 @@ from jaxglm.designs.base import Design
 from jaxglm.designs.constrained import identified
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.domain import Domain, NullPredictor
-from jaxglm.families.likelihood import Likelihood, Sums
-from jaxglm.families.rows import Data, RowTerms
+from jaxglm.families.likelihood import Likelihood
+from jaxglm.families.rows import Data, RowTerms, Sums
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import apply
@@ -38,7 +38,7 @@ class Model:
         """`null` saves finding a null predictor, and keeps the units of another model's design."""
         likelihood, used, y = problem.likelihood(), problem.matrix.used_rows(), problem.y.T
         valid, shape = problem.is_valid(likelihood), problem.predictor_shape
-        trials, ones = jax.vmap(likelihood.trials, -1)(y), jnp.ones(len(used), y.dtype)
+        trials, ones = jax.vmap(likelihood.row_trials, -1)(y), jnp.ones(len(used), y.dtype)
         if trials is not None:
             used &= trials > 0
             valid &= jnp.any(used)

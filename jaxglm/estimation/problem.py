@@ -14,7 +14,8 @@ from jaxglm.designs.base import Design
 from jaxglm.designs.layout import Layout
 from jaxglm.designs.matrix import ModelMatrix
 from jaxglm.estimation.method import Method
-from jaxglm.families.likelihood import AbstractFamily, Likelihood
+from jaxglm.families.abstract import AbstractFamily
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import AbstractLink, is_identity_on_theta
 from jaxglm.numerics.shapes import Flag, Scalar
 from jaxglm.penalties.base import PenalisedMatrix, Penalty

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.designs.layout import Layout
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.distribution import Derivation
-from jaxglm.families.likelihood import AbstractFamily, Likelihood
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
 from jaxglm.families.ranks import has_scalar_response, takes_vectors, theta_rank
 from jaxglm.families.scalar import FamilyLikelihood, ScalarLikelihood
@@ -247,7 +248,7 @@ def _divergence(family: Family, theta: Array, other: Array) -> Scalar:
 
 def _deviance(family: Family, y: Array, theta: Array) -> Scalar:
     likelihood = _on_theta(family, theta, y)
-    trials = likelihood.trials(y)
+    trials = likelihood.row_trials(y)
     return likelihood.unit_deviance(y, theta) * (1 if trials is None else trials)
 
 

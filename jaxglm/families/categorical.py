@@ -96,7 +96,7 @@ class Multinomial(VectorFamily):
         k = layout.statistics
         if self.num_classes not in (None, k + 1):
             raise ValueError(f"theta must have num_classes − 1 elements; got {k}.")
-        return _MultinomialLikelihood(self.with_classes(k + 1), link, k, dtype, y)
+        return _MultinomialLikelihood(self.with_classes(k + 1), link, k, dtype, y)  # pyright: ignore[reportCallIssue]
 
     def class_count(self) -> int | None:
         return self.num_classes
@@ -120,7 +120,7 @@ class _MultinomialLikelihood(VectorLikelihood):
     def statistic(self, y: Array) -> Vector:
         return self.shares(y)[1:]
 
-    def trials(self, y: Array) -> Scalar | None:
+    def row_trials(self, y: Array) -> Scalar | None:
         return jnp.sum(y) if y.ndim else None
 
     def parameterisation(self, y: Array, eta: Array) -> Parameterisation:

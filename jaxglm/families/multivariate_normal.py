@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxglm.designs.layout import Layout
 from jaxglm.families.closed_form import VectorFamily
 from jaxglm.families.domain import Domain, NullPredictor
-from jaxglm.families.likelihood import Likelihood, Sums
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import LINKS, AbstractLink, NamedLink
-from jaxglm.families.rows import Data, RowTerms
+from jaxglm.families.rows import Data, RowTerms, Sums
 from jaxglm.families.vector import VectorLikelihood
 from jaxglm.numerics.draws import generic
 from jaxglm.numerics.inverse import symmetric_inverse
@@ -111,7 +111,7 @@ class _MultivariateLikelihood(VectorLikelihood):
             return jnp.ones_like(sums.deviance)
         return diagonal(self.ml_dispersion(data, sums))[:, None]
 
-    def covariance(
+    def pooled_covariance(
         self, data: Data, inverse: Square, sums: Sums, unit: Array
     ) -> tuple[Square, Float[Array, "2 p"] | None] | None:
         if not data.estimates_dispersion or self.couples_rows(data):

@@ -18,6 +18,14 @@ class RowTerms(NamedTuple):
     """A number for each row, or a matrix where η is a vector."""
 
 
+class Sums(NamedTuple):
+    """The measures of a model's misfit. One that does not exist is NaN."""
+
+    deviance: Scalar
+    pearson: Float[Array, "*responses"]
+    """Pearson's statistic; where the dispersion is a matrix, the residuals' cross products."""
+
+
 class Data(NamedTuple):
     """One model's rows. A removed row holds harmless values, so no NaN reaches a derivative."""
 

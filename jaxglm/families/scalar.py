@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxglm.families.domain import Domain, MeanRange, NullPredictor
-from jaxglm.families.likelihood import Likelihood, Sums
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import LINKS, AbstractLink, Link, MeanLink, NaturalLink
 from jaxglm.families.mean_domain import MeanDomain
-from jaxglm.families.rows import Data, RowTerms
+from jaxglm.families.rows import Data, RowTerms, Sums
 from jaxglm.families.tabulated import Tabulated, mean_at, natural_loss
 from jaxglm.numerics.convex import argmin
 from jaxglm.numerics.products import fused_sum

@@ -11,9 +11,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.families.domain import NEAR, Domain, NullPredictor
-from jaxglm.families.likelihood import Sums, second_order
+from jaxglm.families.likelihood import second_order
 from jaxglm.families.links import AbstractLink, MeanLink, NaturalLink
-from jaxglm.families.rows import Data, RowTerms
+from jaxglm.families.rows import Data, RowTerms, Sums
 from jaxglm.families.scalar import FamilyLikelihood
 from jaxglm.numerics.convex import argmin, derivatives, descend
 from jaxglm.numerics.inverse import symmetric_inverse

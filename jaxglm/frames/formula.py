@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
 from jaxglm.penalties.base import Penalty

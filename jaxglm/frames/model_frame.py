@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jax.typing import ArrayLike
 
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.frames.encoding import Encoding, named_terms, variables
 from jaxglm.frames.factors import Factor
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response

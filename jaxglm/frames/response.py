@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.frames.factors import Factor
 from jaxglm.frames.tables import complete, is_text, numbers, plain
 

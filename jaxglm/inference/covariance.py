@@ -49,7 +49,9 @@ def covariance(optimum: Optimum) -> CovarianceEstimate | None:
     if (own := model.problem.method.covariance(optimum)) is not None:
         return own
     plain = CovarianceEstimate(bread, known=jnp.logical_not(certificate.inexact_inverse))
-    pooled = model.likelihood.covariance(data, bread, certificate.sums, model.domain.null.unit)
+    pooled = model.likelihood.pooled_covariance(
+        data, bread, certificate.sums, model.domain.null.unit
+    )
     if pooled is not None:
         scaling = "none" if data.dispersion == "ml" else "df"
         plain = plain._replace(matrix=pooled[0], unseen=pooled[1], scaling=scaling)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import Identity
 from jaxglm.inference.leverage import as_matrices
 from jaxglm.inference.report import Estimates

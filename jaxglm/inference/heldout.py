@@ -20,7 +20,7 @@ class Predictive(NamedTuple):
 
     def deviance(self, y: Array, eta: Array, weight: Scalar) -> Scalar:
         """The row's part of a deviance; NaN if y is outside the support or η is infeasible."""
-        trials = self.likelihood.trials(y)
+        trials = self.likelihood.row_trials(y)
         unit = self.likelihood.unit_deviance(y, eta) * (1 if trials is None else trials)
         return jnp.where(self.likelihood.is_valid(y), weight * unit, jnp.nan)
 

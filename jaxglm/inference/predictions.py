@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxglm.designs.layout import Layout
-from jaxglm.families.likelihood import AbstractFamily, Likelihood
+from jaxglm.families.abstract import AbstractFamily
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import AbstractLink, MeanLink
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.contrasts import stderr_of, wald_statistic

@@ -24,7 +24,7 @@ def robust_inflation(fitted: Fitted) -> Float[Array, " p"]:
     estimates, (objective, _, inverse, accurate) = fitted.estimates, fitted.information()
     model, T = fitted.model, objective.design.basis.T
     sums, unit = model.sums(fitted.eta), model.domain.null.unit
-    if pooled := model.likelihood.covariance(model.data, inverse, sums, unit):
+    if pooled := model.likelihood.pooled_covariance(model.data, inverse, sums, unit):
         inverse = pooled[0]
     own = root(jnp.sum(dot(T, inverse) * T, axis=1) * fitted.scale)
     known = accurate & (own > 0) & ~jnp.isnan(estimates.stderr)

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.base import Family
 from jaxglm.families.distribution import Derivation
-from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import evaluating, host_dtype
 from jaxglm.numerics.shapes import Scalar

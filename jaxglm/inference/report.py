@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.optimum import Optimum
-from jaxglm.families.likelihood import Sums
+from jaxglm.families.rows import Sums
 from jaxglm.inference.clusters import Satterthwaite
 from jaxglm.inference.covariance import CovarianceEstimate, covariance
 from jaxglm.inference.estimability import Undetermined

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxglm.estimation.status import Status
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.fit import fit, fit_batch, fit_problem
 from jaxglm.inference.report import Estimates
 from jaxglm.numerics.precision import holds_tracer, numpy_in_numpy_out

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.estimation.status import Status
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import LINKS, AbstractLink, NaturalLink
 from jaxglm.families.scalar import FamilyLikelihood
 from jaxglm.fit import fit_problem

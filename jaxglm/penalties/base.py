@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool
 
 from jaxglm.designs.base import Design
 from jaxglm.designs.matrix import Columns, ModelMatrix, is_semidefinite
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.basis import Basis

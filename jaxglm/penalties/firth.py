@@ -14,8 +14,8 @@ from jaxtyping import Array
 
 from jaxglm.designs.base import Design
 from jaxglm.designs.matrix import ModelMatrix
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.base import Family
-from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.inverse import symmetric_inverse

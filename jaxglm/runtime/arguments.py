@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from jaxglm.estimation.alpha import ProfileAlpha
 from jaxglm.estimation.method import Method
 from jaxglm.estimation.problem import ROW_FIELDS, Grouping, Problem
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.base import Family
-from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import LINKS, AbstractLink, NaturalLink, is_identity_on_theta
 from jaxglm.inference.clusters import grouping
 from jaxglm.inference.covariance import CLUSTERED, KINDS

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxglm.estimation.problem import ROW_FIELDS, Problem
-from jaxglm.families.likelihood import AbstractFamily
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.numerics.packing import Packed, Tree, is_numeric
 from jaxglm.numerics.precision import namespace
 from jaxglm.runtime.arguments import resolve, row_shapes

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxglm.estimation.problem import Problem
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.shapes import Flag
 
 
 class FitWarning(UserWarning):
@@ -58,7 +59,7 @@ _RULES = {
 
 
 @jit
-def find_faults(packed: Packed[Problem]) -> dict[str, jax.Array]:
+def find_faults(packed: Packed[Problem]) -> dict[str, Flag]:
     """`Problem.faults`, compiled."""
     problem = packed.unpack()
     faults, mesh = problem.faults(problem.likelihood()), jax.sharding.get_abstract_mesh()

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxglm.designs.layout import Layout
 from jaxglm.estimation.problem import Problem
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.base import Family
-from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.families.ranks import Shape, has_scalar_response, shape_of, takes_vectors
 from jaxglm.runtime.arrays import as_numbers, concrete
