@@ -205,7 +205,14 @@ class GLMHead(eqx.Module):
         shape = (in_features, *(like.layout.predictor if like.layout else ()))
         self.coef = jax.random.normal(key, shape) * 0.01 / in_features**0.5
         y = jnp.asarray(nothing, self.coef.dtype)
-        self.intercept = self._plain(y, None) if intercept else None
+        eta = self._plain(y, None)
+        if not family.has_link:
+            # A loss tells where it is feasible only by being finite.
+            loss = self.family.likelihood(self.link, like.layout, y.dtype).loss
+            points = eta + jnp.array([0, 0.5, 1, -1], y.dtype).reshape(-1, *[1] * eta.ndim)
+            losses = jax.vmap(loss, (None, 0))(jnp.ones_like(y[0]), points)
+            eta = points[jnp.argmax(jnp.isfinite(losses))]
+        self.intercept = eta if intercept else None
 
     def _plain(self, y: Array, weights: Array | None) -> Array:
         return _plain_predictor(self.family, self.link, self._layout, y, None, weights)

@@ -84,6 +84,19 @@ class OwnClasses(jg.Family):
         return (y == jnp.arange(1, 3)) * 1.0
 
 
+class OwnNormal(jg.Family):
+    def log_partition(self, theta):
+        return -(theta[0] ** 2) / (4 * theta[1]) - jnp.log(-2 * theta[1]) / 2
+
+    def statistic(self, y):
+        return jnp.stack([y, y**2])
+
+
+class Rate(jg.Likelihood):
+    def loss(self, y, eta):
+        return eta * y - jnp.log(eta)
+
+
 def over(*default, also=()):
     """Over families, of which those in `also` are only for the exhaustive run."""
     cases = [*default, *map(exhaustive, also)]
@@ -266,7 +279,7 @@ def test_residuals_of_classes(family):
     )
 
 
-@models("student", "classes", among=MODELS)
+@models("student", "classes", "two designs built in", among=MODELS)
 def test_a_profile_interval_ends_where_the_likelihood_has_fallen_enough(name):
     design, y, family, losses = MODELS[name]
     fit = jg.fit(design, y, family)
@@ -559,6 +572,44 @@ def test_a_formula_labels_its_profile_intervals(formula, name):
     ends = model.conf_int(method="profile")
     assert ends.index.equals(model.conf_int().index)
     assert_allclose(rise(losses, flat(model.fit.coef), 3, ends.low.iloc[3]), CUTOFF, rtol=1e-5)
+
+
+def test_a_head_starts_where_its_loss_is_feasible():
+    head = jg.nn.GLMHead(Rate(), 2, key=jax.random.key(0))
+    want = -stats.expon.logpdf(COUNTS, scale=1 / np.asarray(head(X[:, 1:]))).mean()
+    assert_allclose(head.loss(X[:, 1:], COUNTS), want, rtol=1e-5, equal_nan=False)
+
+
+@pytest.mark.exhaustive
+def test_a_family_with_no_deviance_and_no_density_has_profiles_but_no_likelihood_ratio():
+    full, small = (jg.fit(design, SPREAD, OwnNormal()) for design in (X, SMALL))
+
+    def losses(coef):
+        first, second = (X @ coef.reshape(3, 2)).T
+        return -stats.norm.logpdf(SPREAD, -first / second / 2, np.abs(2 * second) ** -0.5)
+
+    end = jg.profile_interval(full, X, SPREAD, columns=[2])[0, 0, 1]
+    assert_allclose(rise(losses, flat(full.coef), 4, end), CUTOFF, rtol=1e-5)
+    with pytest.raises(ValueError, match="log_base_measure"):
+        jg.lr_test(full, small)
+    with pytest.raises(ValueError, match="no θ fits"):
+        jg.residuals(full, X, SPREAD)
+
+
+@pytest.mark.exhaustive
+def test_a_class_that_a_level_lacks_has_one_finite_bound():
+    level = np.arange(N) < 12
+    design, y = np.c_[X[:, :2], level], np.where(level & (LABELS == 2), 0, LABELS)
+    fit = jg.fit(design, y, CLASSES)
+    low, high = jg.profile_interval(fit, design, y)[2, 1]
+
+    def losses(coef):
+        logits = np.c_[np.zeros(N), design @ coef.reshape(3, 2)]
+        return -special.log_softmax(logits, axis=1)[np.arange(N), y]
+
+    assert low == -np.inf
+    assert_allclose(rise(losses, flat(fit.coef), 5, high), CUTOFF, rtol=1e-5)
+    assert_allclose(jg.influence(fit, design, y).leverage.sum(), 6)
 
 
 REFUSALS = [

@@ -95,7 +95,13 @@ def residuals(
     _choice("kind", kind, (*rows.KINDS, "quantile"))
     data = Data(X, y, offset, weights, frequency)
     if kind != "quantile":
-        return revisit(rows.residuals, fit, data, kind, by_row=True)
+        result = revisit(rows.residuals, fit, data, kind, by_row=True)
+        if kind == "deviance" and _none_exists(result, fit):
+            raise ValueError(
+                f"{type(fit.family).__name__} has no deviance residuals, because no θ fits any one "
+                "of these responses best. Choose another kind."
+            )
+        return result
     vector = fit._layout and "log_tails is written in one mean, so for families of one statistic"
     if reason := (fit.family.has_link and vector) or why_no_quantiles(fit.family):
         raise ValueError(f"{type(fit.family).__name__} has no distribution function: {reason}.")
@@ -104,15 +110,20 @@ def residuals(
         keys = jax.random.key_data(jax.random.split(key, np.shape(fit.status)))
     keys = keys if isinstance(keys, jax.core.Tracer) else np.asarray(keys)
     result = revisit(rows.quantile_residuals, fit, data, each=keys, by_row=True)
-    if derives_tails(fit.family) and (values := concrete(result)) is not None:
-        regular = np.asarray(fit.converged) & (np.asarray(fit.dispersion) > 0)
-        if np.isnan(values).all() and regular.any():
-            raise ValueError(
-                f"The density of {type(fit.family).__name__} neither sums to 1 over a lattice nor "
-                "integrates to 1 over an interval. Check log_base_measure with check_family, "
-                "or add the method log_tails(y, mean, dispersion)."
-            )
+    if derives_tails(fit.family) and _none_exists(result, fit):
+        raise ValueError(
+            f"The density of {type(fit.family).__name__} neither sums to 1 over a lattice nor "
+            "integrates to 1 over an interval. Check log_base_measure with check_family, "
+            "or add the method log_tails(y, mean, dispersion)."
+        )
     return result
+
+
+def _none_exists(residuals: Array, fit: Fit) -> bool:
+    """Whether concrete residuals are all NaN, though some fit is sound."""
+    if (values := concrete(residuals)) is None or not np.isnan(values).all():
+        return False
+    return bool(np.any(np.asarray(fit.converged) & (np.asarray(fit.dispersion) > 0)))
 
 
 def influence(
