@@ -23,7 +23,7 @@ from jaxglm.solvers.objective import Objective
 
 
 def constant_basis(problem: Problem) -> Basis:
-    """A basis of the columns, as a constant. Any other would give the same results."""
+    """A basis of the columns, as a constant: no result depends on which basis it is."""
     return jax.lax.stop_gradient(Packed.of(problem)).unpack().columns.basis()
 
 
