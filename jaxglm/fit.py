@@ -69,7 +69,7 @@ def fit(
         cov: the expected or observed information's inverse, a sandwich ("HC0" to "HC3", or by
             cluster "CR2", "CR0" or "cluster"), or None to leave out the covariance and the errors.
         cluster: (n,) ids of any kind. Giving them selects "CR2", with Satterthwaite's t tests.
-        penalty: a `Ridge`, an `ElasticNet` or `Firth()`.
+        penalty: a `Ridge`, an `ElasticNet`, `Firth()`, or your own `Penalty`.
         solver: `Newton` (the default), `IRLS` or `Optax`.
         start: coefficients to start from, if they are feasible and beat the default start.
         dtype: float32 or float64.

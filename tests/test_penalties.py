@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize, special, stats
-from support import OwnPoisson, assert_same, draw, exhaustive, slope_of
+from support import OwnBernoulli, OwnPoisson, assert_same, draw, exhaustive, slope_of
 
 import jaxglm as jg
 
@@ -241,6 +241,42 @@ def test_firth_is_finite_whatever_the_responses():
     p = fits.predict(design)
     hat = p * (1 - p) * np.einsum("np,mpq,nq->mn", design, fits.cov, design)
     np.testing.assert_allclose((Y - p + hat * (0.5 - p)) @ design, 0, atol=1e-7)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("own", "family", "y"),
+    [
+        (OwnBernoulli(), jg.Bernoulli(), X[:, 1] > 0),
+        (OwnPoisson(), jg.Poisson(), COUNTS[0] * (np.arange(90) >= 10)),
+    ],
+)
+def test_firth_serves_a_users_family_under_separation(own, family, y):
+    design = np.c_[X[:, :3], np.arange(90) < 10]
+    got, want = (jg.fit(design, y, a, penalty=jg.Firth()) for a in (own, family))
+    assert got.converged
+    assert_same(got, want, 1e-6, ("coef", "stderr", "deviance"))
+    np.testing.assert_allclose(
+        *(jg.firth_test(fit, design, y).statistic for fit in (got, want)), rtol=1e-6
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("y", [LABELS, np.digitize(X[:, 1], [-0.3, 0.3])], ids=["", "separated"])
+def test_firth_serves_a_multinomial(y):
+    design, y = X[:40, :3], y[:40]
+
+    def loss(coef):
+        logs = special.log_softmax(np.c_[np.zeros(40), design @ coef.reshape(3, 2)], axis=1)
+        p = np.exp(logs[:, 1:])
+        W = p[:, :, None] * (np.eye(2) - p[:, None])
+        information = np.einsum("ni,nab,nj->iajb", design, W, design).reshape(6, 6)
+        return -logs[np.arange(40), y].sum() - np.linalg.slogdet(information)[1] / 2
+
+    fit = jg.fit(design, y, jg.Multinomial(), penalty=jg.Firth())
+    assert fit.converged
+    best = optimize.minimize(loss, np.zeros(6), jac="3-point", tol=1e-10)
+    np.testing.assert_allclose(fit.coef.ravel(), best.x, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.exhaustive

@@ -11,8 +11,8 @@ from jaxglm.families.rows import Sums
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Square
-from jaxglm.numerics.special import largest
-from jaxglm.penalties.base import Term
+from jaxglm.numerics.special import epsilon, largest
+from jaxglm.penalties.terms import Term
 from jaxglm.solvers.objective import Objective
 
 
@@ -51,6 +51,7 @@ def certify(
     gradient = objective.gradient(x, score)
     objective = objective.at_optimum(x, gradient, w)
     penalty, inexact = objective.penalty, False
+    gradient = penalty.residual(gradient)
     if design.matrix_free:
         inverse, step = None, objective.exact_solver(w)(gradient)
         left = objective.hessian_product(w, step) - gradient
@@ -77,6 +78,8 @@ def certify(
     close, exact = is_accurate(model, objective, x, eta, terms, sums, step, decrement, refine)
     accurate &= close & model.problem.solver.accepts(objective, step, decrement / mass)
     accurate &= design.basis.sound & (sums.deviance != jnp.inf)
+    if penalty.error is not None:
+        accurate &= penalty.error <= epsilon(x) ** 0.45 * jnp.sqrt(mass) * objective.unit
     if domain.unconstrained is not True or x.ndim < eta.ndim:
         accurate &= jnp.isfinite(jnp.sum(loss))
     if model.problem.reads_residuals and not sums.pearson.ndim:

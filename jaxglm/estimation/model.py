@@ -18,7 +18,7 @@ from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar
 from jaxglm.numerics.special import where
-from jaxglm.penalties.base import Term
+from jaxglm.penalties.terms import Term
 from jaxglm.solvers.objective import Objective
 
 
@@ -80,7 +80,7 @@ class Model:
     def allows_mixed_precision(self) -> bool:
         problem = self.problem
         suited = problem.y.dtype == jnp.float64 and problem.solver.has_default_tolerance
-        suited &= problem.penalty is None or problem.penalty.shrinks
+        suited &= problem.penalty is None or problem.penalty.allows_mixed_precision
         return suited and self.domain.allows_mixed_precision
 
     def predictors(self, linear: Predictors) -> Predictors:

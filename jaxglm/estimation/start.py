@@ -12,7 +12,7 @@ from jaxglm.numerics.ldl import back_substitute
 from jaxglm.numerics.products import apply, rows_are_sharded
 from jaxglm.numerics.shapes import Coefficients, Rows, Scalar
 from jaxglm.numerics.special import where
-from jaxglm.penalties.base import Term
+from jaxglm.penalties.terms import Term
 from jaxglm.solvers.objective import LinearSolve, Objective
 
 _FAR = 8.0  # in units of η: how far a start may be from the data before others are tried

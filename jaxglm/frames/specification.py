@@ -105,6 +105,8 @@ class Specification:
         given = self.arrays | {"family": self.frame.family, "link": self.link, "dtype": self.dtype}
         if self.penalty is None or not self.penalty.shrinks:
             return given
+        if not hasattr(self.penalty, "standardize"):
+            return given | {"penalty": self.penalty}
         shape = {name: getattr(self.penalty, name) for name in ("factors", "standardize")}
         return given | shape | {"l1_ratio": getattr(self.penalty, "l1_ratio", 0.0)}
 

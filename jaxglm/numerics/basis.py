@@ -218,7 +218,7 @@ def partly_orthogonalise(X: Float[Array, "n p"], kept: Bool[Array, " p"]) -> Bas
     """A basis in which each column that is `kept` has a coefficient of its own, but for a scale.
 
     The others are orthogonalised, and taken out of those. A kept column of which nothing is then
-    left is aliased.
+    left is aliased, but keeps its place in T.
     """
     free, Xt = orthogonalise(where(kept, 0, X)), where(kept, X, 0).T
     inverse = ldl(inner_products(free.Qt), 4 * epsilon(X)).inverse()
@@ -226,8 +226,8 @@ def partly_orthogonalise(X: Float[Array, "n p"], kept: Bool[Array, " p"]) -> Bas
     left = Xt - dot(C.T, free.Qt)
     reach, size = (jnp.max(jnp.abs(a), axis=1) for a in (left, Xt))
     real = reach > max(ALIASED, 100 * epsilon(X)) * size
-    scale = where(real, reciprocal_scale(reach), 0)
-    left *= scale[:, None]
+    scale = where(kept, reciprocal_scale(where(real, reach, size)), 0)
+    reach, left = where(real, reach, 0), left * where(real, scale, 0)[:, None]
     return Basis(
         Qt=free.Qt + left,
         T=free.T + (jnp.diag(kept) - dot(free.T, C)) * scale,

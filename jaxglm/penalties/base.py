@@ -1,166 +1,29 @@
-"""The base class of penalties, and the terms that they add to an objective."""
+"""The base class of penalties."""
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
+from functools import partial
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxglm.designs.base import Design
 from jaxglm.designs.matrix import Columns, ModelMatrix, is_semidefinite
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import AbstractLink
-from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.draws import generic
-from jaxglm.numerics.ldl import diagonal, ldl
+from jaxglm.numerics.ldl import diagonal
+from jaxglm.numerics.packing import Packed, Parameter
 from jaxglm.numerics.pickling import HoldsFunctions
-from jaxglm.numerics.products import apply, dot
-from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar, Square
-
-RowFunction = Callable[[Predictors, Flag], RowTerms]
-"""From Q x and a choice of curvature, as in `Likelihood.terms`, to the rows' terms."""
-
-
-class Step(NamedTuple):
-    """A step towards the minimum of an objective's local quadratic."""
-
-    direction: Coefficients
-    decrement: Scalar
-    """Minus the objective's derivative along it."""
-    definite: Bool[Array, ""]
-    """Whether the Hessian determined it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Term:
-    """A penalty as a function of the coefficients x on a design. This one adds nothing."""
-
-    hessian: Square | Coefficients | None = None
-    """That of its smooth part, or the diagonal of that. See `at`."""
-    free: Bool[Array, " p"] | None = None
-    """At a non-smooth optimum, an independent set of the coefficients that can move."""
-
-    is_convex: ClassVar[bool] = True
-    is_smooth: ClassVar[bool] = True
-    couples_rows: ClassVar[bool] = False
-    """Whether it makes a row's score depend on other rows' η. Its optimum is then always finite."""
-
-    def value(self, x: Coefficients) -> Scalar | float:
-        return 0.0
-
-    def gradient(self, x: Coefficients) -> Coefficients | float:
-        return 0.0
-
-    def coef_gradient(self, coef: Coefficients) -> Coefficients | float:
-        """The gradient in the user's coefficients."""
-        return 0.0
-
-    def rows(self, plain: RowFunction) -> RowFunction:
-        """The rows' terms under the penalty."""
-        return plain
-
-    def at(self, x: Coefficients, positive: Flag = False) -> Self:
-        """The term with its `hessian` at x, or a `positive` matrix in place of that."""
-        return self
-
-    def at_optimum(
-        self, x: Coefficients, gradient: Coefficients, gram: Callable[[], Square]
-    ) -> Self:
-        """`at`, with `free` too. `gradient` is the objective's, and `gram` gives the information."""
-        return self.at(x)
-
-    def step(
-        self, x: Coefficients, gradient: Coefficients, H: Square, aliased: Array, eps: float
-    ) -> Step:
-        """The Newton step, from the objective's gradient and a Hessian of precision `eps`."""
-        factors = ldl(H, 4 * eps)
-        direction = -factors.solve(gradient)
-        return Step(direction, -jnp.sum(gradient * direction), jnp.all(factors.kept | aliased))
-
-    def slope(self, x: Coefficients, gradient: Coefficients, step: Coefficients) -> Scalar:
-        """The objective's derivative along a step, as that arrives at x."""
-        return jnp.sum(gradient * step)
-
-    def is_smooth_along(self, x: Coefficients, step: Coefficients) -> Flag:
-        """Whether a step from x meets no kink, in each coefficient or in all."""
-        return True
-
-    def has_errors(self) -> Flag:
-        """Whether the inverse Hessian is a covariance."""
-        return True
-
-    @property
-    def pinned(self) -> Bool[Array, " p"] | None:
-        """The coefficients that a start leaves at 0, since the term is not smooth in them."""
-        return None
-
-    def pinned_part(self, coef: Coefficients) -> Coefficients | None:
-        """The x that has the user's values for those, and 0 for the others."""
-        return None
-
-    def pull(self, coef: Coefficients) -> Coefficients | float:
-        """The first `hessian` times the x of the user's coefficients."""
-        return 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Quadratic(Term):
-    """βᵀ S β / 2, with β = T x. Taken through S, the gradient does not cancel."""
-
-    S: Square | Coefficients
-    T: Square | Coefficients
-
-    @classmethod
-    def of(cls, S: Square | Coefficients, design: Design, **fields: object) -> Self:
-        T = design.basis.T
-        if T.ndim == 1:
-            hessian = T * S * (T if S.ndim == 1 else T[:, None])
-        else:
-            hessian = dot(T.T * S, T) if S.ndim == 1 else dot(T.T, dot(S, T))
-        return cls(hessian=hessian, S=S, T=T, **fields)  # pyright: ignore[reportArgumentType]
-
-    def value(self, x: Coefficients) -> Scalar:
-        return jnp.sum(x * self.gradient(x)) / 2
-
-    def gradient(self, x: Coefficients) -> Coefficients:
-        return apply(self.T.T, self.coef_gradient(apply(self.T, x)))
-
-    def coef_gradient(self, coef: Coefficients) -> Coefficients:
-        return apply(self.S, coef)
-
-    def pull(self, coef: Coefficients) -> Coefficients:
-        return apply(self.T.T, apply(self.S, coef))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Smooth(Quadratic):
-    """Any smooth function of β, by autodiff. S is a typical Hessian, which serves for a start."""
-
-    function: Callable[[Coefficients], Scalar]
-
-    is_convex = False
-
-    def value(self, x: Coefficients) -> Scalar:
-        return self.function(apply(self.T, x))
-
-    def coef_gradient(self, coef: Coefficients) -> Coefficients:
-        return _finite(jax.grad(self.function)(coef))
-
-    def at(self, x: Coefficients, positive: Flag = False) -> Self:
-        S = _finite(jax.hessian(self.function)(apply(self.T, x)))
-        S = jnp.where(positive, jnp.diag(jnp.sum(jnp.abs(S), axis=1)), S)
-        return replace(self, hessian=dot(self.T.T, dot(S, self.T)))
-
-
-def _finite(derivative: Array) -> Array:
-    """Autodiff gives 0 × ∞ for some derivatives at 0, such as those of |β| ** 1.5."""
-    return jnp.where(jnp.isfinite(derivative), derivative, 0)
+from jaxglm.numerics.shapes import Coefficients, Flag, Scalar, Square
+from jaxglm.penalties.proximal import Proximal
+from jaxglm.penalties.terms import Smooth, Term, finite
 
 
 class Penalty(eqx.Module, HoldsFunctions):
@@ -172,7 +35,8 @@ class Penalty(eqx.Module, HoldsFunctions):
             def value(self, coef):
                 return self.strength * jnp.sum(jnp.diff(coef[1:]) ** 2) / 2
 
-    `coef` has the shape that the fit reports, and includes any intercept.
+    `coef` has the shape that the fit reports, and includes any intercept. A penalty with a
+    kink or a constraint defines `prox` too.
     """
 
     shrinks: ClassVar[bool] = True
@@ -184,18 +48,26 @@ class Penalty(eqx.Module, HoldsFunctions):
     # What an author writes. Only `value` is needed.
 
     @abc.abstractmethod
-    def value(self, coef: Array) -> Scalar:
+    def value(self, coef: PyTree) -> Scalar:
         """The penalty."""
+
+    def prox(self, coef: PyTree, step: Scalar) -> PyTree:
+        """The z that minimises value(z) + ‖z − coef‖² / (2 step), for a convex value."""
+        raise NotImplementedError
 
     def valid_parameters(self) -> Flag:
         """Whether the fields hold allowed values. A model whose fields do not is `INVALID`."""
-        return True
+        return ~jnp.isnan(sum(jnp.sum(jnp.abs(leaf)) for leaf in Packed.of(self).leaves))
 
     # What a fit asks.
 
     @property
     def is_smooth(self) -> bool:
-        return True
+        return type(self).prox is Penalty.prox
+
+    @property
+    def allows_mixed_precision(self) -> bool:
+        return self.shrinks and self.is_smooth
 
     def check_family(self, family: AbstractFamily, link: AbstractLink) -> None:
         """Raise if the penalty does not suit a family."""
@@ -205,6 +77,8 @@ class Penalty(eqx.Module, HoldsFunctions):
 
     def model_axis(self, field: str, shape: tuple[int, ...]) -> tuple[int | None, bool]:
         """In a batch, a field's axis of models by its shape; and whether that is only a guess."""
+        if any(a.name == field and a.type in (float, "float") for a in fields(self)):
+            return (0 if shape else None), False
         return None, bool(shape)
 
     def for_columns(self, intercept: np.ndarray, width: int) -> Self | None:
@@ -227,6 +101,8 @@ class Penalty(eqx.Module, HoldsFunctions):
 
     def ridge(self, matrix: ModelMatrix) -> Square | Columns | None:
         """A ridge on X's columns that determines the same directions, beside rows of weight 1."""
+        if (kept := self.kept_columns(matrix)) is not None:
+            return jnp.where(kept, 1 + jnp.sum(matrix.cleaned() ** 2, axis=0), 0)
         S, p = self._typical_hessian(matrix), matrix.X.shape[1]
         if matrix.layout is not None and not matrix.layout.widths:
             m = matrix.layout.predictors
@@ -235,33 +111,101 @@ class Penalty(eqx.Module, HoldsFunctions):
 
     def kept_columns(self, matrix: ModelMatrix) -> Bool[Array, " p"] | None:
         """The columns that must keep coefficients of their own, as the penalty is not smooth."""
-        return None
+        if self.is_smooth:
+            return None
+        points = _probes(matrix, 1e-8, 1.0, 1e8, 1e16)
+        step = jnp.asarray(1e6, points.dtype)
+        moved = jax.vmap(lambda coef: self._flat_prox(matrix, coef, step) != coef)(points)
+        return jnp.zeros(matrix.X.shape[1], bool).at[_columns(matrix)].max(jnp.any(moved, axis=0))
 
     def design(self, matrix: ModelMatrix, plain: Design, logits: bool) -> Design:
-        """The design to fit in. `logits` says that the predictors are a multinomial's."""
-        return plain
+        """The design for a non-smooth penalty. `logits` says that the family is a multinomial."""
+        kept = self.kept_columns(matrix)
+        assert kept is not None
+        # The penalty decides the coefficient of a kept column that the data say nothing of.
+        aliased = plain.aliased & ~kept[_columns(matrix)]
+        return replace(plain, basis=plain.basis._replace(aliased=aliased))
 
     def bind(self, matrix: ModelMatrix, total: Scalar, logits: bool) -> Callable[[Design], Term]:
-        """From a design to the term that goes with the sum of rows whose weights have this total."""
-        S, function = total * self._typical_hessian(matrix), self._on_flat(matrix)
-        return lambda design: Smooth.of(S, design, function=lambda coef: total * function(coef))
+        """From a design to the term beside a sum of rows whose weights have this total."""
 
-    def _on_flat(self, matrix: ModelMatrix) -> Callable[[Coefficients], Scalar]:
-        shaped = matrix.layout.shaped if matrix.layout else lambda coef: coef
-        return lambda coef: jnp.asarray(self.value(shaped(coef)), coef.dtype)
+        def function(coef: Coefficients) -> Scalar:
+            return total * self._flat_value(matrix, coef)
+
+        if (kept := self.kept_columns(matrix)) is None:
+            S = total * self._typical_hessian(matrix)
+            return lambda design: Smooth.of(S, design, function=function)
+        return lambda design: Proximal(
+            function=function,
+            operator=lambda coef, step: self._flat_prox(matrix, coef, total * step),
+            penalised=kept[_columns(matrix)],
+            aliased=design.aliased,
+            T=design.basis.T,
+            unweighted_gram=lambda: design.gram(matrix.used_rows().astype(design.dtype)),
+        )
+
+    def with_strength(self, strength: Parameter) -> "Penalty":
+        """The penalty with this in its field `strength`, or else multiplied by it."""
+        if not any(field.name == "strength" for field in fields(self)):
+            return Multiple(strength, self)
+        return eqx.tree_at(lambda a: a.strength, self, strength, is_leaf=lambda a: a is None)
+
+    def along(
+        self, matrix: ModelMatrix, total: Scalar, logits: bool, design: Design
+    ) -> Callable[[Scalar], Term]:
+        """From a strength to the term, for the warm starts of a path. Its own strength is 1."""
+        return lambda strength: self.with_strength(strength).bind(matrix, total, logits)(design)
+
+    def _flat_value(self, matrix: ModelMatrix, coef: Coefficients) -> Scalar:
+        shaped = matrix.layout.shaped(coef) if matrix.layout else coef
+        return jnp.asarray(self.value(shaped), coef.dtype)
+
+    def _flat_prox(self, matrix: ModelMatrix, coef: Coefficients, step: Scalar) -> Coefficients:
+        if matrix.layout is None:
+            return jnp.asarray(self.prox(coef, step), coef.dtype)
+        return matrix.layout.flat(self.prox(matrix.layout.shaped(coef), step)).astype(coef.dtype)
 
     def _typical_hessian(self, matrix: ModelMatrix) -> Square:
         """A positive semi-definite matrix that is 0 only along directions the value ignores."""
-        p, function = matrix.X.shape[1], self._on_flat(matrix)
-        point = jnp.abs(
-            generic(len(matrix.layout.columns(p)) if matrix.layout else p, matrix.X.dtype)[0]
-        )
-        points = jnp.stack([point, -point])
-        S = jnp.mean(_finite(jax.vmap(jax.hessian(function))(points)), axis=0)
-        slopes = jnp.mean(jnp.abs(_finite(jax.vmap(jax.grad(function))(points))), axis=0)
+        function, points = partial(self._flat_value, matrix), _probes(matrix, 1.0, 1e6)
+        S = jnp.mean(finite(jax.vmap(jax.hessian(function))(points[:2])), axis=0)
+        slopes = jnp.abs(finite(jax.vmap(jax.grad(function))(points)))
+        slopes = jnp.where(jnp.any(slopes[:2], 0), jnp.mean(slopes[:2], 0), jnp.any(slopes, 0))
         usable = is_semidefinite(S) & jnp.all((diagonal(S) > 0) | (slopes == 0))
         S = jnp.where(usable, S, jnp.diag(jnp.abs(diagonal(S)) + slopes))
         return jax.lax.stop_gradient(S)
+
+
+def _columns(matrix: ModelMatrix) -> np.ndarray:
+    """For each coefficient, its column."""
+    p = matrix.X.shape[1]
+    return matrix.layout.columns(p) if matrix.layout else np.arange(p)
+
+
+def _probes(matrix: ModelMatrix, *sizes: float) -> Float[Array, "points p"]:
+    """For each size, generic coefficients that are all positive, and the same negated."""
+    point = jnp.abs(generic(len(_columns(matrix)), matrix.X.dtype)[0])
+    return jnp.stack([sign * size * point for size in sizes for sign in (1, -1)])
+
+
+class Multiple(Penalty):
+    """A penalty times a strength."""
+
+    strength: Parameter
+    penalty: Penalty
+
+    def value(self, coef: PyTree) -> Scalar:
+        return self.strength * self.penalty.value(coef)
+
+    def prox(self, coef: PyTree, step: Scalar) -> PyTree:
+        return self.penalty.prox(coef, self.strength * step)
+
+    def valid_parameters(self) -> Flag:
+        return self.penalty.valid_parameters() & (self.strength >= 0)
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.penalty.is_smooth
 
 
 class PenalisedMatrix(NamedTuple):

@@ -12,14 +12,16 @@ from jaxtyping import Array, Bool
 
 from jaxglm.designs.base import Design
 from jaxglm.designs.constrained import Symmetric
-from jaxglm.designs.matrix import Columns, ModelMatrix
+from jaxglm.designs.matrix import ModelMatrix
 from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.packing import Parameter, parameter
 from jaxglm.numerics.shapes import Coefficients, Flag, Scalar, Square
 from jaxglm.numerics.special import epsilon
-from jaxglm.penalties.base import Step, Term
 from jaxglm.penalties.coordinate_descent import proximal_point
 from jaxglm.penalties.ridge import Shrinkage
+from jaxglm.penalties.terms import Step, Term
+
+_LEAST_L1_RATIO = 1e-3  # with which the grid of a ridge is chosen, as in glmnet
 
 
 class ElasticNet(Shrinkage):
@@ -46,12 +48,17 @@ class ElasticNet(Shrinkage):
         each = self.l1_ratio * jnp.abs(coef) + (1 - self.l1_ratio) * jnp.square(coef) / 2
         return self.strength * jnp.sum(self._by_column(each))
 
+    def prox(self, coef: Array, step: Scalar) -> Array:
+        pull = step * self.strength * self._by_column(jnp.ones_like(coef)).reshape(coef.shape)
+        shrunk = jnp.sign(coef) * jnp.maximum(jnp.abs(coef) - self.l1_ratio * pull, 0)
+        return shrunk / (1 + (1 - self.l1_ratio) * pull)
+
     def valid_parameters(self) -> Flag:
         return super().valid_parameters() & (self.l1_ratio >= 0) & (self.l1_ratio <= 1)
 
     @property
-    def is_smooth(self) -> bool:
-        return False
+    def allows_mixed_precision(self) -> bool:
+        return True
 
     def basis_field(self) -> str | None:
         # The basis is the same at every strength above 0.
@@ -60,24 +67,22 @@ class ElasticNet(Shrinkage):
     def kept_columns(self, matrix: ModelMatrix) -> Bool[Array, " p"]:
         return self.strength * self._factors(matrix) > 0
 
-    def ridge(self, matrix: ModelMatrix) -> Columns:
-        return jnp.where(self.kept_columns(matrix), 1 + jnp.sum(matrix.cleaned() ** 2, axis=0), 0)
-
     def design(self, matrix: ModelMatrix, plain: Design, logits: bool) -> Design:
         return Symmetric.of(plain, self.kept_columns(matrix)) if logits else plain
 
-    def bind(self, matrix: ModelMatrix, total: Scalar, logits: bool) -> Callable[[Design], Term]:
+    def bind(self, matrix: ModelMatrix, total: Scalar, logits: bool) -> Callable[[Design], "L1"]:
         factors, sds = total * self.strength * self._factors(matrix), self._scales(matrix)
-        l1, l2 = self.l1_ratio * factors * sds, (1 - self.l1_ratio) * factors * sds**2
+        lasso, l2 = factors * sds, (1 - self.l1_ratio) * factors * sds**2
         penalised, p, layout = self.kept_columns(matrix), len(factors), matrix.layout
 
-        def term(design: Design) -> Term:
+        def term(design: Design) -> L1:
             symmetric = design if isinstance(design, Symmetric) else None
             scales = diagonal(design.basis.T) if symmetric is None else symmetric.scales
             columns = np.repeat(np.arange(p), len(scales) // p) if layout else slice(None)
             return L1(
                 hessian=jnp.diag(l2[columns] * scales**2),
-                weights=l1[columns] * jnp.abs(scales),
+                weights=self.l1_ratio * lasso[columns] * jnp.abs(scales),
+                least=_LEAST_L1_RATIO * lasso[columns] * jnp.abs(scales),
                 penalised=penalised[columns],
                 scales=scales,
                 aliased=design.basis.aliased,
@@ -86,6 +91,12 @@ class ElasticNet(Shrinkage):
 
         return term
 
+    def along(
+        self, matrix: ModelMatrix, total: Scalar, logits: bool, design: Design
+    ) -> Callable[[Scalar], Term]:
+        term = replace(self.bind(matrix, total, logits)(design), inexactness=1e-3)
+        return lambda a: replace(term, weights=a * term.weights, hessian=a * term.hessian)
+
 
 @dataclass(frozen=True, kw_only=True)
 class L1(Term):
@@ -93,6 +104,8 @@ class L1(Term):
 
     hessian: Square  # pyright: ignore[reportIncompatibleVariableOverride, reportGeneralTypeIssues]
     weights: Coefficients
+    least: Coefficients
+    """The weights by which a path's grid is chosen, if its own are smaller."""
     penalised: Bool[Array, " p"]
     scales: Coefficients
     aliased: Bool[Array, " p"]
@@ -136,6 +149,12 @@ class L1(Term):
 
     def is_smooth_along(self, x: Coefficients, step: Coefficients) -> Flag:
         return (x == 0) | (x * (x + step) > 0) | (self.weights == 0)
+
+    def largest_multiple(
+        self, x: Coefficients, gradient: Coefficients, gram: Callable[[], Square]
+    ) -> Scalar:
+        weights = jnp.maximum(self.weights, self.least)
+        return jnp.max(jnp.abs(gradient) / weights, where=weights > 0, initial=0) * (1 + 1e-6)
 
     def has_errors(self) -> Flag:
         return jnp.all(self.weights == 0)

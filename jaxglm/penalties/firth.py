@@ -21,7 +21,8 @@ from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.shapes import Flag, Predictors, Scalar
 from jaxglm.numerics.special import derivative
-from jaxglm.penalties.base import Penalty, RowFunction, Term
+from jaxglm.penalties.base import Penalty
+from jaxglm.penalties.terms import RowFunction, Term
 
 
 class Firth(Penalty):
@@ -52,6 +53,9 @@ class Firth(Penalty):
             f"logit for a Bernoulli or the log for a Poisson: {reason}. "
             "A Ridge also keeps estimates finite."
         )
+
+    def valid_parameters(self) -> Flag:
+        return True
 
     def for_columns(self, intercept: object, width: int) -> "Firth":
         return self

@@ -16,7 +16,8 @@ from jaxglm.numerics.packing import Parameter, parameter
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Flag, Scalar, Square
 from jaxglm.numerics.special import epsilon
-from jaxglm.penalties.base import Penalty, Quadratic, Term
+from jaxglm.penalties.base import Penalty
+from jaxglm.penalties.terms import Quadratic, Term
 
 
 class Shrinkage(Penalty):
@@ -54,8 +55,8 @@ class Shrinkage(Penalty):
         if self.factors is not None and np.shape(self.factors) not in shapes:
             matrix = f", or be a ({columns}, {columns}) matrix" * self.is_quadratic
             raise ValueError(
-                f"penalty's factors must have shape ({columns},), one for each column of X{matrix}; "
-                f"got {np.shape(self.factors)}."
+                f"penalty's factors must have shape ({columns},), one for each column of X"
+                f"{matrix}; got {np.shape(self.factors)}."
             )
 
     def model_axis(self, field: str, shape: tuple[int, ...]) -> tuple[int | None, bool]:

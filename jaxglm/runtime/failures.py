@@ -38,7 +38,7 @@ _RULES = {
         "a power at least 1."
     ),
     "penalty": (
-        "penalty must have parameters in their ranges: a finite strength of at least 0, an "
+        "penalty must have parameters in their ranges: no NaN, a finite strength of at least 0, an "
         "l1_ratio between 0 and 1, and factors of at least 0 or a positive semi-definite matrix."
     ),
     "dispersion": "dispersion must be positive and finite; got {value}.",

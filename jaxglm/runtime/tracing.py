@@ -30,6 +30,14 @@ def closed_over(one: Problem) -> list[jax.core.Tracer]:
         if penalty is not None and not penalty.is_self_contained:
             coef = layout.shaped(jnp.full(size, x)) if layout else jnp.full(size, x)
             values.append(_number("penalty's value must map the coefficients", penalty.value(coef)))
+            if not penalty.is_smooth:
+                values.append(moved := penalty.prox(coef, x))
+                wanted, got = (jax.tree.map(jnp.shape, a) for a in (coef, moved))
+                if got != wanted:
+                    raise ValueError(
+                        f"penalty's prox must return all the coefficients, with any intercept, in "
+                        f"their shape {wanted}; it gave shape {got}."
+                    )
         if not isinstance(family, Family):
             values.append(_probe_likelihood(family, y, eta))
         elif not (family.is_self_contained and link.is_self_contained):

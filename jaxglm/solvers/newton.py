@@ -98,7 +98,7 @@ class _SecondOrder(AbstractSolver):
 
         zero, no, count = np.zeros((), start.dtype), np.False_, np.int32(0)
         first: PyTree = (
-            start,
+            objective.penalty.project(start),
             zero,
             jnp.zeros_like(start),
             *[zero] * 4,

@@ -12,10 +12,10 @@ from jaxglm.designs.base import Design, Weights
 from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.inverse import checked_inverse, general_inverse
 from jaxglm.numerics.ldl import LDL, diagonal, ldl
-from jaxglm.numerics.products import apply, fused_sum
+from jaxglm.numerics.products import apply, dot, fused_sum
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Scalar, Square
 from jaxglm.numerics.special import epsilon
-from jaxglm.penalties.base import RowFunction, Step, Term
+from jaxglm.penalties.terms import RowFunction, Step, Term
 from jaxglm.solvers.conjugate_gradients import conjugate_gradients
 
 LinearSolve = Callable[[Coefficients], Coefficients]
@@ -23,7 +23,7 @@ LinearSolve = Callable[[Coefficients], Coefficients]
 
 @dataclass(frozen=True)
 class Objective:
-    """A function of the coefficients x on a design, with what a solver must know to judge a step."""
+    """A function of the coefficients x on a design, with what a solver needs to judge a step."""
 
     design: Design
     rows: RowFunction
@@ -100,8 +100,11 @@ class Objective:
         P, free = self.penalty.hessian, self.penalty.free
         if free is None:
             return self.design.inverse(w, P, refine)
-        H = self.design.gram(w) if P is None else self.design.gram(w) + P
-        return checked_inverse(jnp.where(free & free[:, None], H, 0), ~free, not refine)
+        H, B = self.design.gram(w), self.penalty.tangent
+        H = H if B is None else dot(B.T, dot(H, B))
+        H = jnp.where(free & free[:, None], H if P is None else H + P, 0)
+        inverse, accurate = checked_inverse(H, ~free, not refine)
+        return (inverse if B is None else dot(B, dot(inverse, B.T))), accurate
 
     def hessian_product(self, w: Weights, v: Coefficients) -> Coefficients:
         """H v, where any penalty is quadratic."""
@@ -135,9 +138,12 @@ class Objective:
     # The equations of the optimum, for the implicit derivative.
 
     def residual(self, x: Coefficients) -> Coefficients:
-        """The gradient at x."""
-        score, penalty = self.terms(x).score, self.penalty
-        wide = penalty.is_smooth and penalty.hessian is not None and score.size < 2 * len(x)
+        """The gradient at x, or the residual of a non-smooth penalty's fixed point."""
+        (_, score, w), penalty = self.terms(x), self.penalty
+        if not penalty.is_smooth:
+            gradient = self.gradient(x, score)
+            return self.at_optimum(x, gradient, w).penalty.residual(gradient)
+        wide = penalty.hessian is not None and score.size < 2 * len(x)
         if not wide or self.design.matrix_free or self.coupled:
             return self.gradient(x, score)
         # Where a weak ridge all but interpolates, the scores are mostly rounding error, which the
@@ -153,4 +159,9 @@ class Objective:
             return apply(general_inverse(jax.jacfwd(self.residual)(x)), b)
         _, score, w = self.terms(x)
         gradient = self.gradient(x, score) if not self.penalty.is_smooth else x
-        return self.at_optimum(x, gradient, w).exact_solver(w)(b)
+        objective = self.at_optimum(x, gradient, w)
+        solve, steps = objective.exact_solver(w), objective.penalty.steps
+        if steps is None:
+            return solve(b)
+        # A constraint can move, and carry the coefficients with it.
+        return steps * b + solve(b - apply(self.design.gram(w), steps * b))

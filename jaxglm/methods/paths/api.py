@@ -1,4 +1,4 @@
-"""`path` and `cross_validate`: an elastic net at many strengths, for one response or many."""
+"""`path` and `cross_validate`: a penalty at many strengths, for one response or many."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxglm.estimation.problem import Problem
-from jaxglm.families.base import Family
+from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.methods.paths.folds import fold_masks, summarise
@@ -22,11 +22,12 @@ from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_jax, namespace
+from jaxglm.penalties.base import Penalty
 from jaxglm.penalties.elastic_net import ElasticNet
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import place, resolve
 from jaxglm.runtime.arrays import Placement, as_numbers, check_count, concrete
-from jaxglm.runtime.axes import Batch, find_axes, has_models
+from jaxglm.runtime.axes import Batch, InAxes, find_axes, has_models
 from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import PlacedBatch, delivered, progress_bar, run, running
 from jaxglm.runtime.failures import warn_user
@@ -35,7 +36,6 @@ from jaxglm.runtime.passes import find_basis, shared_design
 from jaxglm.runtime.sources import Source
 
 _Result = TypeVar("_Result")
-_AXES = {"penalty": {"factors": None}}
 
 
 class Path(eqx.Module):
@@ -74,9 +74,10 @@ class CrossValidation(eqx.Module):
 def path(
     X: ArrayLike,
     y: ArrayLike,
-    family: Family,
+    family: AbstractFamily,
     *,
-    l1_ratio: ArrayLike = 1.0,
+    penalty: Penalty | None = None,
+    l1_ratio: ArrayLike | None = None,
     strengths: int | ArrayLike = 50,
     smallest: float | None = None,
     factors: ArrayLike | None = None,
@@ -89,20 +90,22 @@ def path(
     chunk_size: int | None = None,
     progress: bool | None = None,
 ) -> Path:
-    """Fit an `ElasticNet` at each of many strengths, with warm starts. Each equals its own `fit`.
+    """Fit a penalised model at each of many strengths, with warm starts. Each equals its own `fit`.
 
         coef = jg.path(X, y, jg.Poisson()).coef  # (50, p)
 
     Args:
         y: one response, or many with their axis first.
+        penalty: any `Penalty`. Its field `strength` varies; if it has none, a strength multiplies
+            it. The default is an `ElasticNet` with `l1_ratio` (1), `factors` and `standardize`.
         strengths: the strengths, or how many. Those chosen fall in equal ratios from the least that
             holds every penalised coefficient at 0, for each response its own.
         smallest: the last strength chosen over the first: by default 1e-3, or 1e-2 if there are
             no more rows than columns.
 
-    The other arguments are those of `ElasticNet` and `fit_many`.
+    The other arguments are those of `fit_many`.
     """
-    penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
+    penalty = _unit_penalty(penalty, l1_ratio, factors, standardize)
     rows: dict[str, PyTree] = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=True)
@@ -117,12 +120,13 @@ def path(
 def cross_validate(
     X: ArrayLike,
     y: ArrayLike,
-    family: Family,
+    family: AbstractFamily,
     *,
     folds: int | ArrayLike = 5,
     key: PRNGKeyArray | int = 0,
     refit: Literal["best", "one_se"] = "best",
-    l1_ratio: ArrayLike = 1.0,
+    penalty: Penalty | None = None,
+    l1_ratio: ArrayLike | None = None,
     strengths: int | ArrayLike = 50,
     smallest: float | None = None,
     factors: ArrayLike | None = None,
@@ -135,7 +139,7 @@ def cross_validate(
     chunk_size: int | None = None,
     progress: bool | None = None,
 ) -> CrossValidation:
-    """Choose an `ElasticNet`'s strength for each response by its held-out likelihood, and refit.
+    """Choose a penalty's strength for each response by its held-out likelihood, and refit.
 
         cv = jg.cross_validate(X, spikes, jg.Poisson(), folds=np.arange(n) * 5 // n)
 
@@ -148,7 +152,7 @@ def cross_validate(
     """
     if refit not in ("best", "one_se"):
         raise ValueError(f"refit must be 'best' or 'one_se'; got {refit!r}.")
-    penalty = ElasticNet(1.0, l1_ratio, factors, standardize=standardize)
+    penalty = _unit_penalty(penalty, l1_ratio, factors, standardize)
     rows: dict[str, PyTree] = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=False)
@@ -166,6 +170,37 @@ def cross_validate(
             "Such folds are left out: see `folds_used`."
         )
     return job.finish(CrossValidation(strengths=grid, fit=fit, **summary))
+
+
+def _unit_penalty(
+    penalty: Penalty | None,
+    l1_ratio: ArrayLike | None,
+    factors: ArrayLike | None,
+    standardize: bool,
+) -> Penalty:
+    """The penalty at a strength of 1."""
+    if penalty is None:
+        ratio = 1.0 if l1_ratio is None else l1_ratio
+        return ElasticNet(1.0, ratio, factors, standardize=standardize)
+    if l1_ratio is not None or factors is not None or standardize:
+        raise ValueError(
+            "l1_ratio, factors and standardize describe the default ElasticNet. "
+            "With penalty=, give them to the penalty itself."
+        )
+    if not (isinstance(penalty, Penalty) and penalty.shrinks):
+        raise TypeError(f"penalty must be a Penalty that has a strength to vary; got {penalty!r}.")
+    return penalty.with_strength(1.0)
+
+
+def _axes(problem: Problem, strength: int | None) -> InAxes:
+    """The responses share a penalty's arrays, except where it says that they do not."""
+    assert problem.penalty is not None
+    shared = {
+        name: None
+        for name, value in vars(problem.penalty).items()
+        if name == "factors" or problem.penalty.model_axis(name, getattr(value, "shape", (0,)))[1]
+    }
+    return {"penalty": shared | {"strength": strength}}
 
 
 class _Repeated:
@@ -229,9 +264,9 @@ class _Job:
         keeps_coef: bool,
     ) -> "_Job":
         check_count("chunk_size", chunk_size)
-        if not (many := has_models(problem, _AXES)):
+        if not (many := has_models(problem, _axes(problem, None))):
             problem = problem._replace(y=problem.y[None])
-        batch = find_axes(problem, _AXES)
+        batch = find_axes(problem, _axes(problem, None))
         inputs: PyTree = (problem, strengths if holds_jax(strengths) else None)
         placement = place(inputs, batch.one(), dtype)
         n, p = problem.X.shape[-2:]
@@ -262,8 +297,9 @@ class _Job:
 
     def fit(self, problem: Problem, strengths: Array) -> Fit:
         """The batch's own fits, which have the statuses and the derivatives."""
-        penalty = eqx.tree_at(lambda a: a.strength, problem.penalty, strengths)
-        batch, dtype = find_axes(problem._replace(penalty=penalty), _AXES), self.placement.dtype
+        assert problem.penalty is not None
+        problem = problem._replace(penalty=problem.penalty.with_strength(strengths))
+        batch, dtype = find_axes(problem, _axes(problem, 0)), self.placement.dtype
         fits = fit_batch(batch, dtype, None, self.progress, warn=self.many or batch.size > 1)
         status = concrete(fits.status)
         if not self.many and status is not None and not fits.converged.any():

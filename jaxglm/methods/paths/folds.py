@@ -1,11 +1,10 @@
 """The folds of a cross-validation, and the summary of their held-out losses."""
 
-from typing import Any
-
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxglm.estimation.problem import Problem
@@ -20,7 +19,7 @@ _MOST_FOLDS = 1000
 
 
 def fold_masks(
-    folds: Any, key: PRNGKeyArray | int, batch: Batch[Problem]
+    folds: int | ArrayLike, key: PRNGKeyArray | int, batch: Batch[Problem]
 ) -> Bool[np.ndarray, "folds n"]:
     """For each fold, the rows that it holds out."""
     problem = batch.packed.unpack()
@@ -52,7 +51,7 @@ def fold_masks(
             f"(folds, {n}); got shape {np.shape(folds)}."
         )
     if np.ndim(folds) == 2:
-        masks, names = np.asarray(folds), np.arange(len(folds))
+        masks, names = np.asarray(folds), np.arange(np.shape(folds)[0])
     else:
         codes = as_codes("folds", folds)
         if np.any(used & (codes < 0)):
