@@ -190,8 +190,8 @@ class Tweedie(_Positive):
         log_mean = link.log_mean(eta)
         power = jnp.asarray(self.power, log_mean.dtype)
         # With t = 0 the second term must be 0, however far the mean has fallen.
-        held = where((t == 0) & ((1 - power) * log_mean > 80), 0, log_mean)
-        return box_cox(log_mean, 2 - power) - t * box_cox(held, 1 - power)
+        safe = where((t == 0) & ((1 - power) * log_mean > 80), 0, log_mean)
+        return box_cox(log_mean, 2 - power) - t * box_cox(safe, 1 - power)
 
     def unit_deviance(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar:
         log_mean, log = link.log_mean(eta), jnp.log(where(t == 0, 1, t))

@@ -131,7 +131,7 @@ class Tabulated:
 
     def reaches(self, t: Scalar) -> Bool[Array, ""]:
         """Whether a statistic has a finite deviance."""
-        valid = self.means.found
+        valid = self.means.exists
         for sign, end, closed in zip((1, -1), (self.low, self.high), self.closed, strict=True):
             inward = sign * (t - end.value)
             valid &= where(closed, inward >= -end.error, inward > 0)

@@ -69,7 +69,7 @@ class Monotone:
         )
         anchor = jnp.argmin(where(usable, rank, np.inf))
 
-        self.grid, self.anchor, self.found = grid, grid[anchor], jnp.any(usable)
+        self.grid, self.anchor, self.exists = grid, grid[anchor], jnp.any(usable)
         self.sign = where(derivatives[anchor] < 0, -1, 1).astype(dtype)
         values = values * self.sign
         slack = 8 * epsilon(grid) * jnp.abs(values[1:])
@@ -134,7 +134,7 @@ class Monotone:
         guess = where(above == target, high, guess)
         bridged = (self.radius > 0) & (low == -self.radius) & (high == self.radius)
         guess = where(bridged & (jnp.abs(guess) < self.radius / 100), self.radius / 100, guess)
-        bracketed = (below <= target) & (target <= above) & jnp.isfinite(target) & self.found
+        bracketed = (below <= target) & (target <= above) & jnp.isfinite(target) & self.exists
         wanted, tolerance = bracketed & ~bridged, 4 * eps * size
         end = search(residual, guess, low, high, tolerance=tolerance, wanted=wanted)
         # A bracket can close on a root that noise hides, or on the end of the domain.

@@ -57,8 +57,8 @@ def _project(Qt: Float[Array, "p n"], s: Float[Array, "*models n"]) -> Float[Arr
         return _over_rows(s, Qt)
     # For one model a sum rounds less, which float32 needs, and a product with a vector is faster.
     one = s.reshape(-1)
-    found = dot(Qt, one) if Qt.dtype == jnp.float64 else jnp.sum(_weighted(Qt, one), axis=1)
-    return found.reshape(*s.shape[:-1], -1)
+    sums = dot(Qt, one) if Qt.dtype == jnp.float64 else jnp.sum(_weighted(Qt, one), axis=1)
+    return sums.reshape(*s.shape[:-1], -1)
 
 
 @_project.def_vmap

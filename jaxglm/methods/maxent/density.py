@@ -140,10 +140,10 @@ def _refuted(rows: Array, usable: Mask, coef: Vector) -> Bool[Array, ""]:
     return jnp.all(~usable | (dot(Z, theta) < -margin))
 
 
-def _integrated(rows: Array, log_weight: Rows, usable: Mask, found: _Round) -> Bool[Array, ""]:
+def _integrated(rows: Array, log_weight: Rows, usable: Mask, solution: _Round) -> Bool[Array, ""]:
     """Whether the quadrature holds: no mass is at its ends, and half its nodes give the same."""
-    mass = jnp.where(found.active, jnp.exp(log_weight + dot(rows, found.coef)), 0)
-    Q = jnp.where(mass[:, None] > 0, dot(rows, found.T), 0)
+    mass = jnp.where(solution.active, jnp.exp(log_weight + dot(rows, solution.coef)), 0)
+    Q = jnp.where(mass[:, None] > 0, dot(rows, solution.T), 0)
     parts = mass[:, None] * Q
     parts /= jnp.maximum(jnp.sqrt(jnp.sum(parts * Q, axis=0)), 1e-30)
     last = usable & ~(jnp.roll(usable, 1) & jnp.roll(usable, -1)).at[jnp.array([0, -1])].set(False)
@@ -159,35 +159,35 @@ def _nodes(given: Constraints) -> Nodes | None:
 
 class _Frame(NamedTuple):
     nodes: Nodes | None
-    found: _Round
+    solution: _Round
 
 
 def _solve(packed: Packed[Constraints]) -> Solved:
     given = packed.unpack()
     nodes = _nodes(given)
     rows, log_weight, usable = given.table(nodes)
-    found = _widen(rows, log_weight, usable, 0 * log_weight if nodes is None else nodes.distance)
+    solution = _widen(rows, log_weight, usable, 0 * log_weight if nodes is None else nodes.distance)
     valid = jnp.all(usable) if nodes is None else jnp.any(usable)
-    ok = found.ok & valid & (nodes is None or _integrated(rows, log_weight, usable, found))
-    valid &= ok | ~_refuted(rows, usable, found.coef)
+    ok = solution.ok & valid & (nodes is None or _integrated(rows, log_weight, usable, solution))
+    valid &= ok | ~_refuted(rows, usable, solution.coef)
     status = jnp.where(ok, Status.CONVERGED, jnp.where(valid, Status.NOT_CONVERGED, Status.INVALID))
-    coef = jnp.where(ok, found.coef, jnp.nan)
-    found = jax.tree.map(lambda a: jnp.where(ok, a, jnp.zeros_like(a)), found)
+    coef = jnp.where(ok, solution.coef, jnp.nan)
+    solution = jax.tree.map(lambda a: jnp.where(ok, a, jnp.zeros_like(a)), solution)
     density = Density(coef[1:], -coef[0], status.astype(jnp.int32))
-    return Solved(jnp.zeros_like(coef), _Frame(nodes, found), ok, density)
+    return Solved(jnp.zeros_like(coef), _Frame(nodes, solution), ok, density)
 
 
 def _masses(x: Vector, frame: _Frame, packed: Packed[Constraints]) -> tuple[Array, Rows]:
-    found = frame.found
-    rows, log_weight, usable = packed.unpack().table(frame.nodes, found.active)
-    log_mass = log_weight + dot(rows, found.coef + apply(found.T, x))
+    solution = frame.solution
+    rows, log_weight, usable = packed.unpack().table(frame.nodes, solution.active)
+    log_mass = log_weight + dot(rows, solution.coef + apply(solution.T, x))
     live = usable & (log_mass > -700)
-    Qt = dot(found.T.T, jnp.where(live, rows.T, 0))
+    Qt = dot(solution.T.T, jnp.where(live, rows.T, 0))
     return Qt, jnp.where(live, jnp.exp(jnp.where(live, log_mass, 0)), 0)
 
 
 def _gradient(x: Vector, frame: _Frame, packed: Packed[Constraints]) -> Vector:
-    return dot(*_masses(x, frame, packed)) - frame.found.T[0]
+    return dot(*_masses(x, frame, packed)) - frame.solution.T[0]
 
 
 def _divide(x: Vector, frame: _Frame, packed: Packed[Constraints], b: Vector) -> Vector:
@@ -195,7 +195,7 @@ def _divide(x: Vector, frame: _Frame, packed: Packed[Constraints], b: Vector) ->
 
 
 def _report(x: Vector, frame: _Frame, _: Packed[Constraints]) -> Density:
-    coef = frame.found.coef + apply(frame.found.T, x)
+    coef = frame.solution.coef + apply(frame.solution.T, x)
     return Density(coef[1:], -coef[0], jnp.int32(Status.CONVERGED))
 
 
@@ -217,14 +217,16 @@ def diagnose(packed: Packed[Constraints]) -> Density:
         status = jnp.where(jnp.any(excluded), Status.INVALID, Status.NOT_CONVERGED)
         return Density(nothing, nothing[0], status)
     rows = rows.at[:, 1:].set(Z)
-    found = _widen(rows, log_weight, face, log_weight)
-    needed = (2 * jnp.log(epsilon(Z)) - dot(rows, found.coef)) / dot(Z, direction)
-    theta = found.coef[1:] + jnp.max(needed, where=excluded, initial=0) * direction
+    solution = _widen(rows, log_weight, face, log_weight)
+    needed = (2 * jnp.log(epsilon(Z)) - dot(rows, solution.coef)) / dot(Z, direction)
+    theta = solution.coef[1:] + jnp.max(needed, where=excluded, initial=0) * direction
     status = jnp.select(
-        [~jnp.any(face), ~found.ok, jnp.any(excluded)],
+        [~jnp.any(face), ~solution.ok, jnp.any(excluded)],
         [Status.INVALID, Status.NOT_CONVERGED, Status.SEPARATED],
         Status.CONVERGED,
     )
     return Density(
-        jnp.where(found.ok, theta, nothing), jnp.where(found.ok, -found.coef[0], jnp.nan), status
+        jnp.where(solution.ok, theta, nothing),
+        jnp.where(solution.ok, -solution.coef[0], jnp.nan),
+        status,
     )

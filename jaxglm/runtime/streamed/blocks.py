@@ -84,10 +84,10 @@ class RowBlocks:
         """The results, as NumPy, of a program that asks this design or its views for products."""
         # A thread inside a compiled program does not hear Ctrl-C, so this one only waits.
         with self._pool() as pool:
-            found = pool.submit(in_this_context(lambda: as_numpy(program(*args)))).result()
+            result = pool.submit(in_this_context(lambda: as_numpy(program(*args)))).result()
         if self._errors:
             raise self._errors[0]
-        return found
+        return result
 
     def _in_parts(self, fn: Callable[[Blocks], Any], cells: int = _READ, dense: int = 0) -> list:
         """`fn` of the blocks of each part of the rows, side by side."""
@@ -105,14 +105,14 @@ class RowBlocks:
 
     def by_row(self, fn: Callable[[slice, Any], np.ndarray], dense: int = 0) -> np.ndarray:
         """`fn` of each block, which gives a number for each of its rows."""
-        found = np.empty(self.n)
+        values = np.empty(self.n)
 
         def fill(blocks: Blocks) -> None:
             for rows, block in blocks:
-                found[rows] = fn(rows, block)
+                values[rows] = fn(rows, block)
 
         self._in_parts(fill, dense=dense)
-        return found
+        return values
 
     def _zeroed(self, block: Any, used: np.ndarray) -> Any:
         if not self.sparse:
