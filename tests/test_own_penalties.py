@@ -243,6 +243,24 @@ def test_constraints_hold_exactly(penalty, low, high):
 
 
 @pytest.mark.exhaustive
+def test_a_curved_constraint_holds_to_rounding():
+    class Ball(jg.Penalty):
+        def value(self, coef):
+            return jnp.where(jnp.linalg.norm(coef[1:]) <= 0.2, 0, jnp.inf)
+
+        def prox(self, coef, step):
+            return coef.at[1:].multiply(jnp.minimum(1, 0.2 / jnp.linalg.norm(coef[1:])))
+
+    for trial, design, y, _ in hard_designs("counts", 12):
+        if len(y) < design.shape[1]:
+            continue  # the optimum need not be on the ball
+        fit = jg.fit(design, y, POISSON, penalty=Ball())
+        assert fit.converged, trial
+        g = gradient_of(fit, design, y)[1:]
+        np.testing.assert_allclose(fit.coef[1:], -0.2 * g / np.linalg.norm(g), atol=1e-5)
+
+
+@pytest.mark.exhaustive
 def test_statuses_under_a_prox():
     group = np.arange(90) < 10
     design, binary = np.c_[X, group], Y > 5
@@ -305,7 +323,7 @@ def test_a_penalty_on_a_tuple_of_designs(x64):
 @pytest.mark.parametrize(
     ("family", "y", "penalty"),
     [
-        (POISSON, Y, lambda t: Triples(0.5 + t)),
+        (POISSON, Y, lambda t: Triples(0.3 + t)),
         exhaustive(POISSON, Y, lambda t: Box(-0.05 + t, 0.1 + t)),
         exhaustive(POISSON, Y, lambda t: Function(lambda b: jnp.sum(jnp.log1p((2 + t) * b**2)))),
         exhaustive(jg.Multinomial(4), LABELS, lambda t: Nuclear().with_strength(0.06 + t / 9)),

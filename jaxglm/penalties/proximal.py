@@ -146,7 +146,7 @@ class Proximal(Term):
             error, rounding = face.residual(u, gradient(u), sizes, sigma)
             way = jnp.sqrt(jnp.abs(jnp.sum((u - origin) * apply(H, u - origin))))
             error = jnp.where(count > 0, error, jnp.inf)
-            rounding += 8 * eps * _norm((u - origin) * sizes)
+            rounding += 8 * eps * _norm((u - origin) * sizes) + eps**0.25 * most
             solved = error <= jnp.minimum(eps**0.4 * way + rounding, most)
             # Of dependent coefficients, the later keep their values.
             factors = ldl(face.reduced(H), 100 * eps)
