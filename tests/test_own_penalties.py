@@ -293,7 +293,7 @@ def test_a_nuclear_norm_lowers_a_multinomials_rank():
         ranks.append(rank := np.sum(s > 1e-12))
         np.testing.assert_allclose(G @ Vt[:rank].T, U[:, :rank], atol=1e-5)
         assert 1 - 1e-5 < np.linalg.norm(G, 2) < 1 + 1e-5
-    assert set(ranks) == {0, 1, 2, 3}
+    assert ranks[0] == 0 and set(ranks) == {0, 1, 2, 3}
 
 
 @pytest.mark.exhaustive

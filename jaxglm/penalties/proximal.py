@@ -291,4 +291,4 @@ class Proximal(Term):
             return jnp.exp(jax.lax.fori_loop(0, 32, bisect, jnp.zeros_like(whole)))
 
         sharp, blunt, rough = jax.vmap(least)(jnp.array([eps**0.6, 30 * eps**0.6, 0.03], x.dtype))
-        return jnp.where(sharp < 2 * blunt, sharp * (1 + 10 * eps**0.6), rough) * (whole > 0)
+        return jnp.where(sharp < 2 * blunt, sharp * (1 + 1e-6 + 10 * eps**0.6), rough) * (whole > 0)
