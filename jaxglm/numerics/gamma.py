@@ -49,11 +49,6 @@ def digamma(x: Values) -> Values:
     return _derivative(1, x)
 
 
-def trigamma(x: Values) -> Values:
-    """The second derivative of log Γ, for x > 0."""
-    return _derivative(2, x)
-
-
 _BESSEL_NEAR = [1 / math.factorial(k) ** 2 for k in range(12)]
 _BESSEL_FAR = [math.prod((2 * j - 1) ** 2 / (8 * j) for j in range(1, k + 1)) for k in range(13)]
 
