@@ -6,6 +6,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from jax.extend.core import ClosedJaxpr, Jaxpr
@@ -39,9 +40,16 @@ class StudentT(jg.Likelihood):
 
 
 class Huber(jg.Likelihood):
+    k: float = 1.345
+
     def loss(self, y, eta):
         size = jnp.abs(y - eta)
-        return jnp.where(size < 1.345, size**2 / 2, 1.345 * (size - 1.345 / 2))
+        return jnp.where(size < self.k, size**2 / 2, self.k * (size - self.k / 2))
+
+
+class LogPoisson(jg.Likelihood):
+    def loss(self, y, eta):
+        return jnp.exp(eta) - y * eta
 
 
 class LocationScaleT(jg.Likelihood):
@@ -99,6 +107,42 @@ def test_losses_that_are_not_strictly_convex_far_from_zero(likelihood):
     for level, signal in ((0, 1), (1e3, 1), (-50, 300)):
         y = HEAVY + level + (signal - 1) * ETA
         check_optimum(jg.fit(X, y, likelihood), likelihood, X, y)
+
+
+@pytest.mark.parametrize("k", [1.345, 0.1])
+def test_a_loss_that_is_no_log_likelihood_is_fitted_alike_in_any_units(k):
+    y, coef = np.r_[HEAVY[:-1], 1e6], np.zeros(3)
+    for _ in range(1000):
+        w = np.minimum(1, k / np.abs(y - X @ coef))
+        coef = np.linalg.solve(X.T * w @ X, X.T * w @ y)
+    for scale in (1e-12, 1e-6, 1.0, 1e12):
+        fit = jg.fit(X, scale * y, Huber(scale * k))
+        assert fit.converged
+        np.testing.assert_allclose(fit.coef / scale, coef, atol=1e-7)
+    for scale in (1e-7, 1e-4, 1.0):
+        fit = jax.jit(jg.fit)(X, scale * y, Huber(scale * k))
+        assert fit.converged
+        np.testing.assert_allclose(fit.coef / scale, coef, atol=1e-3)
+
+
+def test_a_start_does_not_assume_that_the_predictor_is_near_the_response():
+    offset = 0.5 * HEAVY.clip(-3, 3)
+    for y in (1e4 * COUNTS, np.r_[COUNTS[:-1], 1000], np.ones(150), np.full(150, 5.0)):
+        fit = jg.fit(X, y, LogPoisson(), offset=offset)
+        known = sm.GLM(y, X, sm.families.Poisson(), offset=offset).fit(tol=1e-12)
+        assert fit.converged
+        np.testing.assert_allclose(fit.coef, known.params, atol=1e-7)
+
+
+def test_a_formula_reads_a_vector_family_as_fit_does():
+    class Categorical(jg.Family):
+        def log_partition(self, theta):
+            return jnp.log1p(jnp.sum(jnp.exp(theta)))
+
+    Y = np.eye(3)[np.digitize(HEAVY, [0, 1])]
+    frame = pd.DataFrame({"b": Y[:, 1], "c": Y[:, 2], "u": X[:, 1], "v": X[:, 2]})
+    model = jg.glm("b + c ~ u + v", frame, Categorical())
+    np.testing.assert_allclose(model.fit.coef, sm.MNLogit(Y, X).fit(disp=0).params, atol=1e-7)
 
 
 def test_a_tuple_of_designs_and_a_vector_response():

@@ -363,6 +363,19 @@ def test_paths_and_cross_validation_take_any_penalty_and_a_likelihood():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "function",
+    [lambda b: 0.03 * jnp.sum(jnp.logaddexp(b / 0.03, -b / 0.03)), lambda b: jnp.sum(b**4)],
+    ids=["nearly kinked", "flat"],
+)
+def test_the_grid_of_a_smooth_penalty_spans_the_fits(function):
+    deviance = jg.path(X, Y, POISSON, penalty=Function(lambda b: function(b[1:]))).fits.deviance
+    null, full = jg.fit(X[:, :1], Y, POISSON).deviance, jg.fit(X, Y, POISSON).deviance
+    explained = (null - deviance) / (null - full)
+    assert 0.001 < explained[0] < 0.2 and explained[-1] > 0.2
+
+
+@pytest.mark.exhaustive
 def test_a_formula_chooses_the_strength_of_a_users_penalty():
     data = pd.DataFrame(X[:, 1:], columns=list("abcdef")).assign(y=Y)
     got, want = (jg.glm("y ~ .", data, POISSON, penalty=a(None)) for a in (Lasso, jg.ElasticNet))

@@ -177,7 +177,7 @@ class Family(AbstractFamily):
         return self.defines("log_base_measure") or self.defines("saturated_log_prob")
 
     def takes_vector_response(self, size: int) -> bool:
-        return takes_vectors(self, size) is True and not has_scalar_response(self)
+        return theta_rank(self, (size,)) == 1 and not has_scalar_response(self)
 
     def named_link(self, name: str) -> AbstractLink:
         """The link that a name stands for in this family."""

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.numerics.convex import descend
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import derivative, where
+from jaxglm.numerics.special import derivative, epsilon, where, with_derivative
 
 NEAR = 1e-3
 """The Newton decrement of a null predictor. A smaller would chase a class that never occurs."""
@@ -64,6 +64,8 @@ class Domain:
     """The responses, with a valid one in each removed row."""
     guess: Predictors | None = None
     """An η for each row, near the one that would fit it best."""
+    score_size: Predictors | None = None
+    """That of the terms in each row's score, if the loss may not be a log-likelihood."""
 
     longest_step: ClassVar[float] = 0.02
     """In units of η, the Newton step that may be left at a point that is taken as interior."""
@@ -110,7 +112,8 @@ class Domain:
 
     def score_rounding(self, data: Data, score: Predictors) -> Predictors:
         """Each score's rounding error over ε. That of a difference does not fall as it does."""
-        return jnp.abs(score) + data.weight / self.null.unit[..., None]
+        size = 1 / self.null.unit[..., None] if self.score_size is None else self.score_size
+        return jnp.abs(score) + data.weight * size
 
     def is_interior(self, data: Data, terms: RowTerms, moves: Array) -> Bool[Array, ""]:
         """Whether a finite optimum exists away from any edge, if the Newton step that is left
@@ -145,9 +148,39 @@ def fit_constant(
     eta = descend(mean_loss, best, enough=NEAR).x
 
     def unit(axis: Vector) -> Scalar:
-        curvature = derivative(derivative(lambda t: mean_loss(eta + t * axis)))
-        value, change = jax.jvp(curvature, (jnp.zeros_like(mean),), (jnp.ones_like(mean),))
-        return jnp.fmin(value**-0.5, where(value > 0, value / jnp.abs(change), jnp.nan))
+        def scores(t: Scalar) -> Rows:
+            def row(y: Array) -> Scalar:
+                return derivative(lambda t: loss(y, (eta + t * axis).reshape(shape)))(t)
+
+            return jax.vmap(row, -1)(y).astype(y.dtype)
+
+        return _unit(scores, share, jnp.abs(jnp.sum(eta * axis)))
 
     units = jax.vmap(unit)(jnp.asarray(axes, y.dtype))
     return NullPredictor.of(eta.reshape(shape), units.reshape(shape))
+
+
+def _unit(scores: Callable[[Scalar], Rows], share: Rows, size: Scalar) -> Scalar:
+    """The change in a predictor of this `size` that moves the mean score by the scores' standard
+    deviation, or that changes the curvature markedly if that is less.
+
+    Neither depends on the loss's own units, which mean nothing unless it is a log-likelihood.
+    """
+
+    def mean(t: Scalar) -> Scalar:
+        return jnp.sum(share * scores(t))
+
+    zero, eps = jnp.zeros_like(size), epsilon(size)
+    curvature, change = with_derivative(derivative(mean))(zero)
+    at_null = scores(zero)
+    width = jnp.ptp(at_null)
+    spread = width * jnp.sqrt(jnp.sum(share * ((at_null - mean(zero)) / width) ** 2))
+    # Where the loss is straight in every row, the change is found by trial.
+    trial = jax.lax.while_loop(
+        lambda t: (curvature <= 0) & (t < jnp.inf) & (mean(t) - mean(-t) < spread),
+        lambda t: 4 * t,
+        jnp.maximum(eps * size, 1e-30),
+    )
+    unit = where(curvature > 0, spread / curvature, trial)
+    unit = where(width > 0, jnp.maximum(unit, eps**0.5 * size), curvature**-0.5)
+    return jnp.fmin(unit, where(curvature > 0, curvature / jnp.abs(change), jnp.nan))

@@ -117,7 +117,9 @@ class Likelihood(AbstractFamily):
         if information is None and not isinstance(expected, bool):
             # A positive diagonal gives a way down where the loss is straight or concave.
             own = jnp.diagonal(observed) if eta.ndim else observed
-            own = jnp.maximum(jnp.abs(own), jnp.abs(score) / (1 + jnp.abs(eta)))
+            size = jnp.max(jnp.abs(y))
+            size = where(size > 0, jnp.minimum(size, 1), 1) + jnp.abs(eta)
+            own = jnp.maximum(jnp.abs(own), jnp.abs(score) / size)
             information = jnp.diag(own) if eta.ndim else own
         if information is None:
             return RowTerms(loss, score, observed)
@@ -156,10 +158,18 @@ class Likelihood(AbstractFamily):
         """
         y = self.placeholders(y, weight != 0)
         null = null or fit_constant(self.loss, self.initial, y, weight, shape)
+        _, score, w = jax.vmap(lambda y: self.row_terms(y, null.eta, False), -1, -1)(y)
+        w = jnp.mean(jnp.abs(jnp.diagonal(w).T if shape else w), axis=-1)
+        size = jax.lax.stop_gradient(jnp.abs(score) + (w * null.unit)[..., None])
+        return Domain(null, y, self._guess(y, null.eta), size)
+
+    def _guess(self, y: Array, null: Array) -> Predictors | None:
         if self.defines("initial"):
-            return Domain(null, y, jax.vmap(self.initial, -1, -1)(y))
-        # A loss of y − η is least at η = y. The start is compared with a constant one.
-        return Domain(null, y, y if y.shape[:-1] == shape == () else None)
+            return jax.vmap(self.initial, -1, -1)(y)
+        if y.ndim > 1 or null.ndim:
+            return None
+        # A loss of y − η is least at η = y. Any other may be far greater there, or overflow.
+        return jax.vmap(lambda y: where(self.loss(y, y) <= self.loss(y, null), y, null))(y)
 
     def placeholders(self, y: Array, used: Bool[Array, " n"]) -> Array:
         """y, with a valid response in each row that is not in use."""

@@ -185,6 +185,20 @@ class Smooth(Quadratic):
         error = jnp.max(jnp.abs(gradient)) / jnp.sqrt(jnp.max(jnp.abs(diagonal(gram()))))
         return replace(self.at(x), error=epsilon(x) ** 0.2 * error)
 
+    def largest_multiple(
+        self, x: Coefficients, gradient: Coefficients, gram: Callable[[], Square]
+    ) -> Scalar:
+        """As for a quadratic, with the mean Hessian over 3% of the way to the unpenalised fit."""
+        G = gram()
+        step = -0.03 * ldl(G, 4 * epsilon(G)).solve(gradient)
+
+        def add(total: Square, length: Scalar) -> tuple[Square, None]:
+            return total + length / 2 * self.at(x + 0.75 * length * step).hessian, None
+
+        # The intervals halve towards x, where a nearly kinked penalty has all its curvature.
+        P, _ = jax.lax.scan(add, jnp.zeros_like(G), 0.5 ** jnp.arange(30, dtype=G.dtype))
+        return Term(hessian=P).largest_multiple(x, gradient, lambda: G)
+
 
 def finite(derivative: Array) -> Array:
     """Autodiff gives 0 × ∞ for some derivatives at 0, such as those of |β| ** 1.5."""
