@@ -13,7 +13,7 @@ from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_as_traced
 from jaxglm.inference.heldout import Predictive
-from jaxglm.numerics.compiling import filter_jit
+from jaxglm.numerics.compiling import filter_jit, unchecked
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import as_floats
 from jaxglm.numerics.products import dot
@@ -204,14 +204,15 @@ class GLMHead(eqx.Module):
         # Small coefficients about a feasible η, so that the first loss is finite under any link.
         shape = (in_features, *(like.layout.predictor if like.layout else ()))
         self.coef = jax.random.normal(key, shape) * 0.01 / in_features**0.5
-        y = jnp.asarray(nothing, self.coef.dtype)
-        eta = self._plain(y, None)
-        if not family.has_link:
-            # A loss tells where it is feasible only by being finite.
-            loss = self.family.likelihood(self.link, like.layout, y.dtype).loss
-            points = eta + jnp.array([0, 0.5, 1, -1], y.dtype).reshape(-1, *[1] * eta.ndim)
-            losses = jax.vmap(loss, (None, 0))(jnp.ones_like(y[0]), points)
-            eta = points[jnp.argmax(jnp.isfinite(losses))]
+        with unchecked():
+            y = jnp.asarray(nothing, self.coef.dtype)
+            eta = self._plain(y, None)
+            if not family.has_link:
+                # A loss tells where it is feasible only by being finite.
+                loss = self.family.likelihood(self.link, like.layout, y.dtype).loss
+                points = eta + jnp.array([0, 0.5, 1, -1], y.dtype).reshape(-1, *[1] * eta.ndim)
+                losses = jax.vmap(loss, (None, 0))(jnp.ones_like(y[0]), points)
+                eta = points[jnp.argmax(jnp.isfinite(losses))]
         self.intercept = eta if intercept else None
 
     def _plain(self, y: Array, weights: Array | None) -> Array:

@@ -372,7 +372,7 @@ def test_the_grid_of_a_smooth_penalty_spans_the_fits(function):
     deviance = jg.path(X, Y, POISSON, penalty=Function(lambda b: function(b[1:]))).fits.deviance
     null, full = jg.fit(X[:, :1], Y, POISSON).deviance, jg.fit(X, Y, POISSON).deviance
     explained = (null - deviance) / (null - full)
-    assert 0.001 < explained[0] < 0.2 and explained[-1] > 0.2
+    assert 0.001 < explained[0] < 0.2 and explained[-1] > 0.9
 
 
 @pytest.mark.exhaustive

@@ -15,7 +15,7 @@ from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.distribution import Derivation
 from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import LINKS, AbstractLink, MeanLink, NaturalLink, is_identity_on_theta
-from jaxglm.families.ranks import has_scalar_response, takes_vectors, theta_rank
+from jaxglm.families.ranks import has_scalar_response, theta_rank
 from jaxglm.families.scalar import FamilyLikelihood, ScalarLikelihood
 from jaxglm.families.vector import VectorLikelihood
 from jaxglm.numerics.compiling import jit

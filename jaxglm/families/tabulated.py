@@ -206,9 +206,13 @@ class Tabulated:
         theta = link(eta) if isinstance(link, NaturalLink) else self._from_mean(eta, link)[0]
         size = jnp.abs(t * saturated) + jnp.abs(A(saturated))
         cancelled = jnp.isnan(end.value) & (half < epsilon(t) ** 0.55 * size)
-        gap = where(cancelled, theta - saturated, 0)
-        between = where(cancelled, saturated + gap / 3, self.means.anchor)
-        return where(cancelled, gap**2 * derivative(derivative(A))(between), 2 * half)
+        if isinstance(link, NaturalLink):
+            mean = derivative(A)(where(cancelled, theta, self.means.anchor))
+        else:
+            mean = mean_at(self.family, eta, link)
+        gap = where(cancelled, mean - t, 0)
+        between = where(cancelled, theta + (saturated - theta) / 3, self.means.anchor)
+        return where(cancelled, gap * (gap / derivative(derivative(A))(between)), 2 * half)
 
     def _clipped(self, theta: Scalar) -> Scalar:
         """θ, stopped where the mean reaches an end of its range."""

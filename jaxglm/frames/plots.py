@@ -198,8 +198,10 @@ def _one_term(fits: Tested, term: Term) -> tuple[np.ndarray | None, np.ndarray]:
             raise ValueError("Give a batch of fits, and the term or the column to plot.")
         coef, log = (fits._flat(a)[:, term] for a in (fits.coef, fits.log_pvalues))
         return np.asarray(coef), np.asarray(log)
-    if isinstance(fits, Scan | Test):
-        return np.ravel(fits.coef) if isinstance(fits, Scan) else None, np.ravel(fits.log_pvalues)
+    # A scan, a test, or any table of the user's with these columns.
+    coef, log = (getattr(fits, name, None) for name in ("coef", "log_pvalues"))
+    if log is not None:
+        return None if coef is None else np.ravel(coef), np.ravel(log)
     with np.errstate(divide="ignore"):
         return None, np.log(np.ravel(fits))
 

@@ -101,7 +101,7 @@ def path(
         strengths: the strengths, or how many. Those chosen fall in equal ratios from the least that
             holds every penalised coefficient at 0, for each response its own.
         smallest: the last strength chosen over the first: by default 1e-3, or 1e-2 if there are
-            no more rows than columns.
+            no more rows than columns. For a smooth `penalty` it is the square of that.
 
     The other arguments are those of `fit_many`.
     """
@@ -277,7 +277,11 @@ class _Job:
             f"The results at {count:,} strengths for {batch.size:,} response(s)",
             "Ask for fewer strengths, or pass fewer responses at a time.",
         )
-        given, relative = _strengths(strengths, smallest, n, p)
+        if smallest is None:
+            # A column's scale counts once against a lasso's strength, and twice against a ridge's.
+            smooth = problem.penalty is not None and problem.penalty.is_smooth
+            smallest = (1e-3 if n > p else 1e-2) ** (2 if smooth else 1)
+        given, relative = _strengths(strengths, smallest)
         return _Job(batch, many, placement, given, relative, chunk_size, progress)
 
     def run(self, kernel: Callable[..., PyTree], fits: int, *more: np.ndarray) -> PyTree:
@@ -313,12 +317,9 @@ class _Job:
             return result if self.many else jax.tree.map(lambda a: a[0], result)
 
 
-def _strengths(
-    strengths: int | ArrayLike, smallest: float | None, n: int, p: int
-) -> tuple[PyTree, bool]:
+def _strengths(strengths: int | ArrayLike, smallest: float) -> tuple[PyTree, bool]:
     """The strengths, or their ratios to λ_max; and whether they are ratios."""
     if isinstance(strengths, int | np.integer):
-        smallest = (1e-3 if n > p else 1e-2) if smallest is None else smallest
         if strengths < 1 or not 0 < smallest <= 1:
             raise ValueError("strengths must be at least 1, and smallest must lie in (0, 1].")
         return np.geomspace(1, smallest, strengths), True
