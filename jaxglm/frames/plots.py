@@ -203,7 +203,7 @@ def _one_term(fits: Tested, term: Term) -> tuple[np.ndarray | None, np.ndarray]:
     if log is not None:
         return None if coef is None else np.ravel(coef), np.ravel(log)
     with np.errstate(divide="ignore"):
-        return None, np.log(np.ravel(fits))
+        return None, np.log(np.ravel(np.asarray(fits)))
 
 
 def volcano(

@@ -193,7 +193,9 @@ class Smooth(Quadratic):
         step = -0.03 * ldl(G, 4 * epsilon(G)).solve(gradient)
 
         def add(total: Square, length: Scalar) -> tuple[Square, None]:
-            return total + length / 2 * self.at(x + 0.75 * length * step).hessian, None
+            hessian = self.at(x + 0.75 * length * step).hessian
+            assert hessian is not None
+            return total + length / 2 * hessian, None
 
         # The intervals halve towards x, where a nearly kinked penalty has all its curvature.
         P, _ = jax.lax.scan(add, jnp.zeros_like(G), 0.5 ** jnp.arange(30, dtype=G.dtype))
