@@ -7,23 +7,48 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from calls import JOBS, OwnTime
 from contenders import CORES, our_family
 from own_families import conway_maxwell_job, scalar_jobs
 from workloads import Workload
 
 
-def _medians(calls, repeats):
-    """Compiled times, taken in turn so that a busy moment falls on all alike."""
-    times = {name: [] for name in calls}
+def _timed(calls, repeats):
+    """Each call's times and its last result. They take turns, so a busy moment falls on all."""
+    times, results = {name: [] for name in calls}, {}
     for _ in range(repeats + 1):
         for name, call in calls.items():
             start = time.perf_counter()
-            call()
-            times[name].append(time.perf_counter() - start)
+            result = call()
+            if not isinstance(result, OwnTime):
+                result = OwnTime(result, time.perf_counter() - start)
+            results[name] = result.result
+            times[name].append(result.seconds)
+    return times, results
+
+
+def _medians(calls, repeats):
+    """Compiled times."""
+    times, _ = _timed(calls, repeats)
     return {name: float(np.median(seconds[1:])) for name, seconds in times.items()}
+
+
+def beside_baseline(job, dtype, scale, repeats):
+    """A job of `calls`, in its default dtype."""
+    title, calls, agrees = job(scale)
+    times, results = _timed(calls, repeats)
+    print(f"\n{title}")
+    baseline, *others = results.values()
+    for name, (first, *later) in times.items():
+        ratio = np.median(later) / np.median(next(iter(times.values()))[1:])
+        print(f"  {name:30}first{first:7.2f} s  later{np.median(later):9.4f} s{ratio:8.2f}x")
+    if not (agree := all(agrees(baseline, result) for result in others)):
+        print("  DISAGREES")
+    return agree
 
 
 def _table(title, seconds):
@@ -245,6 +270,7 @@ def resident(dtype, scale, repeats):
 
 
 STUDIES = {
+    **{name: partial(beside_baseline, job) for name, job in JOBS.items()},
     "bad-models": bad_models,
     "own-families": own_families,
     "gradients": gradients,
