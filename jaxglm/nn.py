@@ -94,6 +94,7 @@ class GLMLayer(eqx.Module):
             weights=weights,
             penalty=Ridge(self.strength.astype(X.dtype), factors),
             solver=self.solver,
+            cov=None if self.solver is None or self.solver.uses_hessian else "expected",
         )
         known = jnp.all(jnp.isfinite(X_new), axis=1)
         eta = dot(jnp.where(known[:, None], X_new, 0), jnp.where(fit.converged, fit.coef, 0))

@@ -204,7 +204,7 @@ def spoilt(values, bad):
         ({"X": X[:0], "y": y[:0]}, "X must have shape"),
         ({"X": X.astype(str)}, "X must hold real numbers"),
         ({"X": X + 0j}, "X must hold real numbers"),
-        ({"X": sparse.csr_array(X), "cov": "HC3"}, "X is a sparse matrix"),
+        ({"weights": sparse.csr_array(X)}, "weights is a sparse matrix"),
         ({"X": [[1, 2], [3]]}, "X must be a rectangular array"),
         ({"X": spoilt(X, np.inf)}, "X must be finite.*row 7"),
         ({"y": y[:, None]}, r"y must have shape \(60,\)"),

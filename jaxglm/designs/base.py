@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,6 +16,9 @@ from jaxglm.numerics.inverse import checked_inverse
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Coefficients, Predictors, Rows, Scalar, Square
+
+if TYPE_CHECKING:
+    from jaxglm.designs.matrix import ModelMatrix
 
 Weights = Float[Array, "*m n"]
 """The rows' curvatures: a number or a matrix for each."""
@@ -105,6 +108,12 @@ class Design(eqx.Module):
         return eqx.filter_eval_shape(type(self).mv, self, np.zeros(p, np.float32)).shape[-1], p
 
     ndim: ClassVar[int] = 2
+
+    def matrix(self, weights: Rows | None, frequency: Rows | None) -> "ModelMatrix":
+        """X itself, for a design that was given as X. A program forms it only if it reads it."""
+        from jaxglm.designs.matrix import ModelMatrix
+
+        return ModelMatrix(self.rows().T, weights, frequency, None)
 
     @property
     def aliased(self) -> Bool[Array, " p"]:

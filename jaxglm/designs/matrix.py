@@ -52,13 +52,20 @@ class ModelMatrix(NamedTuple):
 
     def standard_deviations(self) -> Columns:
         """Those of the columns, weighted; 1 for a constant one."""
-        w, X = self.used_rows().astype(self.X.dtype), self.cleaned()
+        w = jnp.asarray(self.used_rows(), self.X.dtype)
         for factor in (self.weights, self.frequency):
             w = w if factor is None else w * where(w > 0, factor, 0)
-        w /= where(jnp.sum(w) > 0, jnp.sum(w), 1)
-        mean = dot(w, X)
-        variance = dot(w, (X - mean) ** 2)
-        return jnp.sqrt(where(variance > (100 * epsilon(X) * mean) ** 2, variance, 1))
+        mean, variance = self.moments(w / where(jnp.sum(w) > 0, jnp.sum(w), 1))
+        return jnp.sqrt(where(variance > (100 * epsilon(w) * mean) ** 2, variance, 1))
+
+    def moments(self, w: Rows) -> tuple[Columns, Columns]:
+        """The columns' means and variances, under weights that sum to 1."""
+        mean = dot(w, X := self.cleaned())
+        return mean, dot(w, (X - mean) ** 2)
+
+    def squares(self) -> Columns:
+        """The columns' sums of squares."""
+        return jnp.sum(self.cleaned() ** 2, axis=0)
 
     def mv(self, coef: Coefficients) -> Predictors:
         """X β."""

@@ -126,7 +126,7 @@ class Streamed(Design):
             self.T if M is None else dot(self.T, M.T),
             (self.dtype != self.T.dtype, M is not None),
         )
-        return self._ask("gram", T.shape, T, w, extra=how).astype(w.dtype)
+        return self._ask("gram", T.shape[1:] * 2, T, w, extra=how).astype(w.dtype)
 
     def inverse(
         self, w: Rows, extra: Square | None, refine: bool

@@ -60,11 +60,18 @@ class Problem(NamedTuple):
     """The epsilon of a shorter dtype in which the data were held, if they were."""
     grouping: Grouping | None = None
     """Given with `cluster`."""
+    kept_columns: int | None = None
+    """Given if the fit is made in the span of X's rows: how many columns stay as they are."""
 
     @property
     def p(self) -> int:
         """The number of X's columns."""
         return self.X.shape[-1]
+
+    @property
+    def width(self) -> int:
+        """The number of columns that a solver works on."""
+        return self.p if self.kept_columns is None else self.kept_columns + self.X.shape[-2]
 
     @property
     def rows(self) -> dict[str, Array]:
@@ -112,9 +119,9 @@ class Problem(NamedTuple):
 
     @property
     def matrix(self) -> ModelMatrix:
-        # A program forms a design's X only if it comes to read it.
-        X = self.X if self.design is None else self.design.rows().T
-        return ModelMatrix(X, self.weights, self.frequency, self.layout)
+        if self.design is not None:
+            return self.design.matrix(self.weights, self.frequency)
+        return ModelMatrix(self.X, self.weights, self.frequency, self.layout)
 
     @property
     def columns(self) -> PenalisedMatrix:

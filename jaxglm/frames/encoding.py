@@ -5,7 +5,7 @@ import warnings
 from collections import Counter, UserString
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,16 @@ from formulaic import FactorValues, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser import types
 from formulaic.utils.cast import as_columns
+from scipy import sparse
 
 from jaxglm.frames.factors import Factor, Values
 from jaxglm.frames.probes import RowCheck
 from jaxglm.frames.tables import complete, is_text, levels_of, like
 from jaxglm.stored import stored_as
+
+Matrix = Any
+"""A design: a NumPy array or, if it is large and mostly zeros, a SciPy array in rows."""
+_SPARSE_CELLS, _SPARSE_LEVELS = 2**19, 24  # the fewest of each for a sparse design
 
 Part = list[list[tuple[str, str]]]
 """One design's terms. A term lists its factors, as (name, "lookup") or (number, "literal")."""
@@ -86,7 +91,7 @@ class Encoding:
         rows: pd.DataFrame,
         max_columns: int,
         find_levels: Callable[[str, pd.Series], list[object]] = levels_of,
-    ) -> tuple["Encoding", np.ndarray]:
+    ) -> tuple["Encoding", Matrix]:
         """The encoding that these complete rows give, and their design."""
         levels = _column_levels(list(factors.values()), rows)
         values = {name: factor(rows) for name, factor in factors.items()}
@@ -97,8 +102,7 @@ class Encoding:
             if not factor.is_column
         }
         for term in (term for part in parts for term in part):
-            size = math.prod(len(categories.get(name, [0])) for name, _ in term)
-            if size > max_columns:
+            if (size := _size(term, categories)) > max_columns:
                 raise ValueError(
                     f"The term {':'.join(name for name, _ in term)} would expand to about {size:,} "
                     f"columns, past the limit of {max_columns:,}. If it holds numbers, convert it; "
@@ -122,10 +126,9 @@ class Encoding:
     def variables(self) -> list[str]:
         return variables(self.factors.values())
 
-    def designs(self, X: np.ndarray) -> np.ndarray | tuple[np.ndarray, ...]:
+    def designs(self, X: Matrix) -> Matrix | tuple[np.ndarray, ...]:
         """X as `fit` takes it."""
-        parts = np.split(X, np.cumsum(self.widths)[:-1], axis=1)
-        return tuple(parts) if len(parts) > 1 else X
+        return X if len(self.widths) == 1 else tuple(np.split(X, np.cumsum(self.widths)[:-1], 1))
 
     def without(self, terms: Iterable[Term]) -> np.ndarray:
         """A mask of the columns that are left when these terms are removed."""
@@ -134,18 +137,17 @@ class Encoding:
             mask[term.columns] = False
         return mask
 
-    def encode(self, frame: pd.DataFrame, fitted: pd.DataFrame) -> np.ndarray:
+    def encode(self, frame: pd.DataFrame, fitted: pd.DataFrame) -> Matrix:
         """The design of new rows, with NaN where a value is missing or a term is undefined."""
         kept = frame[self.variables].notna().all(axis=1).to_numpy()
-        X = np.full((len(kept), len(self.names)), np.nan)
-        if kept.any():
-            rows = complete(frame[self.variables], kept)
-            for name in self.variables:
-                rows[name] = like(name, rows[name], fitted[name], self.levels.get(name))
-            X[kept] = self.design(rows, fitted)
-        return X
+        if not kept.any():
+            return np.full((len(kept), len(self.names)), np.nan)
+        rows = complete(frame[self.variables], kept)
+        for name in self.variables:
+            rows[name] = like(name, rows[name], fitted[name], self.levels.get(name))
+        return in_rows(self.design(rows, fitted), kept)
 
-    def design(self, rows: pd.DataFrame, fitted: pd.DataFrame) -> np.ndarray:
+    def design(self, rows: pd.DataFrame, fitted: pd.DataFrame) -> Matrix:
         """The design of complete rows whose columns have the types of the `fitted` ones."""
         for name, check in self.checks.items():
             check.require(self.factors[name], rows, fitted)
@@ -159,12 +161,39 @@ class Encoding:
             )
         return self._with_missing_levels(X, values)
 
-    def _with_missing_levels(self, X: np.ndarray, values: Mapping[str, Values]) -> np.ndarray:
+    def _with_missing_levels(self, X: Matrix, values: Mapping[str, Values]) -> Matrix:
         """X with NaN where a row has no level, as outside every band of `pd.cut`."""
         for term in self.terms:
             for name in term.factors & self.categories.keys():
-                X[np.asarray(pd.isna(values[name].data)), term.columns] = np.nan
+                if not len(rows := np.flatnonzero(pd.isna(values[name].data))):
+                    continue
+                if not sparse.issparse(X):
+                    X[rows, term.columns] = np.nan
+                elif term.columns.stop > term.columns.start:
+                    X = X + _missing(X.shape, rows, term.columns.start)
         return X
+
+
+def _missing(shape: tuple[int, int], rows: np.ndarray, column: int) -> sparse.csr_array:
+    return sparse.csr_array((np.full(len(rows), np.nan), (rows, np.full_like(rows, column))), shape)
+
+
+def in_rows(values: Matrix, kept: np.ndarray) -> Matrix:
+    """Values for the rows that are `kept`, with NaN put in for the others."""
+    if sparse.issparse(values):
+        ends = values.indptr[np.r_[0, np.cumsum(kept)]]
+        whole = sparse.csr_array((values.data, values.indices, ends), (len(kept), values.shape[1]))
+        return whole if kept.all() else whole + _missing(whole.shape, np.flatnonzero(~kept), 0)
+    whole = np.full((len(kept), *np.shape(values)[1:]), np.nan)
+    whole[kept] = values
+    return whole
+
+
+def only(X: Matrix, columns: np.ndarray) -> Matrix:
+    """X with zeros outside a mask of columns. A sparse one keeps its pattern."""
+    if not sparse.issparse(X):
+        return X * columns
+    return sparse.csr_array((X.data * columns[X.indices], X.indices, X.indptr), X.shape)
 
 
 def _column_levels(factors: list[Factor], rows: pd.DataFrame) -> dict[str, list[object]]:
@@ -184,19 +213,30 @@ def _column_levels(factors: list[Factor], rows: pd.DataFrame) -> dict[str, list[
     return levels
 
 
+def _size(term: list[tuple[str, str]], categories: Mapping[str, list[object]]) -> int:
+    """The number of combinations of a term's levels."""
+    return math.prod(len(categories.get(name, [0])) for name, _ in term)
+
+
 def _model_matrix(
     parts: list[Part], values: Mapping[str, Values], categories: Mapping[str, list[object]], n: int
-) -> tuple[np.ndarray, list[ModelSpec]]:
+) -> tuple[Matrix, list[ModelSpec]]:
     """formulaic's designs side by side, and its description of each."""
     given = {
         name: _categorical(name, own, categories[name]) if name in categories else own.data
         for name, own in values.items()
     }
 
+    levels = sum(_size(term, categories) - 1 for term in parts[0])
+    is_sparse = len(parts) == 1 and levels >= _SPARSE_LEVELS and n * levels >= _SPARSE_CELLS
+
     def matrix(part: Part) -> pd.DataFrame:
         terms = [types.Term(types.Factor(f, eval_method=how) for f, how in term) for term in part]
         return SimpleFormula(terms).get_model_matrix(
-            pd.DataFrame(index=range(n)), context=given, na_action="ignore", output="numpy"
+            pd.DataFrame(index=range(n)),
+            context=given,
+            na_action="ignore",
+            output="sparse" if is_sparse else "numpy",
         )
 
     with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -208,7 +248,11 @@ def _model_matrix(
             raise ValueError(f"A term has a level that its levels= lacks: {levels}.") from None
         except FormulaicError as error:
             raise ValueError(f"The formula cannot be evaluated on this data. {error}") from None
-    X = np.concatenate([np.asarray(matrix, float) for matrix in matrices], axis=1)
+    if is_sparse:
+        X = sparse.csr_array(matrices[0].__wrapped__, dtype=float)
+        X = X if 4 * np.diff(X.indptr).max() <= X.shape[1] else X.toarray()
+    else:
+        X = np.concatenate([np.asarray(matrix, float) for matrix in matrices], axis=1)
     return X, [matrix.model_spec for matrix in matrices]
 
 

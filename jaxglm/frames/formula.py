@@ -45,7 +45,7 @@ def glm(
     solver: AbstractSolver | None = None,
     start: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
-    max_columns: int = 1000,
+    max_columns: int | None = None,
 ) -> "Model | Models":
     """Fit a formula to a pandas, polars or Arrow frame. Rows with a missing value are dropped.
 
@@ -64,7 +64,8 @@ def glm(
             Coefficients stay in the units of the data.
         folds: for a penalty whose strength is None, the folds that choose it: how many (5 by
             default), or a label for each row. The model's `cv` is then the `CrossValidation`.
-        max_columns: the most that one term may expand to.
+        max_columns: the most that one term may expand to. By default it is a twentieth of the
+            rows, between 1,000 and 5,000.
 
     The other arguments are those of `fit`. One with a value for each row may name a column.
     """

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxglm.families.abstract import AbstractFamily
-from jaxglm.frames.encoding import Encoding, named_terms, variables
+from jaxglm.frames.encoding import Encoding, Matrix, in_rows, named_terms, variables
 from jaxglm.frames.factors import Factor
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
 from jaxglm.frames.syntax import Parsed
@@ -45,7 +45,7 @@ class ModelFrame:
         family: AbstractFamily,
         scope: Mapping[str, object],
         responses: Foreign = None,
-        max_columns: int = 1000,
+        max_columns: int | None = None,
         **by_row: object,
     ) -> "ModelFrame":
         table, parsed = Table(data), Parsed.of(formula)
@@ -67,11 +67,13 @@ class ModelFrame:
             left = left_columns(outcomes, table.columns(variables(outcomes)))
         elif listed:
             table.require(listed, "responses has")
-            left = table.columns(listed)
+            left = table.responses(listed)
         elif (others := Table(responses)).index.equals(table.index):
-            left = others.columns(others.names)
+            left = others.responses(others.names)
         else:
             raise ValueError("responses must have the rows of data, in the same order.")
+        if max_columns is None:
+            max_columns = min(max(len(left) // 20, 1000), 5000)
         frame = ModelFrame(
             formula,
             family,
@@ -126,9 +128,15 @@ class ModelFrame:
         return complete(self.right, self.kept)
 
     @cached_property
-    def X(self) -> np.ndarray:
+    def X(self) -> Matrix:
         """The designs side by side. A stored model evaluates them when they are first needed."""
         return self.encoding.design(self.rows, self.rows)
+
+    @cached_property
+    def is_row_wise(self) -> bool:
+        """Whether no factor's value in a row depends on the other rows."""
+        checks, factors = self.encoding.checks, self.encoding.factors
+        return all(check.holds_alone(factors[name], self.rows) for name, check in checks.items())
 
     def numbers(self, option: str) -> np.ndarray | None:
         return numbers(option, self.by_row[option][self.kept]) if option in self.by_row else None
@@ -158,7 +166,7 @@ class ModelFrame:
         if not self.many:
             return read_response(self.family, complete(self.left, self.kept), trials)
         left, label = self.left[self.kept], f"{self.left.shape[1]:,} responses"
-        if trials is None and all(dtype.kind in "bif" for dtype in left.dtypes):
+        if trials is None and all(dtype.kind in "bif" for dtype in set(left.dtypes)):
             return Response(left.to_numpy(float).T, None, label)
         Y = np.full(left.shape[::-1], np.nan)
         for y, name in zip(Y, left, strict=True):
@@ -187,8 +195,12 @@ class ModelFrame:
             raise ValueError(
                 f"exposure must be above 0, but {self.row(row)} has {exposure[row]:g}."
             )
-        if np.any(wrong := used[:, None] & ~np.isfinite(self.X)):
-            row, column = np.argwhere(wrong)[0]
+        X = self.X
+        if np.isfinite(X.data if sparse.issparse(X) else X).all():
+            return
+        entries = sparse.coo_array(X)
+        if len(wrong := np.flatnonzero(used[entries.row] & ~np.isfinite(entries.data))):
+            row, column = entries.row[wrong[0]], entries.col[wrong[0]]
             raise ValueError(
                 f"The term {self.encoding.names[column]} is {self.X[row, column]} in "
                 f"{self.row(row)}. Drop such rows from the data, or change the term so that it "
@@ -199,8 +211,6 @@ class ModelFrame:
         """A kept row by its label, for a message."""
         return f"row {self.index[self.kept].tolist()[position]!r}"
 
-    def in_all_rows(self, values: ArrayLike) -> np.ndarray:
+    def in_all_rows(self, values: Matrix) -> Matrix:
         """Values for the kept rows, with NaN put in for the others."""
-        whole = np.full((len(self.kept), *np.shape(values)[1:]), np.nan)
-        whole[self.kept] = values
-        return whole
+        return in_rows(values, self.kept)

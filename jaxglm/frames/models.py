@@ -140,7 +140,8 @@ class Model(NamedFit):
         For a factor or a boolean it is the mean change from the first level. Every term that
         holds the variable counts, and the standard errors are by the delta method.
         """
-        means = self.predict()
+        first = self._frame.encoding.designs(self._frame.X[:1])
+        means = by_row(self.fit.predict(first), pd.RangeIndex(1), self._frame.response.levels)
         outcomes = list(means.columns) if isinstance(means, pd.DataFrame) else []
         return marginal_effects(self._specification, self.fit, level, outcomes)
 

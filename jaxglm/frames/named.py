@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import pandas as pd
 from jax.typing import ArrayLike
+from scipy import sparse
 
 from jaxglm.estimation.status import Status
 from jaxglm.frames.anova import analysis_of_deviance
@@ -111,7 +112,11 @@ class NamedFit:
         """The deviance of a refit with the intercept, if there is one, and the offset alone."""
         encoding = self._frame.encoding
         columns = encoding.without([term for term in encoding.terms if term.factors])
-        null = self._specification.fit(columns, family=self.fit.family, penalty=None)
+        options, X = {"family": self.fit.family, "penalty": None}, self._frame.X
+        if sparse.issparse(X):
+            # Its columns of zeros would cost as much as the levels do.
+            options |= {"X": X[:, [np.argmax(columns)]].toarray() * columns.any(), "start": None}
+        null = self._specification.fit(None if "X" in options else columns, **options)
         return np.where(null.status < Status.NOT_CONVERGED, null.deviance, np.nan)[()]
 
     def anova(self, kind: Literal["sequential", "drop"] = "sequential") -> pd.DataFrame:

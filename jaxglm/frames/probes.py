@@ -43,22 +43,25 @@ class RowCheck(NamedTuple):
             return bool(np.all((new == fitted) | (pd.isna(new) & pd.isna(fitted))))
         return bool(np.isclose(new, fitted, 0, self.tolerance, equal_nan=True).all())
 
+    def holds_alone(self, factor: Factor, fitted: pd.DataFrame) -> bool:
+        """Whether the factor gives the samples their values without the other rows."""
+        inputs = fitted[factor.variables]
+        try:
+            return all(
+                self._agree(factor(inputs.iloc[sample].reset_index(drop=True)).array(), values)
+                for sample, values in self.samples
+            )
+        except ValueError:
+            return False
+
     def require(self, factor: Factor, rows: pd.DataFrame, fitted: pd.DataFrame) -> None:
         """Refuses rows in which the factor would not mean what it meant in the `fitted` rows."""
-        inputs = fitted[factor.variables]
-
-        def agrees_alone(sample: np.ndarray, values: np.ndarray) -> bool:
-            try:
-                alone = factor(inputs.iloc[sample].reset_index(drop=True))
-            except ValueError:
-                return False
-            return self._agree(alone.array(), values)
-
-        if rows is fitted or (factor.variables and rows[factor.variables].equals(inputs)):
+        names = factor.variables
+        if rows is fitted or (names and rows[names].equals(fitted[names])):
             again = factor(rows).array()
             if all(self._agree(again[sample], values) for sample, values in self.samples):
                 return
-        if not all(agrees_alone(*sample) for sample in self.samples):
+        if not self.holds_alone(factor, fitted):
             raise ValueError(
                 f"The term {factor.name} does not give a row the value that it had in the "
                 "fit: it depends on the other rows, or on something that has changed since. Write "

@@ -12,6 +12,7 @@ from jaxglm.designs.layout import Layout
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_batch, fit_problem
+from jaxglm.frames.encoding import only
 from jaxglm.frames.model_frame import ModelFrame
 from jaxglm.inference.covariance import Covariance
 from jaxglm.methods.gee.api import gee_arguments
@@ -76,7 +77,7 @@ class Specification:
         }
         if columns is not None:
             # Zeros in place of the others keep the shape, and so the compiled program.
-            given |= {"X": frame.encoding.designs(frame.X * columns), "start": None}
+            given |= {"X": frame.encoding.designs(only(frame.X, columns)), "start": None}
         if (groups := frame.ids("groups")) is not None:
             time = frame.times() if self.correlation == "ar1" else frame.ids("time")
             given = gee_arguments(groups, self.correlation or "independence", time, **given)

@@ -1,6 +1,7 @@
 """Columns of any data frame as plain pandas ones: numbers, booleans, times, text and categories."""
 
 import datetime
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,23 +36,47 @@ class Table:
                     f"data must be a pandas, polars or Arrow frame; got {type(data).__name__}."
                 ) from None
             self.index = pd.RangeIndex(len(self.native))
-        self.names = [str(name) for name in self.native.columns]
+        self.names = [str(name) for name in list(self.native.columns)]
+        self._counts = Counter(self.names)
+        self._positions = {name: k for k, name in enumerate(self.names)}
 
     def require(self, names: Iterable[str], purpose: str) -> None:
-        if absent := [name for name in names if name not in self.names]:
+        if absent := [name for name in names if name not in self._positions]:
             shown = ", ".join(map(repr, self.names[:20])) + ", …" * (len(self.names) > 20)
             raise ValueError(f"{purpose} {absent[0]!r}, which is not a column. There are: {shown}.")
 
+    def _position(self, name: str) -> int:
+        if self._counts[name] > 1:
+            raise ValueError(f"The data has more than one column named {name!r}.")
+        return self._positions[name]
+
     def column(self, name: str) -> pd.Series:
         """The column, numbered from 0."""
-        if self.names.count(name) > 1:
-            raise ValueError(f"The data has more than one column named {name!r}.")
+        position = self._position(name)
         if isinstance(self.native, pd.DataFrame):
-            return as_column(self.native.iloc[:, self.names.index(name)])
+            return as_column(self.native.iloc[:, position])
         return as_column(self.native[name].to_native())
 
     def columns(self, names: Iterable[str]) -> pd.DataFrame:
         return pd.DataFrame({name: self.column(name) for name in names}, range(len(self.index)))
+
+    def responses(self, names: Iterable[str]) -> pd.DataFrame:
+        """`columns`. If they all hold numbers they are read in one go, as one array."""
+        names = list(dict.fromkeys(names))
+        part, positions = self.native, list(map(self._position, names))
+        if isinstance(part, pd.DataFrame):
+            part = part.iloc[:, positions]
+            types = set(part.dtypes)
+            numeric = all(dtype.kind in "iuf" for dtype in types)
+            plain = all(isinstance(dtype, np.dtype) for dtype in types)
+        else:
+            part = part[:, positions]
+            numeric, plain = all(a.is_integer() or a.is_float() for a in part.schema.values()), True
+        if not numeric:
+            return self.columns(names)
+        values = part.to_numpy() if plain else part.to_numpy(float, na_value=np.nan)  # pyright: ignore
+        values = values.astype(np.int64 if values.dtype.kind == "i" else float)
+        return pd.DataFrame(values, columns=pd.Index(names), copy=False)
 
     def values(self, option: str, given: Foreign) -> pd.Series:
         """An option's value for each row: a column's name, or values in the order of the rows."""

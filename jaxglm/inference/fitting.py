@@ -1,32 +1,29 @@
-"""The programs that fit one problem: fast, careful and differentiable."""
+"""The programs that fit one problem: the fast one and the careful one."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from jaxglm.designs.base import Design
 from jaxglm.designs.dense import Dense
 from jaxglm.estimation.certificate import certify
 from jaxglm.estimation.diagnosis import Reduction, diagnose, diagnose_reduced, fit_rest
 from jaxglm.estimation.estimate import estimate
-from jaxglm.estimation.method import Equations
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.optimum import Optimum
 from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.separation import Separation
-from jaxglm.families.domain import NullPredictor
 from jaxglm.inference.report import Estimates, report
+from jaxglm.inference.wide import Wide
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.ldl import back_substitute, diagonal
-from jaxglm.numerics.packing import Packed, floats_as
+from jaxglm.numerics.packing import floats_as
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Flag, Scalar, Vector
 from jaxglm.numerics.special import epsilon
 from jaxglm.solvers.base import EarlyExit
-from jaxglm.solvers.implicit import Solved, implicit
 
 
 class FirstPass(NamedTuple):
@@ -46,6 +43,10 @@ def first_pass(
 
     What it cannot certify it leaves `NOT_CONVERGED`, for `careful_fit`.
     """
+    if problem.kept_columns is not None:
+        wide = Wide.of(problem)
+        estimates, straggler = first_pass(wide.narrow(), early_exit=early_exit, fast=fast)
+        return FirstPass(wide.estimates(estimates), straggler)
     model = Model.of(problem)
     optimum = estimate(model, model.design(basis), fast=fast, early_exit=early_exit)
     return FirstPass(report(optimum), optimum.straggler)
@@ -56,9 +57,15 @@ def careful_fit(problem: Problem) -> Estimates:
 
     It is in float64 where JAX has that, and so are its results.
     """
-    dtype, problem = problem.y.dtype, problem._replace(X=problem.matrix.X)
+    dtype = problem.y.dtype
+    if problem.design is not None and problem.design.basis.null is None:
+        problem = problem._replace(X=problem.matrix.X)  # its columns have yet to be orthogonalised
     if dtype == jax.dtypes.canonicalize_dtype(float):
-        return report(diagnose(Model.of(problem)))
+        if problem.kept_columns is None:
+            return report(diagnose(Model.of(problem)))
+        return (wide := Wide.of(problem)).estimates(careful_fit(wide.narrow()))
+    if problem.kept_columns is not None:
+        return careful_fit(floats_as(float, problem)).from_data_in(dtype)
     # A column that was aliased but for the rounding of the data is made exactly so.
     null, wide = problem.columns.basis().null, floats_as(float, problem)
     assert null is not None
@@ -99,66 +106,3 @@ def reduced_fit(
     model, X = Model.of(problem), Dense(whole._replace(Qt=problem.matrix.cleaned().T))
     reduction = Reduction(X, whole, model.design(rest), separation)
     return report(diagnose_reduced(model, reduction, fit_rest if fitted is None else certified))
-
-
-def differentiable_fit(packed: Packed[Problem]) -> Estimates:
-    """A first pass with no short cuts, for use under any JAX transform."""
-    return implicit(_solve, _residual, _linear_solve, _report_at, packed)
-
-
-class _Coordinates(NamedTuple):
-    """Those in which a fit was made, without their rows; and whether it converged."""
-
-    basis: Basis
-    null: NullPredictor
-    ok: Bool[Array, ""]
-
-
-def _solve(packed: Packed[Problem]) -> Solved:
-    problem = packed.unpack()
-    model, basis = Model.of(problem), problem.columns.basis(problem.matrix_free)
-    optimum = estimate(model, model.design(basis))
-    ok = optimum.regular & model.valid
-    coordinates = _Coordinates(basis._replace(Qt=None, null=None), model.domain.null, ok)
-    return Solved(
-        problem.method.unknowns(optimum.model, optimum.x), coordinates, ok, report(optimum)
-    )
-
-
-def _rebuild(coordinates: _Coordinates, packed: Packed[Problem]) -> tuple[Model, Design]:
-    """The model and its design again, differentiably. A failed one has all its rows removed."""
-    problem = packed.unpack()
-    frequency = (
-        jnp.ones(len(problem.y), problem.y.dtype)
-        if problem.frequency is None
-        else problem.frequency
-    )
-    model = Model.of(
-        problem._replace(frequency=jnp.where(coordinates.ok, frequency, 0)), coordinates.null
-    )
-    # A fit that converged is valid, and looking at every element again would cost a pass.
-    model = replace(model, valid=coordinates.ok)
-    return model, model.design(problem.matrix.with_rows(coordinates.basis))
-
-
-def _equations(coordinates: _Coordinates, packed: Packed[Problem]) -> Equations:
-    model, design = _rebuild(coordinates, packed)
-    return model.problem.method.equations(model, design)
-
-
-def _residual(unknowns: Vector, coordinates: _Coordinates, packed: Packed[Problem]) -> Vector:
-    return _equations(coordinates, packed).residual(unknowns)
-
-
-def _linear_solve(
-    unknowns: Vector, coordinates: _Coordinates, packed: Packed[Problem], b: Vector
-) -> Vector:
-    return _equations(coordinates, packed).linear_solve(unknowns, b)
-
-
-def _report_at(unknowns: Vector, coordinates: _Coordinates, packed: Packed[Problem]) -> Estimates:
-    model, design = _rebuild(coordinates, packed)
-    model, x = model.problem.method.at_unknowns(model, unknowns)
-    objective = model.objective(design)
-    certificate = certify(model, objective, x, refine=True)
-    return report(Optimum(model, objective, x, certificate, jnp.int32(0), coordinates.ok))

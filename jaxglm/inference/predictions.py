@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxglm.designs.coded import Codes
 from jaxglm.designs.layout import Layout
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.likelihood import Likelihood
@@ -42,7 +43,7 @@ class Predictor(NamedTuple):
 
     def _product(self, X: Float[Array, "n p"], coef: Float[Array, " P"]) -> Float[Array, "n *m"]:
         if self.layout is None:
-            return dot(X, coef)
+            return X @ coef if isinstance(X, Codes) else dot(X, coef)
         return self.layout.linear(coef, X.T).T.reshape(len(X), *self.layout.predictor)
 
     def _eta(self, X: Float[Array, "n p"], offset: Array | None = None) -> Float[Array, "n *m"]:
@@ -89,7 +90,7 @@ class Predictor(NamedTuple):
             """Whether η moves, by how much the mean does, and the rounding error of that."""
             step = self._product(X, direction).reshape(n, 1, m)
             sizes = jnp.where(direction != 0, scale, 0) * jnp.max(jnp.abs(direction) / scale)
-            noise = tolerance(scale) * self._product(jnp.abs(X), sizes).reshape(n, 1, m)
+            noise = tolerance(scale) * self._product(abs(X), sizes).reshape(n, 1, m)
             moves = jnp.any(jnp.abs(step) > noise, axis=2)
             return (
                 moves,
@@ -184,31 +185,40 @@ class Predictor(NamedTuple):
         ends = back(value[..., None] + signs * (critical(df) * errors).reshape(*value.shape, 1))
         return self.where_estimable(ends, X, offset)
 
-    def effect(
-        self, X: Array, offset: Array | None, other: Array, share: Rows, discrete: bool
+    def for_means(self) -> "Predictor":
+        """Without the covariance, which would be copied in each call."""
+        return self._replace(cov=None, basis=None, satterthwaite=None)
+
+    def mean_slopes(self, eta: Float[Array, "n *m"]) -> tuple[Float[Array, "n k"], Array]:
+        """Each row's mean, and its Jacobian in η."""
+        mean = self._likelihood(eta).mean
+        return self.means(eta).reshape(len(eta), -1), jax.vmap(jax.jacfwd(mean))(eta)
+
+    def mean_changes(self, eta: Array, change: Array) -> tuple[Float[Array, "n k"], Array, Array]:
+        """Each row's derivative of the mean along a change in η, and its Jacobians in the two."""
+
+        def along(eta: Array, change: Array) -> Array:
+            return jnp.atleast_1d(jax.jvp(self._likelihood(eta).mean, (eta,), (change,))[1])
+
+        return jax.vmap(along)(eta, change), *jax.vmap(jax.jacfwd(along, (0, 1)))(eta, change)
+
+    def effects(
+        self, value: Float[Array, " q"], J: Float[Array, "parts q P"]
     ) -> tuple[Array, Array, Array]:
-        """The mean change from X to `other`, or derivative along it; its standard error and df."""
+        """Estimates where they exist, their standard errors and their df.
 
-        def averages(one: Predictor) -> Array:
-            eta = one._eta(X, offset)
-            if not discrete:
-                return dot(share, jax.jvp(one.means, (eta,), (one._eta(other),))[1])[None]
-            before, after = one.means(eta), one.means(one._eta(other, offset))
-            return jnp.stack([dot(share, a) for a in (after - before, before, after)])
-
-        values, J = self._linearised(averages)
-        value, parts = values[0], J.reshape(len(values), -1, len(self.coef))
-        errors = self.errors(parts[0])
+        J holds their gradients, and then those of any means of which they are differences.
+        """
+        errors = self.errors(J[0])
         if (open_ := self.undetermined) is not None:
-            separated = open_.moves(J, open_.separation).reshape(len(values), -1)
-            limit = jnp.all(jnp.abs(dot(parts[0], open_.separation.T)) <= self._at_limit, axis=1)
-            gone = open_.moves(parts[0], open_.aliasing) | (separated[0] & ~limit)
-            value = jnp.where(gone.reshape(value.shape), jnp.nan, value)
+            separated = jax.vmap(open_.moves, (0, None))(J, open_.separation)
+            limit = jnp.all(jnp.abs(dot(J[0], open_.separation.T)) <= self._at_limit, axis=1)
+            gone = open_.moves(J[0], open_.aliasing) | (separated[0] & ~limit)
+            value = jnp.where(gone, jnp.nan, value)
             # A mean that is only a limit has no standard error, nor has a difference from it.
             errors = jnp.where(jnp.any(separated, axis=0), jnp.nan, errors)
-        df = self.degrees(parts[0])
-        df = jnp.broadcast_to(jnp.inf if df is None else df, errors.shape)
-        return value, errors.reshape(value.shape), df.reshape(value.shape)
+        df = self.degrees(J[0])
+        return value, errors, jnp.broadcast_to(jnp.inf if df is None else df, errors.shape)
 
     def _through_link(self, eta: Float[Array, "n 1"], ends: Float[Array, "n 2"]) -> Array:
         """The means at the ends, low first. Off the link's branch, the end of the mean's range."""

@@ -58,7 +58,8 @@ def overdispersion_test(
             f"overdispersion_test needs the variance as a function of one mean, and {name} has no "
             "such function. Compare its errors with those of cov='HC3'."
         )
-    return revisit(_overdispersion, fit, Data(X, y, offset, weights, frequency), alternative)
+    data = Data(X, y, offset, weights, frequency)
+    return revisit(_overdispersion, fit, data, alternative, reads="information")
 
 
 def _overdispersion(fitted: Fitted, alternative: str) -> Test:
@@ -96,7 +97,7 @@ def residuals(
     _choice("kind", kind, (*rows.KINDS, "quantile"))
     data = Data(X, y, offset, weights, frequency)
     if kind != "quantile":
-        result = revisit(rows.residuals, fit, data, kind, by_row=True)
+        result = revisit(rows.residuals, fit, data, kind, by_row=True, reads="eta")
         if kind == "deviance" and _none_exists(result, fit):
             raise ValueError(
                 f"{type(fit.family).__name__} has no deviance residuals, because no θ fits any one "
@@ -109,7 +110,7 @@ def residuals(
         key = jax.random.key(key) if isinstance(key, int | np.integer) else key
         keys = jax.random.key_data(jax.random.split(key, np.shape(fit.status)))
     keys = keys if isinstance(keys, jax.core.Tracer) else np.asarray(keys)
-    result = revisit(rows.quantile_residuals, fit, data, each=keys, by_row=True)
+    result = revisit(rows.quantile_residuals, fit, data, each=keys, by_row=True, reads="eta")
     if derives_tails(fit.family) and _none_exists(result, fit):
         raise ValueError(
             f"The density of {type(fit.family).__name__} neither sums to 1 over a lattice nor "
@@ -137,7 +138,8 @@ def influence(
 ) -> Influence:
     """Each row's `leverage`, `cooks_distance` and `standardized_residuals`."""
     check_fit(fit)
-    return revisit(rows.influence, fit, Data(X, y, offset, weights, frequency), by_row=True)
+    data = Data(X, y, offset, weights, frequency)
+    return revisit(rows.influence, fit, data, by_row=True, reads="information")
 
 
 def score_test(

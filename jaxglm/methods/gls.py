@@ -17,10 +17,9 @@ from jaxglm.numerics.precision import as_floats, numpy_in_numpy_out
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import epsilon
 from jaxglm.result import Fit
-from jaxglm.runtime.arguments import resolve
+from jaxglm.runtime.arguments import in_memory, resolve
 from jaxglm.runtime.arrays import as_numbers, concrete
 from jaxglm.runtime.failures import raise_first
-from jaxglm.runtime.sources import Source
 
 
 def gls(
@@ -42,9 +41,7 @@ def gls(
     """
     problem = resolve(X, y, Normal(), offset=offset, dispersion=dispersion)
     matrix = as_numbers("V", V)
-    problem = (
-        problem._replace(X=np.asarray(problem.X)) if isinstance(problem.X, Source) else problem
-    )
+    problem = in_memory(problem)
     n = len(problem.X) if problem.X.ndim else 0
     shapes = [a.shape for a in (problem.y, problem.y if problem.offset is None else problem.offset)]
     if problem.X.ndim != 2 or matrix.shape != (n, n) or shapes != [(n,), (n,)]:

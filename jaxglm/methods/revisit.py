@@ -1,7 +1,7 @@
 """Diagnostics that need a fit's data, which the `Fit` does not keep and the user gives again."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from jaxglm.inference.report import Estimates
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import holds_tracer
 from jaxglm.result import Fit
-from jaxglm.runtime.arguments import cast, place, resolve
+from jaxglm.runtime.arguments import cast, in_memory, place, resolve
 from jaxglm.runtime.arrays import Origin, concrete
 from jaxglm.runtime.axes import Batch, find_axes
 from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import run_one, run_whole, running
 from jaxglm.runtime.padding import fit_shape, padded
+from jaxglm.runtime.streamed.choice import is_coded
 
 Designs = ArrayLike | tuple[ArrayLike, ...]
 
@@ -52,19 +53,20 @@ def revisit(
     each: PyTree = None,
     by_row: bool = False,
     pad: bool = True,
+    reads: Literal["eta", "information", "X"] = "X",
 ) -> PyTree:
     """`kernel(fitted, *shared)` for each model, where `data` holds the rows of its fit.
 
     `each` has a value for every model, and is then the kernel's last argument. With `by_row` the
-    results have a value for each row. `pad` lets rows be added. On concrete data it raises unless
-    the rows give the statistics that the fit holds.
+    results have a value for each row. `pad` lets rows be added. A sparse X is made dense only for a
+    kernel that `reads` it. On concrete data it raises unless the rows give the fit's statistics.
     """
     many, parts = fit.status.ndim == 1, {"family": 0, "link": 0, "penalty": 0}
     given = data._asdict() | {name: getattr(fit, name) for name in parts}
     # A number only scales the loss, but a matrix that is estimated changes it.
     given["dispersion"] = "pearson" if fit.dispersion.ndim > fit.status.ndim else 1.0
     problem = resolve(**given, start=fit.coef, in_axes=parts if many else None)
-    batch = find_axes(problem, parts) if many else None
+    batch = find_axes(problem, parts).in_memory() if many else None
     one = problem if batch is None else batch.one()
     placement, own = place(problem, one, fit.deviance.dtype), Packed.of((fit._as_fitted(), each))
     if holds_tracer((own, shared)):
@@ -72,6 +74,14 @@ def revisit(
     on_host, call = placement.origin == Origin.HOST, (kernel, *shared)
 
     with running(placement):
+        # A separated fit's information needs a basis without the rows that it has left behind.
+        coded = reads != "X" and is_coded(one, placement, True) and not many
+        if coded and (reads == "eta" or fit.converged):
+            from jaxglm.runtime.sparse import with_design
+
+            problem = with_design(problem, reads == "information")
+        elif not many:
+            problem = in_memory(problem)
         small = pad and on_host and not many
         rows = padded(problem, fit_shape(problem) if small else None, keep_columns=True)
         model = Packed.of((cast(rows, placement), own))

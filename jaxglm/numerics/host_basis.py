@@ -24,6 +24,25 @@ def _reciprocal_scale(size: np.ndarray) -> np.ndarray:
     return np.ldexp(1.0, 1 - np.frexp(size + (size == 0))[1])
 
 
+def _null(T: np.ndarray, sizes: np.ndarray, aliased: np.ndarray) -> np.ndarray:
+    """Which elements of the aliased columns of T are more than rounding error."""
+    parts = np.abs(T) * sizes[:, None]
+    real = parts > np.finfo(float).eps ** 0.6 * parts.max(axis=0)
+    np.fill_diagonal(real, True)
+    return aliased & real
+
+
+def triangle_basis(R: np.ndarray) -> Basis:
+    """The basis of a Cholesky factor whose pivots are not small, but for its rows of zeros."""
+    from scipy.linalg.lapack import dtrtri
+
+    aliased, sizes = R.diagonal() == 0, np.linalg.norm(R, axis=0)
+    T, live = dtrtri(R + np.diag(aliased))[0], ~aliased * 1.0
+    fields = np.diag(live), T * live, aliased, T * _null(T, sizes, aliased), live
+    scale = _reciprocal_scale(np.abs(R).max(axis=0))
+    return Basis._make((*fields, np.True_, live / len(R), scale))
+
+
 def clear_basis(X: Float[np.ndarray, "n p"], used: np.ndarray) -> Basis | None:
     """A basis for the rows in use, if each column is far from earlier ones or exactly on them."""
     Qt = X.T.copy()
@@ -49,8 +68,7 @@ def clear_basis(X: Float[np.ndarray, "n p"], used: np.ndarray) -> Basis | None:
     vanishes = np.sqrt(squares) <= ALIASED / 100 * sizes
     if not np.all(np.where(aliased, vanishes, np.abs(T).sum(axis=0) <= CANCELLATION * reach)):
         return None
-    parts, rescale = np.abs(T) * sizes[:, None], ~aliased * _reciprocal_scale(reach)
-    real = (parts > np.finfo(float).eps ** 0.6 * parts.max(axis=0)) | (eye == 1)
+    null, rescale = _null(T, sizes, aliased), ~aliased * _reciprocal_scale(reach)
     T *= scale[:, None]
-    fields = Qt * rescale[:, None], T * rescale, aliased, T * (aliased & real), reach * rescale
+    fields = Qt * rescale[:, None], T * rescale, aliased, T * null, reach * rescale
     return Basis._make((*fields, np.True_, squares * rescale**2 / count, scale))

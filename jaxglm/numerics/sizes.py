@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from jaxglm.numerics.precision import holds_jax
 
-_SHORT, _LONG = 32, 4096
+_SHORT, _LONG, _LONGEST = 32, 4096, 2**16
 
 
 def rounded_up(size: int, steps: int = 1) -> int:
@@ -21,18 +21,19 @@ def rounded_up(size: int, steps: int = 1) -> int:
 def in_blocks(fn: Callable[..., PyTree], shape: tuple[int, ...], *args: object) -> PyTree:
     """`fn(*args)`, which is elementwise over axes of this shape that every array starts with.
 
-    Host data goes through in blocks of one of two lengths.
+    Host data goes through in blocks of one of a few lengths.
     """
     if holds_jax(args) or not (size := math.prod(shape)):
         return fn(*args)
-    length = _SHORT if size <= 4 * _SHORT else _LONG
+    length = _SHORT if size <= 4 * _SHORT else _LONG if size < _LONGEST else _LONGEST
 
     def flat(leaf: object) -> object:
         is_array = isinstance(leaf, np.ndarray | np.generic)
         return leaf.reshape(size, *leaf.shape[len(shape) :]) if is_array else leaf
 
     def block(first: int) -> PyTree:
-        index = np.arange(first, first + length).clip(None, size - 1)
+        last = first + length
+        index = slice(first, last) if last <= size else np.arange(first, last).clip(None, size - 1)
         return fn(*jax.tree.map(lambda a: a[index] if isinstance(a, np.ndarray) else a, args))
 
     def whole(*parts: np.ndarray) -> np.ndarray:

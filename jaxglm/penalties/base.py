@@ -95,6 +95,19 @@ class Penalty(eqx.Module, HoldsFunctions):
         """The Hessian of such a penalty."""
         raise NotImplementedError
 
+    def unpenalised_count(self) -> int | None:
+        """How many columns it leaves alone at most, if it is known to be a ridge that is
+        `separable`. A fit with more columns than rows is then made in the span of the rows."""
+        return None
+
+    def separable(self, matrix: ModelMatrix, logits: bool) -> tuple[Columns, Float[Array, "m m"]]:
+        """Such a ridge is Σ factorⱼ βⱼᵀ H βⱼ / 2, over the columns. These are the factors and H."""
+        raise NotImplementedError
+
+    def with_factors(self, factors: Columns) -> "Penalty":
+        """The penalty with these in place of its own, for columns that are not to be scaled."""
+        raise NotImplementedError
+
     def basis_field(self) -> str | None:
         """In a batch of concrete penalties, the one field on which a basis depends, if only one."""
         return None
@@ -102,7 +115,7 @@ class Penalty(eqx.Module, HoldsFunctions):
     def ridge(self, matrix: ModelMatrix) -> Square | Columns | None:
         """A ridge on X's columns that determines the same directions, beside rows of weight 1."""
         if (kept := self.kept_columns(matrix)) is not None:
-            return jnp.where(kept, 1 + jnp.sum(matrix.cleaned() ** 2, axis=0), 0)
+            return jnp.where(kept, 1 + matrix.squares(), 0)
         S, p = self._typical_hessian(matrix), matrix.X.shape[1]
         if matrix.layout is not None and not matrix.layout.widths:
             m = matrix.layout.predictors

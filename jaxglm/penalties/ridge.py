@@ -13,6 +13,7 @@ from jaxglm.designs.base import Design
 from jaxglm.designs.matrix import Columns, ModelMatrix, is_semidefinite
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.packing import Parameter, parameter
+from jaxglm.numerics.precision import holds_tracer
 from jaxglm.numerics.products import apply
 from jaxglm.numerics.shapes import Flag, Scalar, Square
 from jaxglm.numerics.special import epsilon
@@ -114,6 +115,22 @@ class Ridge(Shrinkage):
         S = self.strength * np.asarray(self.factors, float)
         return np.diag(S) if S.ndim == 1 else (S + S.T) / 2
 
+    def unpenalised_count(self) -> int | None:
+        traced = holds_tracer(self.strength)
+        if holds_tracer(self.factors) or not (traced or np.all(np.asarray(self.strength) > 0)):
+            return None
+        if self.factors is None:
+            return 1
+        factors = np.asarray(self.factors)
+        return int(np.sum(factors == 0)) if factors.ndim == 1 and np.all(factors >= 0) else None
+
+    def separable(self, matrix: ModelMatrix, logits: bool) -> tuple[Columns, Square]:
+        factors = jnp.asarray(self._factors(matrix) * self._scales(matrix) ** 2)
+        return factors, self.strength * _mixing(matrix, logits)
+
+    def with_factors(self, factors: Columns) -> "Ridge":
+        return Ridge(self.strength, factors)
+
     def _hessian(self, matrix: ModelMatrix) -> Square | Columns:
         factors, scales = self.strength * self._factors(matrix), self._scales(matrix)
         return factors * scales * (scales if factors.ndim == 1 else jnp.reshape(scales, (-1, 1)))
@@ -127,13 +144,18 @@ class Ridge(Shrinkage):
         # Where a wide model separates its rows, their weights fall to the size of a weak penalty.
         # A basis halfway to that keeps either case within the reach of float32.
         own = S if S.ndim == 1 else diagonal(S)
-        ratio = jnp.sum(jnp.where(own > 0, matrix.cleaned(), 0) ** 2) / jnp.sum(own)
+        ratio = jnp.sum(matrix.squares(), where=own > 0) / jnp.sum(own)
         return S * jnp.sqrt(jnp.where(jnp.isfinite(ratio), jnp.maximum(ratio / 30, 1), 1))
 
     def bind(self, matrix: ModelMatrix, total: Scalar, logits: bool) -> Callable[[Design], Term]:
         S, layout = total * self._hessian(matrix), matrix.layout
         if layout is not None and layout.predictor and not layout.widths:
-            # For logits, the least Σ βⱼ² over all classes, given the differences from class 0.
-            mixing = np.eye(layout.predictors) - logits / (layout.predictors + 1)
-            S = jnp.kron(S if S.ndim == 2 else jnp.diag(S), jnp.asarray(mixing, S.dtype))
+            S = jnp.kron(S if S.ndim == 2 else jnp.diag(S), _mixing(matrix, logits))
         return partial(Quadratic.of, S)
+
+
+def _mixing(matrix: ModelMatrix, logits: bool) -> Square:
+    """The Hessian in one column's coefficients. For logits, that of the least Σ βⱼ² over all the
+    classes, given the differences from class 0."""
+    m = matrix.layout.predictors if matrix.layout else 1
+    return jnp.asarray(np.eye(m) - logits / (m + 1), matrix.X.dtype)

@@ -28,6 +28,7 @@ from jaxglm.solvers.newton import Newton
 
 ARRAYS = ("X", "y", "offset", "weights", "frequency", "start", "time")
 _DEFAULT_SOLVER, _MAXIMUM_LIKELIHOOD = Newton(), Method()
+_FEWEST_WIDE = 48  # columns
 
 
 def resolve(
@@ -82,6 +83,26 @@ def _deferred(given: Problem, batch: bool) -> dict[str, Source]:
     ranks = {"X": 1} | (dict.fromkeys(("y", "offset", "weights", "frequency"), 1) if batch else {})
     values = {name: value for name in ranks if is_sliceable(value := getattr(given, name))}
     return {name: Source(name, a) for name, a in values.items() if len(a.shape) > ranks[name]}
+
+
+def in_memory(problem: Problem) -> Problem:
+    """The problem with an X that is sparse or on disk read whole."""
+    return problem._replace(X=np.asarray(problem.X)) if isinstance(problem.X, Source) else problem
+
+
+def in_row_space(problem: Problem) -> Problem:
+    """The problem marked to be fitted in the span of its rows, if a ridge makes that far cheaper."""
+    layout, (n, p) = problem.layout, problem.X.shape[-2:]
+    if problem.penalty is None or p < max(1.5 * n, _FEWEST_WIDE) or problem.design:
+        return problem
+    plain = type(problem.method) is Method and problem.solver.uses_hessian
+    plain &= problem.cluster is None and not (layout and layout.widths)
+    plain &= not (isinstance(problem.family, Family) and problem.family.has_matrix_dispersion)
+    count = problem.penalty.unpenalised_count() if plain else None
+    # Two more places serve columns so large that the others would be lost in their rounding.
+    return (
+        problem if count is None or 2 * count > p - n else problem._replace(kept_columns=count + 2)
+    )
 
 
 def _cluster_name(problem: Problem) -> str:

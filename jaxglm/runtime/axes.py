@@ -13,7 +13,7 @@ from jaxglm.estimation.problem import ROW_FIELDS, Problem
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.numerics.packing import Packed, Tree, is_numeric
 from jaxglm.numerics.precision import namespace
-from jaxglm.runtime.arguments import resolve, row_shapes
+from jaxglm.runtime.arguments import in_memory, resolve, row_shapes
 from jaxglm.runtime.devices import indexable
 from jaxglm.runtime.sources import Source
 
@@ -62,6 +62,22 @@ class Batch(Generic[Tree]):
     def flags(self) -> Tree:
         """The pytree with, in place of each array, whether it varies."""
         return self.packed.holding(map(np.bool_, self.varies)).unpack()
+
+    def holding(self, tree: Tree) -> "Batch[Tree]":
+        """The batch of a tree that varies where this one does, and shares any new arrays."""
+        varies = dict(jax.tree.leaves_with_path(self.flags()))
+        paths = [path for path, leaf in jax.tree.leaves_with_path(tree) if is_numeric(leaf)]
+        return Batch(Packed.of(tree), tuple(bool(varies.get(path)) for path in paths))
+
+    def sharing(self: "Batch[Problem]", **arguments: object) -> "Batch[Problem]":
+        """The batch with other values of some arguments that the models share."""
+        return self.holding(self.packed.unpack()._replace(**arguments))
+
+    def in_memory(self: "Batch[Problem]") -> "Batch[Problem]":
+        """The batch with a shared sparse X made dense."""
+        problem = self.packed.unpack()
+        shared = isinstance(problem.X, Source) and self.shares("X")
+        return self.holding(in_memory(problem)) if shared else self
 
     def shares(self, *names: str) -> bool:
         """Whether all models have the same value of each of these arguments, or of their fields."""
@@ -130,7 +146,9 @@ def find_axes(problem: Problem, in_axes: InAxes) -> Batch[Problem]:
 
 def _to_front(value: ArrayLike, axis: int | None) -> ArrayLike | Source:
     if isinstance(value, Source):
-        return np.asarray(value) if axis is None else value.along(axis)
+        if axis is not None:
+            return value.along(axis)
+        return value if value.sparse and value.name == "X" else np.asarray(value)
     value = value if axis is None else indexable(value)
     return namespace(value).moveaxis(value, axis, 0) if axis else value
 

@@ -52,12 +52,13 @@ def chunk_of(problem: Problem, cells: int, least: int = 1) -> int:
 def default_chunk_size(problem: Problem, shared_design: bool) -> int:
     """How many fits go together."""
     (n, p), m = problem.X.shape[-2:], problem.layout.predictors if problem.layout else 1
-    square = 8 * p if problem.matrix_free else 4 * (p * m) ** 2
+    width = problem.width if problem.cov is None else p
+    square = 8 * p if problem.matrix_free else 4 * (width * m) ** 2 + 8 * (p - width) * m
     cells = 4 * n * m * m + square + (0 if shared_design else 2 * n * p * m * m)
     if not (problem.family.is_self_contained or is_identity_on_theta(problem.link)):
         cells += 4 * n * m * m  # for the search for θ at each mean
     # A shared design is read once a chunk, so even tall models gain from going together.
-    return chunk_of(problem, cells, 2 * p if shared_design else 1)
+    return chunk_of(problem, cells, 2 * p if shared_design and problem.design is None else 1)
 
 
 def rounded(chunk_size: int, models: int, mesh: Mesh | None = None) -> int:

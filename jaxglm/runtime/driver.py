@@ -94,8 +94,7 @@ class PlacedBatch:
 
     def sharing(self, **arguments: object) -> "PlacedBatch":
         """The batch with other values of some arguments that the models share."""
-        packed = Packed.of(self.batch.packed.unpack()._replace(**arguments))
-        batch = Batch(packed, self.batch.varies)
+        batch = self.batch.sharing(**arguments)
         return PlacedBatch(batch, self.placement, self.mesh, self.fewest)
 
 

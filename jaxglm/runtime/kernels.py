@@ -9,7 +9,8 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.problem import Problem
-from jaxglm.inference.fitting import FirstPass, RestFit, differentiable_fit, first_pass, reduced_fit
+from jaxglm.inference.differentiable import differentiable_fit
+from jaxglm.inference.fitting import FirstPass, RestFit, first_pass, reduced_fit
 from jaxglm.inference.report import Estimates
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit

@@ -38,7 +38,7 @@ def refuse_if_too_large(one: Problem, models: int, dtype: np.dtype) -> None:
     if one.cov == "CR2" and one.grouping is not None and one.grouping.small:
         squares += one.grouping.size + 2
     results = models * dtype.itemsize * (squares * size**2 + 10 * size + 12)
-    work = 0 if one.matrix_free else 8 * size**2 * dtype.itemsize
+    work = 0 if one.matrix_free else 8 * (size * one.width // one.p) ** 2 * dtype.itemsize
     if results + work < 2**30:
         return
     if results > work:

@@ -7,14 +7,13 @@ are aliased. A shape depends on the call alone, so no result depends on what was
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxglm.designs.matrix import first_ones
 from jaxglm.estimation.problem import Problem
 from jaxglm.inference.report import BY_BASIS, BY_COEFFICIENT, Estimates
-from jaxglm.numerics.packing import Deferred, Packed, is_numeric
+from jaxglm.numerics.packing import Deferred
 from jaxglm.numerics.sizes import rounded_up
 from jaxglm.runtime.arguments import row_shapes
 from jaxglm.runtime.axes import Batch
@@ -37,7 +36,7 @@ _DEFAULTS = {"weights": 1.0, "frequency": 1.0, "offset": 0.0}
 _ALL = tuple(_DEFAULTS)
 
 
-def _rows(n: int) -> int:
+def rounded_rows(n: int) -> int:
     """n rounded up for one fit: by a factor of up to 4 while it is very fast, then 2, then 1.5."""
     if n <= 4096:
         return next(rows for rows in (256, 1024, 4096) if n <= rows)
@@ -53,13 +52,15 @@ def _predictors(problem: Problem) -> tuple[int, bool]:
 
 def fit_shape(problem: Problem, coarse: bool = False) -> Shape | None:
     """The shape for one fit, if it is small. A `coarse` one serves up to 4,096 × 16."""
+    if problem.design or problem.kept_columns:
+        return None
     (n, p), (m, widens) = problem.X.shape, _predictors(problem)
-    rows, columns, room = _rows(n), max(rounded_up(p), 8), _ONE_FIT * min(m, 4) // (m * m)
+    rows, columns, room = rounded_rows(n), max(rounded_up(p), 8), _ONE_FIT * min(m, 4) // (m * m)
     wide = max(rows, 4096), max(columns, 16) if widens else p
     if coarse and wide[0] * wide[1] <= room:
         return Shape(*wide, _ALL)
     columns = columns if widens and rows * columns <= room else p
-    return None if rows * columns > 8 * room or problem.design else Shape(rows, columns, _ALL)
+    return None if rows * columns > 8 * room else Shape(rows, columns, _ALL)
 
 
 def cost(problem: Problem) -> int:
@@ -82,11 +83,13 @@ def batch_shape(one: Problem, models: int) -> Shape | None:
     (n, p), (_, widens) = one.X.shape, _predictors(one)
     coarse, fine = (max(rounded_up(p), 8), p + p % 2) if widens else (p, p)
     for most, shape in (
-        (_TINY, Shape(64 if n <= 64 else _rows(n), coarse, _ALL)),
+        (_TINY, Shape(64 if n <= 64 else rounded_rows(n), coarse, _ALL)),
         (_SMALL, Shape(max(rounded_up(n), 8), coarse, _ALL)),
         (_LARGE, Shape(rounded_up(n, 4), fine, ("frequency",))),
     ):
-        if models * cost(one) * shape.rows * shape.columns <= most and not one.design:
+        if models * cost(one) * shape.rows * shape.columns <= most and not (
+            one.design or one.kept_columns
+        ):
             return shape
     return None
 
@@ -102,7 +105,7 @@ def padded_rows(array: np.ndarray | None) -> np.ndarray | None:
     """A small array with zeros after its last row."""
     if array is None or len(array) > 2**15:
         return array
-    return pad(array, (_rows(len(array)), *array.shape[1:]))
+    return pad(array, (rounded_rows(len(array)), *array.shape[1:]))
 
 
 class _Padded(Deferred):
@@ -147,10 +150,7 @@ def padded_batch(batch: Batch[Problem], shape: Shape | None) -> Batch[Problem]:
     problem = batch.packed.unpack()
     # A penalty reads its intercept from X, and must be the same for every model once it has.
     same = problem.penalty is None or batch.shares("weights", "frequency", *basis_inputs(problem))
-    problem = padded(problem, shape, keep_columns=not same)
-    varies = dict(jax.tree.leaves_with_path(batch.flags()))
-    paths = [path for path, leaf in jax.tree.leaves_with_path(problem) if is_numeric(leaf)]
-    return Batch(Packed.of(problem), tuple(bool(varies.get(path)) for path in paths))
+    return batch.holding(padded(problem, shape, keep_columns=not same))
 
 
 def basis_inputs(problem: Problem) -> tuple[str, str]:

@@ -93,7 +93,7 @@ def estimate_many(
         count = counting(bar, last=not more)
         results = run(fit_in_chunk, models, basis, np.bool_(more), chunk_size=size, each=count)
         if np.all(results.estimates.status == Status.INVALID):
-            _raise_if_shared(PlacedBatch(batch, placement, mesh))
+            raise_if_shared(PlacedBatch(batch, placement, mesh))
         estimates = results.estimates
         if more:
             estimates = _later_passes(models, basis, results, size, bar, bool(shape))
@@ -124,9 +124,9 @@ def _later_passes(
 def shared_design(models: PlacedBatch) -> PenalisedMatrix | None:
     """The design on the rows that any model uses, if the models' bases differ in nothing else."""
     problem = models.batch.packed.unpack()
-    if problem.design or not models.batch.shares(*basis_inputs(problem)):
+    if problem.design or problem.kept_columns or not models.batch.shares(*basis_inputs(problem)):
         return None
-    return _with_common_rows(models, np.any).columns
+    return with_common_rows(models.batch, models.first.unpack(), np.any).columns
 
 
 def _shared_basis(models: PlacedBatch, chunk_size: int) -> Basis | None:
@@ -149,9 +149,10 @@ def _shared_basis(models: PlacedBatch, chunk_size: int) -> Basis | None:
     return basis if same_rows or not np.any(basis.aliased) else None
 
 
-def _with_common_rows(models: PlacedBatch, combine: Callable[..., np.ndarray]) -> Problem:
-    """The first model, on the rows that any model uses (`np.any`) or that all do (`np.all`)."""
-    batch, one = models.batch, models.first.unpack()
+def with_common_rows(
+    batch: Batch[Problem], one: Problem, combine: Callable[..., np.ndarray]
+) -> Problem:
+    """One model, on the rows that any model uses (`np.any`) or that all do (`np.all`)."""
     for name in ("weights", "frequency"):
         if batch.shares(name):
             continue
@@ -165,8 +166,10 @@ def _with_common_rows(models: PlacedBatch, combine: Callable[..., np.ndarray]) -
     return one
 
 
-def _raise_if_shared(models: PlacedBatch) -> None:
-    common, needs = _with_common_rows(models, np.all), {"rows": ("weights", "frequency")}
+def raise_if_shared(models: PlacedBatch) -> None:
+    """Raise for bad data that all the models share."""
+    common = with_common_rows(models.batch, models.first.unpack(), np.all)
+    needs = {"rows": ("weights", "frequency")}
     faults = find_faults(Packed.of(common))
     shared = {k: bad for k, bad in faults.items() if models.batch.shares(*needs.get(k, (k,)))}
     raise_first(common, common.y.dtype, shared)

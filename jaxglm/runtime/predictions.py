@@ -11,7 +11,7 @@ from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out, over_axes
 from jaxglm.runtime.arrays import as_numbers
 from jaxglm.runtime.layouts import holds_designs, joined
 from jaxglm.runtime.padding import padded_rows
-from jaxglm.runtime.sources import Source, is_sliceable
+from jaxglm.runtime.sources import Source, codes_of, is_sliceable
 
 _BLOCK = 2**22  # elements of an X on disk that are read at a time
 
@@ -23,6 +23,9 @@ def predict_rows(
     rows_are_free = predictor.coef.ndim == 1 and not any(map(np.ndim, more))
     if is_sliceable(X):
         source, step = Source("X", X), max(_BLOCK // max(X.shape[-1], 1), 1)
+        if _suits_codes(source, predictor) and not more and not holds_jax((predictor, offset)):
+            offset = _checked(predictor, source, offset)[1]
+            return predict(method, predictor.for_means(), codes_of(source.array), offset)
         if rows_are_free and source.ndim == 2 and len(source) > step:
             spans = (slice(k, k + step) for k in range(0, len(source), step))
             blocks = ((source[s], None if offset is None else offset[s]) for s in spans)
@@ -32,6 +35,10 @@ def predict_rows(
     if not rows_are_free or holds_jax((predictor, X, offset, more)):
         return predict(method, predictor, X, offset, *more)
     return predict(method, predictor, padded_rows(X), padded_rows(offset), *more)[: len(X)]
+
+
+def _suits_codes(X: Source, predictor: Predictor) -> bool:
+    return X.sparse and X.ndim == 2 and predictor.layout is None and 4 * X.widest_row <= X.shape[1]
 
 
 def _checked(

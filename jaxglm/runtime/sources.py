@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxglm.designs.coded import Codes
 from jaxglm.numerics.packing import Deferred
 from jaxglm.runtime.memory import refuse_bytes
 
@@ -51,6 +52,11 @@ class Source(Deferred):
         self.shape = (shape.pop(self.axis), *shape)
         if self.dtype.kind not in "biuf":
             raise ValueError(f"{name} must hold real numbers, not {self.dtype}.")
+
+    @property
+    def widest_row(self) -> int:
+        """The most entries that are stored in one row."""
+        return int(np.diff(self.array.indptr).max(initial=0)) if self.sparse else self.shape[-1]
 
     def along(self, axis: int) -> "Source":
         return Source(self.name, self.array, axis, self.thread_safe)
@@ -107,6 +113,21 @@ def read_whole(value: Any) -> Any:
         return value
     with _READING:
         return _loaded(value[0 : value.shape[0]])
+
+
+def codes_of(X: Any) -> Codes:
+    """A SciPy matrix in rows, as `Codes` in float64."""
+    if not X.has_canonical_format:
+        (X := X.copy()).sum_duplicates()
+    counts = np.diff(X.indptr)
+    shape = (max(int(counts.max(initial=0)), 1), X.shape[0])
+    refuse_bytes(12 * math.prod(shape), f"X, with up to {shape[0]:,} entries in a row,", "")
+    columns, values = np.zeros(shape, np.int32), np.zeros(shape)
+    for k in range(shape[0] if X.nnz else 0):
+        stored, at = counts > k, X.indptr[:-1] + k
+        np.copyto(columns[k], X.indices.take(at, mode="clip"), "unsafe", stored)
+        np.copyto(values[k], X.data.take(at, mode="clip"), "unsafe", stored)
+    return Codes(columns, values, int(X.shape[1]))  # pyright: ignore[reportArgumentType]
 
 
 def plain(array: np.ndarray) -> np.ndarray:

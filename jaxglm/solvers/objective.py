@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -137,31 +138,39 @@ class Objective:
 
     # The equations of the optimum, for the implicit derivative.
 
-    def residual(self, x: Coefficients) -> Coefficients:
-        """The gradient at x, or the residual of a non-smooth penalty's fixed point."""
-        (_, score, w), penalty = self.terms(x), self.penalty
-        if not penalty.is_smooth:
-            gradient = self.gradient(x, score)
-            return self.at_optimum(x, gradient, w).penalty.residual(gradient)
-        wide = penalty.hessian is not None and score.size < 2 * len(x)
+    def sharpened_score(self, x: Coefficients) -> Predictors:
+        """The rows' scores at an optimum, under a smooth penalty."""
+        score = self.terms(x).score
+        wide = self.penalty.hessian is not None and score.size < 2 * len(x)
         if not wide or self.design.matrix_free or self.coupled:
-            return self.gradient(x, score)
+            return score
         # Where a weak ridge all but interpolates, the scores are mostly rounding error, which the
         # derivative in X would divide by the strength. One more step takes that out of them.
         at = jax.lax.stop_gradient(x)
         step = self.linear_solve(at, self.gradient(at, score))
         noise = jax.jvp(lambda x: self.terms(x).score, (at,), (step,))[1]
-        return self.gradient(x, score - jax.lax.stop_gradient(noise))
+        return score - jax.lax.stop_gradient(noise)
 
-    def linear_solve(self, x: Coefficients, b: Coefficients) -> Coefficients:
-        """J⁻¹ b, for the Jacobian J of `residual` at x."""
+    def residual(self, x: Coefficients) -> Coefficients:
+        """The gradient at x, or the residual of a non-smooth penalty's fixed point."""
+        if self.penalty.is_smooth:
+            return self.gradient(x, self.sharpened_score(x))
+        _, score, w = self.terms(x)
+        gradient = self.gradient(x, score)
+        return self.at_optimum(x, gradient, w).penalty.residual(gradient)
+
+    def linear_solver(self, x: Coefficients) -> LinearSolve:
+        """b ↦ J⁻¹ b, for the Jacobian J of `residual` at x."""
         if self.coupled:
-            return apply(general_inverse(jax.jacfwd(self.residual)(x)), b)
+            return partial(apply, general_inverse(jax.jacfwd(self.residual)(x)))
         _, score, w = self.terms(x)
         gradient = self.gradient(x, score) if not self.penalty.is_smooth else x
         objective = self.at_optimum(x, gradient, w)
         solve, steps = objective.exact_solver(w), objective.penalty.steps
         if steps is None:
-            return solve(b)
+            return solve
         # A constraint can move, and carry the coefficients with it.
-        return steps * b + solve(b - apply(self.design.gram(w), steps * b))
+        return lambda b: steps * b + solve(b - apply(self.design.gram(w), steps * b))
+
+    def linear_solve(self, x: Coefficients, b: Coefficients) -> Coefficients:
+        return self.linear_solver(x)(b)

@@ -265,7 +265,7 @@ class _Job:
         check_count("chunk_size", chunk_size)
         if not (many := has_models(problem, _axes(problem, None))):
             problem = problem._replace(y=problem.y[None])
-        batch = find_axes(problem, _axes(problem, None))
+        batch = find_axes(problem, _axes(problem, None)).in_memory()
         inputs: PyTree = (problem, strengths if holds_jax(strengths) else None)
         placement = place(inputs, batch.one(), dtype)
         n, p = problem.X.shape[-2:]

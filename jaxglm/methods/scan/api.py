@@ -20,7 +20,7 @@ from jaxglm.methods.scan.missing import Candidates
 from jaxglm.methods.scan.screening import Prepared, Screen, prepare
 from jaxglm.numerics.precision import exp, namespace
 from jaxglm.penalties.firth import Firth
-from jaxglm.runtime.arguments import cast, check_penalty, resolve
+from jaxglm.runtime.arguments import cast, check_penalty, in_memory, resolve
 from jaxglm.runtime.arrays import Origin, Placement, as_lazy, check_count, concrete
 from jaxglm.runtime.axes import find_axes
 from jaxglm.runtime.devices import indexable
@@ -117,8 +117,7 @@ def scan(
     tests = len(values) * (len(problem.y) if many else 1)
     # Five results for each, which are copied once as the responses are stacked.
     refuse_bytes(tests * 36 * (1 + many), f"{tests:,} tests", "Take them from jaxglm.scan_blocks.")
-    if isinstance(problem.X, Source):
-        problem = problem._replace(X=np.asarray(problem.X))
+    problem = in_memory(problem)
     if isinstance(values, jax.Array) and dtype is None:
         leaves = [a for a in jax.tree.leaves(problem) if isinstance(a, jax.Array)]
         dtype = Placement.of([values, *leaves], None).dtype

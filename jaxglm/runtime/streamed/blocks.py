@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from jaxglm.designs.coded import Codes
 from jaxglm.numerics.precision import in_this_context
 from jaxglm.runtime.arrays import as_numpy
-from jaxglm.runtime.sources import Source
+from jaxglm.runtime.sources import Source, codes_of
 
 _CACHED, _READ = 2**18, 2**22  # elements in a block for arithmetic, and in one that is read
 Blocks = Iterator[tuple[slice, Any]]
@@ -62,6 +63,11 @@ class RowBlocks:
                 ).astype(float, copy=False)
                 block = block if self.used[rows].all() else self._zeroed(block, self.used[rows])
                 yield rows, self._changed_columns(block) if len(self._changed) else block
+
+    def codes(self) -> Codes:
+        """The whole of a sparse X."""
+        blocks = [block for _, block in self.blocks()]
+        return codes_of(scipy.sparse.vstack(blocks, "csr") if len(blocks) > 1 else blocks[0])
 
     def _changed_columns(self, block: Any) -> Any:
         if self.sparse:
@@ -164,7 +170,7 @@ class RowBlocks:
                 return self._weighted(w, T, single=rough)
             return T.T @ (self._steering(w) if rough and self.typical else self._weighted(w)) @ T
 
-        return self._guarded(T.shape, product)
+        return self._guarded(T.shape[1:] * 2, product)
 
     def _weighted(
         self, w: np.ndarray, T: np.ndarray | None = None, stride: int = 1, single: bool = False

@@ -5,6 +5,7 @@ the copies that XLA would make of it.
 """
 
 import jax
+import numpy as np
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.base import Family
@@ -12,6 +13,7 @@ from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.sources import Source
 
 _LARGE = 2**23  # elements of an X in memory
+_SHORT = 12  # entries in a sparse row
 
 
 def obstacle(problem: Problem, placement: Placement) -> str | None:
@@ -21,6 +23,7 @@ def obstacle(problem: Problem, placement: Placement) -> str | None:
     reasons = {
         "a JAX array among the arguments": placement.origin != Origin.HOST,
         "a Design": problem.design is not None,
+        "more columns than rows": problem.kept_columns is not None,
         "a vector family": problem.layout is not None,
         "a Likelihood": not isinstance(problem.family, Family),
         "a GEE": not problem.method.has_likelihood,
@@ -36,6 +39,16 @@ def is_streamed(problem: Problem, placement: Placement) -> bool:
     if not isinstance(X, Source):
         large = reason is None and X.size >= _LARGE and len(X) >= 20 * problem.p
         return large and jax.default_backend() == "cpu"
-    if X.sparse and reason is not None:
-        raise TypeError(f"X is a sparse matrix, which does not go with {reason}; pass X.toarray().")
     return reason is None
+
+
+def is_coded(problem: Problem, placement: Placement, many: bool = False) -> bool:
+    """Whether X is sparse enough to be held as codes, whose Hessian costs the square of the
+    entries in a row. Longer rows are streamed if they can be."""
+    X = problem.X
+    if not (isinstance(X, Source) and X.sparse and placement == (Origin.HOST, np.float64)):
+        return False
+    if problem.layout is not None or problem.kept_columns or not problem.method.has_likelihood:
+        return False
+    only_way = many or obstacle(problem, placement) is not None
+    return 4 * X.widest_row <= problem.p and (X.widest_row <= _SHORT or only_way)

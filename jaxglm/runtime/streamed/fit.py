@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxglm.designs import streamed
+from jaxglm.designs.coded import Coded
 from jaxglm.estimation.diagnosis import Reduction, diagnose_reduced
 from jaxglm.estimation.estimate import estimate
 from jaxglm.estimation.model import Model
@@ -19,7 +20,7 @@ from jaxglm.numerics.compiling import filter_jit, host_jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.precision import evaluating, host_dtype
 from jaxglm.runtime.arguments import cast
-from jaxglm.runtime.arrays import Placement
+from jaxglm.runtime.arrays import Placement, as_numpy
 from jaxglm.runtime.failures import RowError, find_faults, raise_first
 from jaxglm.runtime.kernels import sides_of
 from jaxglm.runtime.memory import refuse_bytes
@@ -59,7 +60,7 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     stride = sample_stride(n, p) if problem.start is None else 1
     stride = stride if n // stride * p <= _SAMPLE else 1
     squares, sample = rows.survey(stride)
-    _check_finite(rows, squares)
+    check_finite(rows, squares)
     ridge = None
     if problem.penalty is not None:
         penalty = problem.penalty.for_columns(rows.first_column_of_ones(squares), p)
@@ -91,19 +92,20 @@ def _fit(problem: Problem, placement: Placement, threads: int) -> Estimates:
     if estimates.status == Status.CONVERGED:
         return estimates
     with evaluating(host_dtype()):
-        careful = _diagnose(cast(bare, placement._replace(dtype=host_dtype())), rows, ridge, whole)
+        careful = diagnose_rows(cast(bare, placement._replace(dtype=host_dtype())), whole)
     return careful.from_data_in(placement.dtype)
 
 
-def _diagnose(
-    packed: Packed[Problem], rows: RowBlocks, ridge: np.ndarray | None, whole: Factored
-) -> Estimates:
-    basis, dtype = whole.basis(), host_dtype()
+def diagnose_rows(packed: Packed[Problem], whole: Factored) -> Estimates:
+    """The careful fit of a factorised design."""
+    basis, dtype, rows = whole.basis(), host_dtype(), whole.given
     aliased, sides = np.asarray(basis.aliased), np.asarray(_sides(packed.unpack()), dtype)
-    separation = find_separation(rows, ridge, whole, aliased, sides)
-    rest = whole
-    if separation.rows.any():
-        rest = factorise(rows.view(rows.used & ~separation.rows), ridge)
+    separation = find_separation(whole, aliased, sides)
+    rest = whole.on(rows.used & ~separation.rows) if separation.rows.any() else whole
+    if whole.X is not None:
+        X, design = packed.unpack().matrix.X, rest.coded(rest.basis())
+        plain = Coded(basis._replace(T=np.ones(rows.p)), X)  # pyright: ignore[reportArgumentType]
+        return as_numpy(_fit_reduced(packed, Reduction(plain, basis, design, separation)))
     with rest.opened(rest.basis(), dtype) as opened, streamed.opened(rows.view()) as handle:
         X = streamed.Streamed.of(basis, handle, np.eye(rows.p), whole.sizes, rows.n, dtype)
         return rows.run(_fit_reduced, packed, Reduction(X, basis, opened, separation))
@@ -122,10 +124,13 @@ def _rough(packed: Packed[Problem]) -> tuple[jax.Array, jax.Array]:
 
 @host_jit
 def _fit_reduced(packed: Packed[Problem], reduction: Reduction) -> Estimates:
-    return report(diagnose_reduced(Model.of(packed.unpack()), reduction))
+    problem = packed.unpack()
+    if problem.design is not None:
+        reduction = reduction._replace(rest=Model.of(problem._replace(X=reduction.rest)).design())
+    return report(diagnose_reduced(Model.of(problem), reduction))
 
 
-def _check_finite(rows: RowBlocks, squares: np.ndarray) -> None:
+def check_finite(rows: RowBlocks, squares: np.ndarray) -> None:
     if np.isfinite(squares).all():
         return
     row, values = rows.first_bad_row() or (0, None)

@@ -13,8 +13,9 @@ from jaxglm.families.rows import RowTerms
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.precision import host_dtype
+from jaxglm.numerics.sizes import rounded_up
 from jaxglm.runtime.arrays import generator
-from jaxglm.runtime.streamed.basis import Factored, factorise
+from jaxglm.runtime.streamed.basis import Factored
 from jaxglm.runtime.streamed.blocks import RowBlocks
 from jaxglm.solvers.newton import Newton
 from jaxglm.solvers.objective import Objective
@@ -22,22 +23,18 @@ from jaxglm.solvers.objective import Objective
 _PROBES = 8
 
 
-def find_separation(
-    rows: RowBlocks,
-    ridge: np.ndarray | None,
-    whole: Factored,
-    aliased: np.ndarray,
-    sides: np.ndarray,
-) -> Separation:
-    """The separated rows. `whole` is their factorisation, under the pseudo-rows `ridge`."""
+def find_separation(whole: Factored, aliased: np.ndarray, sides: np.ndarray) -> Separation:
+    """The separated rows of a factorised design."""
+    rows = whole.given
     fixed = sides == 0
     for _ in range(rows.p + 1):
         if fixed.all():
             break
-        null = np.where(aliased, 0, factorise(rows.view(rows.used & fixed), ridge).basis().null)  # pyright: ignore
-        if not null.any():
+        null = np.where(aliased, 0, whole.on(rows.used & fixed).basis(keeping=False).null)  # pyright: ignore
+        if not (count := np.count_nonzero(open_ := null.any(axis=0))):
             break
-        basis = whole.basis(within=null)
+        width = min(max(rounded_up(int(count)), 8), rows.p)
+        basis = whole.basis(within=np.pad(null[:, open_], ((0, 0), (0, width - count))))
         lengths = np.where(fixed, 0, _lengths(rows, basis))
         if not (free := lengths > 0).any():
             break
@@ -56,7 +53,7 @@ def find_separation(
 
 def _lengths(rows: RowBlocks, basis: Basis) -> np.ndarray:
     """About the length of each row of X T, from a few projections; 0 if it is rounding error."""
-    T, draws = np.asarray(basis.T), generator(0).normal(size=(rows.p, _PROBES))
+    T, draws = np.asarray(basis.T), generator(0).normal(size=(len(basis.reach), _PROBES))
     probes, bound = T @ draws, np.finfo(float).eps ** 0.7 * np.linalg.norm(T, axis=1)
 
     def lengths(_: slice, block: np.ndarray) -> np.ndarray:
