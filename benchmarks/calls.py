@@ -4,17 +4,19 @@ A job takes a scale, and returns a title, the baseline's call and ours by name, 
 their two results that says whether they agree. A peer that is not installed is left out.
 """
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from contenders import CORES, in_python
+from contenders import CORES, in_python, in_r, in_r_library
 from contests import OnePath
 from workloads import Workload
 
@@ -239,10 +241,18 @@ print(times[1])
 """
 
 
-def _path(title, X, y, strengths):
+def _as_low(work, X, y, strengths, *coefs):
+    theirs, ours = (work.objective(X, y, coef, strengths)[0] for coef in coefs)
+    return np.all((ours < theirs + 1e-12) & (theirs < ours + 1e-4))
+
+
+def tall_path(scale):
     """adelie needs NumPy 1, so `ADELIE_PYTHON` may name an interpreter that has it."""
     import jaxglm as jg
 
+    work = OnePath(max(round(100_000 * scale), 1000))
+    X, (y,) = work.data()
+    strengths = work.strengths(X, y[None])
     python, calls = os.environ.get("ADELIE_PYTHON", sys.executable), {}
     if not subprocess.run([python, "-c", "import adelie"], capture_output=True).returncode:
         folder = tempfile.TemporaryDirectory()
@@ -255,18 +265,26 @@ def _path(title, X, y, strengths):
 
         calls["adelie"] = adelie
     calls["path"] = lambda: jg.path(X, y, jg.Poisson(), strengths=strengths, progress=False).coef
-
-    def agree(*coefs):
-        theirs, ours = (OnePath(0).objective(X, y, coef, strengths)[0] for coef in coefs)
-        return np.all((ours < theirs + 1e-12) & (theirs < ours + 1e-4))
-
-    return title, calls, agree
+    return str(work), calls, partial(_as_low, work, X, y, strengths)
 
 
-def tall_path(scale):
-    work = OnePath(max(round(100_000 * scale), 1000))
-    X, Y = work.data()
-    return _path(str(work), X, Y[0], work.strengths(X, Y))
+def wide_path(scale):
+    import jaxglm as jg
+
+    rng, stack = np.random.default_rng(0), contextlib.ExitStack()
+    X = np.c_[np.ones(500), rng.normal(size=(500, max(round(20_000 * scale), 200) - 1))]
+    Y = rng.poisson(np.exp(0.5 + X[:, 1:21] @ rng.normal(0, 0.15, 20)))[None].astype(float)
+    strengths = np.abs((Y[0] - Y.mean()) @ X).max() / 500 * np.geomspace(1, 0.01, 50)
+    calls, work = {}, OnePath(0)
+    if in_r_library("glmnet"):
+        code = f"""suppressMessages(library(glmnet)); Z <- X[, -1]
+        one <- function(Y) t(as.numeric(as.matrix(coef(glmnet(Z, Y[1, ], "poisson",
+            lambda = c({", ".join(map(repr, strengths.tolist()))}), standardize = FALSE)))))"""
+        run = in_r(code, X, Y, stack)
+        calls["glmnet"] = lambda _=stack: OwnTime((done := run())[0].reshape(50, -1), done[2])
+    calls["path"] = lambda: jg.path(X, Y[0], jg.Poisson(), strengths=strengths, progress=False).coef
+    title = f"Poisson lasso, one path of 50 strengths on 500 x {X.shape[1]:,}"
+    return title, calls, partial(_as_low, work, X, Y[0], strengths)
 
 
 def marginal_effects(scale):
@@ -292,5 +310,6 @@ JOBS = {
     "normal-scan": normal_scan,
     "wald-scan": wald_scan,
     "tall-path": tall_path,
+    "wide-path": wide_path,
     "marginal-effects": marginal_effects,
 }

@@ -13,19 +13,18 @@ from jaxglm.estimation.status import Status
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
+from jaxglm.inference.report import Estimates
 from jaxglm.numerics.packing import is_numeric
 from jaxglm.penalties.base import Penalty
 from jaxglm.result import Fit
-from jaxglm.runtime.arguments import cast, in_memory, in_row_space, place, resolve
+from jaxglm.runtime.arguments import cast, in_row_space, place, resolve
 from jaxglm.runtime.arrays import Origin, Placement, check_count
 from jaxglm.runtime.axes import Batch, InAxes, resolve_batch
-from jaxglm.runtime.devices import Devices, mesh_of_models, mesh_of_rows, with_rows_split
+from jaxglm.runtime.devices import Devices, mesh_of_models, mesh_of_rows
 from jaxglm.runtime.driver import delivered, running
 from jaxglm.runtime.failures import warn_user
-from jaxglm.runtime.memory import refuse_if_too_large
-from jaxglm.runtime.padding import basis_inputs, fit_shape, padded, trimmed
-from jaxglm.runtime.passes import estimate_many, estimate_one
-from jaxglm.runtime.streamed.choice import is_coded, is_streamed
+from jaxglm.runtime.passes import estimate_one
+from jaxglm.runtime.routes import estimate_batch, estimate_problem
 from jaxglm.solvers.base import AbstractSolver
 
 
@@ -106,28 +105,11 @@ def fit_problem(
     """Fit a resolved problem. `coarse` is for a caller that takes milliseconds itself, and so
     gains more from short and shared programs than from a fast fit."""
     placement, mesh = place(problem, problem, dtype), mesh_of_rows(devices)
-    problem = problem if mesh is not None else in_row_space(problem)
-    refuse_if_too_large(problem, 1, placement.dtype)
     if placement.traced and mesh is not None:
         raise ValueError("Under a JAX transform, shard X and y yourself in place of devices=.")
-    on_host = placement.origin == Origin.HOST
     with running(placement), nullcontext() if mesh is None else jax.set_mesh(mesh):
-        # SciPy's sparse matrices are slow to import.
-        if mesh is None and is_coded(problem, placement):
-            from jaxglm.runtime.sparse import fit_coded
-
-            estimates = fit_coded(problem, placement)
-        elif mesh is None and is_streamed(problem, placement):
-            from jaxglm.runtime.streamed.fit import fit_streamed
-
-            estimates = fit_streamed(problem, placement)
-        else:
-            problem = in_memory(problem)
-            shape = fit_shape(problem, coarse) if on_host and mesh is None else None
-            rows = padded(problem, shape)
-            rows = rows if mesh is None else with_rows_split(rows, placement, mesh)
-            estimates = estimate_one(cast(rows, placement), problem, placement, bool(shape), coarse)
-    result = Fit.of(trimmed(estimates, problem) if on_host else estimates, problem)
+        estimates = estimate_problem(problem, placement, mesh, coarse)
+    result = Fit.of(estimates, problem)
     if warn and not placement.traced and int(estimates.status) != Status.CONVERGED:
         warn_user(f"The fit ended {result.message}")
     return result
@@ -218,31 +200,25 @@ def fit_batch(
             f"{error} (In a batch of {batch.size}, with the models' axis left out; it comes first.)"
         ) from None
 
-    mesh, batch = mesh_of_models(devices), batch.holding(in_row_space(batch.packed.unpack()))
-    one = batch.one()
-    refuse_if_too_large(one, batch.size, placement.dtype)
+    mesh = mesh_of_models(devices)
     if placement.traced and mesh is not None and not jax.sharding.get_abstract_mesh().empty:
         raise ValueError("Under both a mesh and a JAX transform, shard y in place of devices=.")
     with running(placement):
-        if mesh is None and is_coded(one, placement, True) and _shares_basis(batch):
-            from jaxglm.runtime.sparse import fit_many_coded
+        estimates = estimate_batch(batch, placement, mesh, chunk_size, progress)
+    return batch_result(estimates, batch, placement, warn)
 
-            estimates = fit_many_coded(batch, placement, chunk_size, progress)
-        else:
-            estimates = estimate_many(batch.in_memory(), placement, mesh, chunk_size, progress)
+
+def batch_result(
+    estimates: Estimates, batch: Batch[Problem], placement: Placement, warn: bool
+) -> Fit:
+    """A batch's estimates as the user gets them."""
+    with running(placement):
         fits = Fit.of(estimates, _with_parameters_by_model(batch, placement))
     if warn and not placement.traced and (failed := np.count_nonzero(estimates.status)):
         warn_user(
             f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{fits.message}"
         )
     return delivered(fits, placement, *batch.packed.leaves)
-
-
-def _shares_basis(batch: Batch[Problem]) -> bool:
-    """Whether the basis of all the rows in use serves every model."""
-    problem = batch.packed.unpack()
-    rows = ("weights", "frequency") if problem.matrix_free else ()
-    return batch.shares(*basis_inputs(problem), *rows)
 
 
 def _with_parameters_by_model(batch: Batch[Problem], placement: Placement) -> Problem:

@@ -85,8 +85,19 @@ def test_one_bad_model_spoils_no_other():
     assert fits.status.tolist() == want.status.tolist() == [0, 1, 4, 0]
     assert_allclose(fits.coef[::3], want.coef[::3], atol=1e-9)
     assert_allclose(fits.stderr[::3], want.stderr[::3], 1e-7)
-    with pytest.raises(ValueError, match="X must be finite.*row 4"):
-        jg.fit(np.where(X == X[4, 9], np.nan, X), y, jg.Poisson(), penalty=jg.Ridge(0.1))
+    with pytest.raises(ValueError, match=r"X must be finite.*row 4"):
+        jg.fit(np.where(X[4, 9] == X, np.nan, X), y, jg.Poisson(), penalty=jg.Ridge(0.1))
+
+
+@pytest.mark.exhaustive
+def test_a_ridges_path_and_its_folds_are_the_same():
+    def call():
+        options = {"penalty": jg.Ridge(None), "strengths": 4, "smallest": 0.01}
+        cv = jg.cross_validate(X, y, jg.Poisson(), folds=3, **options)
+        return cv.strengths, cv.deviance, jg.path(X, y, jg.Poisson(), **options).coef
+
+    for ours, want in zip(*both_ways(call), strict=True):
+        assert_allclose(ours, want, 1e-3, 1e-6)
 
 
 def test_a_layers_gradient_in_the_features_matches_differences():

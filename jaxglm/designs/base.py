@@ -33,6 +33,8 @@ class Design(eqx.Module):
 
     basis: Basis
 
+    allows_mixed_precision: ClassVar[bool] = True
+
     @abc.abstractmethod
     def mv(self, x: Coefficients) -> Predictors:
         """Q x."""

@@ -4,7 +4,7 @@ Each product takes time in proportion to the entries that are stored, whatever t
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import ClassVar, Self
 
 import equinox as eqx
@@ -21,6 +21,7 @@ from jaxglm.numerics.shapes import Coefficients, Rows, Scalar, Square
 from jaxglm.numerics.special import where
 
 _BLOCK = 256  # rows that are made dense at a time
+_UNROLLED = 12  # entries in a row, up to which a product is one fused loop
 _IN_BOUNDS = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -56,7 +57,10 @@ class Codes(eqx.Module):
         return jnp.asarray(by_column).at[self.columns].get(**_IN_BOUNDS)
 
     def __matmul__(self, coef: Columns) -> Rows:
-        return jnp.sum(self.values * self.spread(coef), axis=0)
+        if len(self.values) > _UNROLLED:
+            return jnp.sum(self.values * self.spread(coef), axis=0)
+        coef, entries = jnp.asarray(coef), zip(self.values, self.columns, strict=True)
+        return reduce(jnp.add, (a * coef.at[j].get(**_IN_BOUNDS) for a, j in entries))
 
     def rmv(self, score: Rows) -> Columns:
         """Xᵀ s."""
@@ -145,6 +149,8 @@ class Coded(Design):
     changed: tuple[Codes, Square] | None = None
     """Z and T, unless they are X and the basis's own. In Z, each column that nearly depends on
     others is replaced by its residual."""
+
+    allows_mixed_precision: ClassVar[bool] = False
 
     @property
     def Z(self) -> Codes:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxglm.designs.matrix import Columns
 from jaxglm.numerics.basis import orthogonalise
 from jaxglm.numerics.ldl import ldl
+from jaxglm.numerics.loops import while_loop
 from jaxglm.numerics.products import dot, inner_products
 from jaxglm.numerics.special import epsilon, where
 
@@ -21,7 +22,7 @@ Matrix = Float[Array, "n p"]
 
 
 class RowSpace(NamedTuple):
-    """The narrow design has the `kept` columns as they are, and then Z Q. This has no derivative."""
+    """The narrow design has the `kept` columns as they are, and then Z Q. Q is a constant."""
 
     kept: Int[Array, " k"]
     """The unpenalised columns, and then those that are largest for their penalty."""
@@ -33,10 +34,20 @@ class RowSpace(NamedTuple):
         """For a ridge with these factors, of which at most k are 0."""
         X, factors = jax.lax.stop_gradient((X, factors))
         sizes = where(factors > 0, jnp.max(jnp.abs(X), axis=0) / jnp.sqrt(factors), jnp.inf)
-        space = RowSpace(jnp.sort(jax.lax.top_k(sizes, k)[1]), X)
-        Qt = orthogonalise((X * space.scales(factors)).T).Qt
-        gram = ldl(inner_products(Qt), 4 * epsilon(X))
-        return space._replace(Qt=dot(gram.lower * jnp.sqrt(gram.reciprocals)[:, None], Qt))
+        space = RowSpace(jnp.sort(jax.lax.top_k(sizes, k)[1]), jnp.zeros_like(X))
+        Z = X * space.scales(factors)
+
+        def extend(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            # What was taken for rounding error in one round is a row of its own in the next.
+            count, Qt, _ = state
+            rows = where(jnp.any(Qt != 0, axis=1)[:, None], Qt, space._replace(Qt=Qt).outside(Z))
+            Qt = orthogonalise(rows.T).Qt
+            gram = ldl(inner_products(Qt), 4 * epsilon(X))
+            Qt = dot(gram.lower * jnp.sqrt(gram.reciprocals)[:, None], Qt)
+            return count + 1, Qt, space._replace(Qt=Qt).holds(X, factors, 0.7)
+
+        first = (jnp.int32(0), space.Qt, jnp.array(False))
+        return space._replace(Qt=while_loop(lambda s: ~s[2] & (s[0] < 3), extend, first)[1])
 
     def scales(self, factors: Columns) -> Columns:
         """Z is X times these, which are 0 for the kept columns."""
@@ -62,7 +73,8 @@ class RowSpace(NamedTuple):
         """The parts of some rows that are orthogonal to the span."""
         return Z - dot(dot(Z, self.Qt.T), self.Qt)
 
-    def holds(self, X: Matrix, factors: Columns) -> Bool[Array, ""]:
-        """Whether the rows lie in the span, to within the rounding of each column."""
+    def holds(self, X: Matrix, factors: Columns, digits: float = 0.55) -> Bool[Array, ""]:
+        """Whether the rows lie in the span, to this share of each column's digits."""
         Z = X * self.scales(factors)
-        return jnp.all(jnp.abs(self.outside(Z)) <= epsilon(X) ** 0.55 * jnp.max(jnp.abs(Z), axis=0))
+        sizes = jnp.max(jnp.abs(Z), axis=0)
+        return jnp.all(jnp.abs(self.outside(Z)) <= epsilon(X) ** digits * sizes)

@@ -81,6 +81,7 @@ class Model:
         problem = self.problem
         suited = problem.y.dtype == jnp.float64 and problem.solver.has_default_tolerance
         suited &= problem.penalty is None or problem.penalty.allows_mixed_precision
+        suited &= problem.design is None or problem.design.allows_mixed_precision
         return suited and self.domain.allows_mixed_precision
 
     def predictors(self, linear: Predictors) -> Predictors:

@@ -1,11 +1,13 @@
 """scikit-learn estimators, as `jaxglm.GLMRegressor` and `jaxglm.GLMClassifier`."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import optax
 from jaxtyping import Array
 from numpy.typing import ArrayLike
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
@@ -21,7 +23,14 @@ from jaxglm.numerics.precision import over_arrays
 from jaxglm.penalties.elastic_net import ElasticNet
 from jaxglm.penalties.firth import Firth
 from jaxglm.penalties.ridge import Ridge
+from jaxglm.solvers.first_order import Optax
 from jaxglm.stored import stored_as
+
+Matrix = Any
+"""A NumPy array or a SciPy sparse matrix."""
+_READING: dict[str, Any] = {"accept_sparse": "csr", "dtype": np.float64}
+_MOST_COLUMNS = 2048  # of a penalised fit that forms p × p matrices
+_LBFGS = optax.lbfgs()
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -32,28 +41,39 @@ class _GLM(BaseEstimator):
     firth: bool = False
     fit_intercept: bool = True
 
-    def _design(self, X: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.ones(len(X)), X]) if self.fit_intercept else X
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
-    def _new_design(self, X: ArrayLike) -> np.ndarray:
+    def _design(self, X: Matrix) -> Matrix:
+        if not self.fit_intercept:
+            return X
+        ones = np.ones((X.shape[0], 1))
+        return sparse.hstack([ones, X], "csr") if sparse.issparse(X) else np.hstack([ones, X])
+
+    def _new_rows(self, X: ArrayLike) -> Matrix:
         check_is_fitted(self)
-        return self._design(validate_data(self, X, reset=False, dtype=np.float64))
+        return validate_data(self, X, reset=False, **_READING)
 
     def _means(self, X: ArrayLike) -> np.ndarray:
         """What `coef_` implies, estimable or not: scikit-learn's scorers cannot take NaN."""
-        design = self._new_design(X)
+        design = self._design(self._new_rows(X))
         return np.asarray(self.fit_._ignoring("aliasing", "separation").predict(design))
 
-    def _fit(self, X: np.ndarray, y: np.ndarray, family: Family, weights: np.ndarray) -> None:
+    def _fit(self, X: Matrix, y: np.ndarray, family: Family, weights: np.ndarray) -> None:
         factors = np.r_[np.zeros(int(self.fit_intercept)), np.ones(X.shape[1])]
         penalty = ElasticNet(self.strength, self.l1_ratio, factors)
         if self.firth or self.strength == 0:
             penalty = Firth() if self.firth else None
         elif self.l1_ratio == 0:
             penalty = Ridge(self.strength, factors)
-        self.fit_ = fit(
-            self._design(X), y, family, link=self.link, weights=weights, penalty=penalty
-        )
+        options: dict[str, Any] = {"link": self.link, "weights": weights, "penalty": penalty}
+        if X.shape[1] > _MOST_COLUMNS and self.strength > 0 and not self.firth:
+            options["cov"] = None
+            if sparse.issparse(X) and self.l1_ratio == 0 and family.response_type != "class":
+                options["solver"] = Optax(_LBFGS)
+        self.fit_ = fit(self._design(X), y, family, **options)
         coef = np.asarray(self.fit_.coef)
         self.intercept_ = coef[0] if self.fit_intercept else 0 * coef[0]
         self.coef_ = coef[int(self.fit_intercept) :].T
@@ -75,7 +95,7 @@ class GLMRegressor(RegressorMixin, _GLM):
     family: Family | None = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        rows, response = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        rows, response = validate_data(self, X, y, y_numeric=True, **_READING)
         family = Normal() if self.family is None else self.family
         weights = _check_sample_weight(sample_weight, rows, ensure_non_negative=True)
         self._fit(rows, response, family, weights)
@@ -114,7 +134,7 @@ class GLMClassifier(ClassifierMixin, _GLM):
     strength: float = 1e-4
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        rows, y = validate_data(self, X, y, dtype=np.float64)
+        rows, y = validate_data(self, X, y, **_READING)
         check_classification_targets(y)
         weights = _check_sample_weight(sample_weight, rows, ensure_non_negative=True)
         self.classes_, labels = np.unique(y, return_inverse=True)
@@ -132,8 +152,7 @@ class GLMClassifier(ClassifierMixin, _GLM):
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """η for two classes; for more, each class's logit."""
-        X = self._new_design(X)[:, int(self.fit_intercept) :]
-        scores = X @ self.coef_.T + self.intercept_
+        scores = self._new_rows(X) @ self.coef_.T + self.intercept_
         return scores if len(self.classes_) > 2 else scores[:, 0]
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:

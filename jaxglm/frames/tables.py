@@ -177,7 +177,8 @@ def numbers(name: str, series: pd.Series) -> np.ndarray:
 def levels_of(name: str, series: pd.Series) -> list[object]:
     """The values that a column takes: in the order of its categories, or else sorted."""
     if isinstance(series.dtype, pd.CategoricalDtype):
-        return series.cat.remove_unused_categories().cat.categories.tolist()
+        counts = np.bincount(series.cat.codes.astype(int) + 1, None, len(series.cat.categories) + 1)
+        return series.cat.categories[counts[1:] > 0].tolist()
     try:
         return sorted(series.dropna().drop_duplicates().tolist())
     except TypeError:

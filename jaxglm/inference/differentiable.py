@@ -96,8 +96,8 @@ def _report_at(unknowns: Vector, coordinates: _Coordinates, packed: Packed[Probl
 
 
 # A wide problem is solved in the span of its rows, but a change in X moves that span. So the
-# unknowns are the narrow problem's x and then δ, the scaled coefficients outside the span as it was
-# found. δ is 0 at the optimum, and moves η through the rows' parts outside the span, which are 0 too.
+# unknowns are the narrow problem's x and then δ, the scaled coefficients outside the span that was
+# found. At the optimum δ is 0, and so are the rows' parts outside the span, by which it moves η.
 
 
 class _Spanned(NamedTuple):

@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
-from jaxglm.inference.fitted import Fitted
 from jaxglm.inference.differentiable import differentiable_fit
+from jaxglm.inference.fitted import Fitted
 from jaxglm.inference.fitting import first_pass
 from jaxglm.inference.report import Estimates
 from jaxglm.inference.restricted import fixing, penalised_drop

@@ -157,6 +157,10 @@ def _df_model(optimum: Optimum, aliased: Bool[Array, " p"]) -> tuple[Scalar, Fla
     """The rank, or under a penalty the effective degrees of freedom; and whether that is known."""
     penalty, inverse = optimum.certificate.penalty, optimum.certificate.inverse
     rank = jnp.sum(~aliased if penalty.free is None else penalty.free).astype(optimum.x.dtype)
+    if penalty.free is not None and optimum.separated is not None:
+        rank += jnp.sum(
+            optimum.objective.design.aliased & ~aliased
+        )  # only separated rows have them
     if inverse is None:
         return rank, penalty.hessian is None and _has_full_rank(
             optimum.objective, optimum.model.data.used

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxglm.numerics.basis import ALIASED, CANCELLATION, INFLATION, Basis
+from jaxglm.numerics.sizes import aligned_zeros
 
 
 def cholesky(G: np.ndarray, least: float | np.ndarray) -> np.ndarray:
@@ -36,11 +37,17 @@ def triangle_basis(R: np.ndarray) -> Basis:
     """The basis of a Cholesky factor whose pivots are not small, but for its rows of zeros."""
     from scipy.linalg.lapack import dtrtri
 
-    aliased, sizes = R.diagonal() == 0, np.linalg.norm(R, axis=0)
-    T, live = dtrtri(R + np.diag(aliased))[0], ~aliased * 1.0
-    fields = np.diag(live), T * live, aliased, T * _null(T, sizes, aliased), live
-    scale = _reciprocal_scale(np.abs(R).max(axis=0))
-    return Basis._make((*fields, np.True_, live / len(R), scale))
+    aliased, sizes = R.diagonal() == 0, np.sqrt(np.einsum("ij,ij->j", R, R))
+    T, null, live = aligned_zeros(R.shape), aligned_zeros(R.shape), ~aliased * 1.0
+    T[:] = R
+    T[aliased, aliased] = 1
+    T = dtrtri(T.T, lower=True, overwrite_c=True)[0].T
+    if aliased.any():
+        null[:] = T * _null(T, sizes, aliased)
+        T[:, aliased] = 0
+    # Q = R T is a diagonal of ones, of which only the norms are read.
+    fields = live[:, None], T, aliased, null, live
+    return Basis._make((*fields, np.True_, live / len(R), _reciprocal_scale(sizes)))
 
 
 def clear_basis(X: Float[np.ndarray, "n p"], used: np.ndarray) -> Basis | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from jaxglm.numerics.precision import holds_jax
@@ -16,6 +17,13 @@ def rounded_up(size: int, steps: int = 1) -> int:
     """The next size on a scale that has this many, a power of two, for each doubling."""
     unit = max((1 << (size - 1).bit_length()) // (2 * steps), 1)
     return -(-size // unit) * unit
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarray:
+    """Zeros at an address from which a program on the CPU reads them without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.zeros(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def in_blocks(fn: Callable[..., PyTree], shape: tuple[int, ...], *args: object) -> PyTree:

@@ -108,6 +108,16 @@ class Penalty(eqx.Module, HoldsFunctions):
         """The penalty with these in place of its own, for columns that are not to be scaled."""
         raise NotImplementedError
 
+    def is_lasso(self) -> bool:
+        """Whether its fields are known to be valid, and to give each penalised column an L1 part.
+        A large fit is then made on active sets, from its `lasso_weights`."""
+        return False
+
+    def lasso_weights(self, matrix: ModelMatrix) -> tuple[Columns, Columns, Columns]:
+        """At a strength of 1, each column's weights of |β| and of β² / 2, and the least weight of
+        |β| by which a path's grid is chosen."""
+        raise NotImplementedError
+
     def basis_field(self) -> str | None:
         """In a batch of concrete penalties, the one field on which a basis depends, if only one."""
         return None

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool
 
 from jaxglm.designs.base import Design
 from jaxglm.designs.constrained import Symmetric
-from jaxglm.designs.matrix import ModelMatrix
+from jaxglm.designs.matrix import Columns, ModelMatrix
 from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.packing import Parameter, parameter
 from jaxglm.numerics.shapes import Coefficients, Flag, Scalar, Square
@@ -70,10 +70,21 @@ class ElasticNet(Shrinkage):
     def design(self, matrix: ModelMatrix, plain: Design, logits: bool) -> Design:
         return Symmetric.of(plain, self.kept_columns(matrix)) if logits else plain
 
+    def is_lasso(self) -> bool:
+        strength, ratio = np.asarray(self.strength), np.asarray(self.l1_ratio)
+        factors = np.asarray(1.0 if self.factors is None else self.factors)
+        positive = np.all((strength > 0) & (strength < np.inf)) and np.all(
+            (ratio > 0) & (ratio <= 1)
+        )
+        return bool(positive and np.all((factors >= 0) & (factors < np.inf)) and factors.any())
+
+    def lasso_weights(self, matrix: ModelMatrix) -> tuple[Columns, Columns, Columns]:
+        lasso = self._factors(matrix) * (sds := self._scales(matrix))
+        return self.l1_ratio * lasso, (1 - self.l1_ratio) * lasso * sds, _LEAST_L1_RATIO * lasso
+
     def bind(self, matrix: ModelMatrix, total: Scalar, logits: bool) -> Callable[[Design], "L1"]:
-        factors, sds = total * self.strength * self._factors(matrix), self._scales(matrix)
-        lasso, l2 = factors * sds, (1 - self.l1_ratio) * factors * sds**2
-        penalised, p, layout = self.kept_columns(matrix), len(factors), matrix.layout
+        l1, l2, least = (total * self.strength * a for a in self.lasso_weights(matrix))
+        penalised, p, layout = self.kept_columns(matrix), len(l1), matrix.layout
 
         def term(design: Design) -> L1:
             symmetric = design if isinstance(design, Symmetric) else None
@@ -81,8 +92,8 @@ class ElasticNet(Shrinkage):
             columns = np.repeat(np.arange(p), len(scales) // p) if layout else slice(None)
             return L1(
                 hessian=jnp.diag(l2[columns] * scales**2),
-                weights=self.l1_ratio * lasso[columns] * jnp.abs(scales),
-                least=_LEAST_L1_RATIO * lasso[columns] * jnp.abs(scales),
+                weights=l1[columns] * jnp.abs(scales),
+                least=least[columns] * jnp.abs(scales),
                 penalised=penalised[columns],
                 scales=scales,
                 aliased=design.basis.aliased,

@@ -91,7 +91,7 @@ def in_memory(problem: Problem) -> Problem:
 
 
 def in_row_space(problem: Problem) -> Problem:
-    """The problem marked to be fitted in the span of its rows, if a ridge makes that far cheaper."""
+    """The problem marked to be fitted in the span of its rows, if a ridge makes that cheaper."""
     layout, (n, p) = problem.layout, problem.X.shape[-2:]
     if problem.penalty is None or p < max(1.5 * n, _FEWEST_WIDE) or problem.design:
         return problem

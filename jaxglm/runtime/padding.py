@@ -5,6 +5,7 @@ coarsely its shape is rounded. The rows added have weight 0, and the columns add
 are aliased. A shape depends on the call alone, so no result depends on what was compiled before.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from jaxglm.designs.matrix import first_ones
 from jaxglm.estimation.problem import Problem
 from jaxglm.inference.report import BY_BASIS, BY_COEFFICIENT, Estimates
 from jaxglm.numerics.packing import Deferred
-from jaxglm.numerics.sizes import rounded_up
+from jaxglm.numerics.sizes import aligned_zeros, rounded_up
 from jaxglm.runtime.arguments import row_shapes
 from jaxglm.runtime.axes import Batch
 
@@ -41,6 +42,11 @@ def rounded_rows(n: int) -> int:
     if n <= 4096:
         return next(rows for rows in (256, 1024, 4096) if n <= rows)
     return rounded_up(n, 1 if n <= 2**15 else 2)
+
+
+def fine_rows(n: int) -> int:
+    """`rounded_rows`, but by no more than an eighth where the rows are many."""
+    return rounded_rows(n) if n < 2**16 else rounded_up(n, 8)
 
 
 def _predictors(problem: Problem) -> tuple[int, bool]:
@@ -80,6 +86,8 @@ def batch_shape(one: Problem, models: int) -> Shape | None:
 
     Weights alone add a sixth to the time of a fit that had none.
     """
+    if one.design or one.kept_columns:
+        return None
     (n, p), (_, widens) = one.X.shape, _predictors(one)
     coarse, fine = (max(rounded_up(p), 8), p + p % 2) if widens else (p, p)
     for most, shape in (
@@ -87,16 +95,14 @@ def batch_shape(one: Problem, models: int) -> Shape | None:
         (_SMALL, Shape(max(rounded_up(n), 8), coarse, _ALL)),
         (_LARGE, Shape(rounded_up(n, 4), fine, ("frequency",))),
     ):
-        if models * cost(one) * shape.rows * shape.columns <= most and not (
-            one.design or one.kept_columns
-        ):
+        if models * cost(one) * shape.rows * shape.columns <= most:
             return shape
     return None
 
 
 def pad(value: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike = float) -> np.ndarray:
     """An array with zeros after the end of each axis."""
-    whole = np.zeros(shape, dtype)
+    whole = (aligned_zeros if math.prod(shape) > 2**14 else np.zeros)(shape, dtype)
     whole[tuple(map(slice, np.shape(value)))] = value
     return whole
 

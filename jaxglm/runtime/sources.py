@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from jaxglm.designs.coded import Codes
 from jaxglm.numerics.packing import Deferred
+from jaxglm.numerics.sizes import aligned_zeros
 from jaxglm.runtime.memory import refuse_bytes
 
 _NEIGHBOURS = 2**22  # bytes
@@ -122,7 +123,7 @@ def codes_of(X: Any) -> Codes:
     counts = np.diff(X.indptr)
     shape = (max(int(counts.max(initial=0)), 1), X.shape[0])
     refuse_bytes(12 * math.prod(shape), f"X, with up to {shape[0]:,} entries in a row,", "")
-    columns, values = np.zeros(shape, np.int32), np.zeros(shape)
+    columns, values = aligned_zeros(shape, np.int32), aligned_zeros(shape)
     for k in range(shape[0] if X.nnz else 0):
         stored, at = counts > k, X.indptr[:-1] + k
         np.copyto(columns[k], X.indices.take(at, mode="clip"), "unsafe", stored)

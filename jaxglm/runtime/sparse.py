@@ -29,7 +29,7 @@ from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import PlacedBatch, run, run_one
 from jaxglm.runtime.failures import find_faults, raise_first
 from jaxglm.runtime.kernels import fit_alone, fit_in_chunk, sides_of
-from jaxglm.runtime.padding import Shape, padded, rounded_rows, trimmed
+from jaxglm.runtime.padding import Shape, fine_rows, padded, trimmed
 from jaxglm.runtime.passes import raise_if_shared, with_common_rows
 from jaxglm.runtime.progress import counting, progress_bar
 from jaxglm.runtime.sources import Source, codes_of
@@ -64,18 +64,20 @@ def _prepared(problem: Problem) -> _Prepared:
     rows = RowBlocks(given, used := np.asarray(problem.matrix.used_rows()), 1)
     X, ridge, kept = codes_of(given.array), None, None
     np.copyto(X.values, 0, where=~used)  # pyright: ignore[reportArgumentType]
-    G = np.array(_inner_products(X, problem.matrix_free))
+    G = np.asarray(_inner_products(X, problem.matrix_free))
     check_finite(rows, squares := G if G.ndim == 1 else G.diagonal())
     if problem.penalty is not None:
         factors = (None if a is None else np.asarray(a, float) for a in problem.matrix[1:3])
         columns = PenalisedMatrix(CodedMatrix(X, *factors, None), problem.penalty)  # pyright: ignore
         ridge, kept = jax.device_get(_penalty_on(Packed.of(columns)))
     if problem.matrix_free:
-        squares += 0 if ridge is None else ridge if ridge.ndim == 1 else ridge.diagonal()
+        if ridge is not None:
+            squares = squares + (ridge if ridge.ndim == 1 else ridge.diagonal())
         return _Prepared(problem._replace(X=Coded(_scaled(squares / rows.n), X)), None)
     if ridge is not None:
         ridge = cholesky(np.nan_to_num(np.diag(ridge) if ridge.ndim == 1 else ridge), 1e-13)
     whole = factorise(rows, ridge, G)._replace(kept=kept, X=X)
+    del G  # to make room for the basis
     return _Prepared(problem._replace(X=whole.coded(whole.basis())), whole)
 
 
@@ -97,7 +99,7 @@ def with_design(problem: Problem, orthogonal: bool) -> Problem:
 def _with_more_rows(problem: Problem) -> Problem:
     """The problem with rows of weight 0 added, so that similar sizes share a program."""
     X: PyTree = problem.X
-    n, rows = len(X), rounded_rows(len(X))
+    n, rows = len(X), fine_rows(len(X))
     shape = Shape(rows, 1, ("weights", "frequency", "offset"))
     others = padded(problem._replace(X=np.zeros((n, 1)), start=None), shape, keep_columns=True)
     ends = np.pad(X.array.indptr, (0, rows - n), "edge")
@@ -105,12 +107,19 @@ def _with_more_rows(problem: Problem) -> Problem:
     return others._replace(X=Source("X", longer), start=problem.start)
 
 
+def _without_basis(problem: Problem) -> Estimates:
+    """The host has the basis, and for thousands of levels a copy would count."""
+    return fit_alone(problem, None)._replace(basis=None)
+
+
 def fit_coded(problem: Problem, placement: Placement, first_pass: bool = True) -> Estimates:
     """Fit one model, or without a `first_pass` only diagnose it. It raises for invalid values."""
     coded, whole = _prepared(_with_more_rows(problem))
     packed = cast(coded, placement)
     if first_pass:
-        estimates = run_one(fit_alone, packed, placement, None)
+        estimates = run_one(_without_basis, packed, placement)
+        if estimates.cov is not None:
+            estimates = estimates._replace(basis=coded.X.basis.T)  # pyright: ignore[reportAttributeAccessIssue]
         if estimates.status == Status.INVALID:
             raise_first(problem, placement.dtype, find_faults(packed))
         if estimates.status == Status.CONVERGED or whole is None:

@@ -14,9 +14,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.likelihood import AbstractFamily
 from jaxglm.families.links import AbstractLink
-from jaxglm.fit import fit_batch, fit_problem
+from jaxglm.fit import batch_result, fit_batch, fit_problem
+from jaxglm.inference.report import Estimates
+from jaxglm.inference.wide import Wide
 from jaxglm.methods.paths.folds import fold_masks, summarise
-from jaxglm.methods.paths.warm_starts import coefficients_along, held_out
+from jaxglm.methods.paths.warm_starts import HeldOut, coefficients_along, held_out
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import unchecked
 from jaxglm.numerics.packing import Packed
@@ -25,7 +27,8 @@ from jaxglm.numerics.sizes import in_blocks
 from jaxglm.penalties.base import Penalty
 from jaxglm.penalties.elastic_net import ElasticNet
 from jaxglm.result import Fit
-from jaxglm.runtime.arguments import place, resolve
+from jaxglm.runtime.active_sets.choice import is_affordable, needs_all_columns, uses_active_sets
+from jaxglm.runtime.arguments import in_row_space, place, resolve
 from jaxglm.runtime.arrays import Origin, Placement, as_numbers, check_count, concrete
 from jaxglm.runtime.axes import Batch, InAxes, find_axes, has_models
 from jaxglm.runtime.chunks import default_chunk_size
@@ -37,6 +40,7 @@ from jaxglm.runtime.padding import batch_shape, pad, padded_batch
 from jaxglm.runtime.passes import shared_design
 from jaxglm.runtime.progress import progress_bar
 from jaxglm.runtime.sources import Source
+from jaxglm.runtime.threads import blas_limit
 
 _Result = TypeVar("_Result")
 
@@ -112,10 +116,7 @@ def path(
     rows: dict[str, PyTree] = {"offset": offset, "weights": weights, "frequency": frequency}
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=True)
-    grid, coef = job.run(coefficients_along, 1)
-    coef = coef[..., : len(problem.coefficient_columns)]
-    problem = job.batch.map(lambda leaf: _repeated(leaf, grid.shape[1])).packed.unpack()
-    fits = job.fit(problem._replace(cov=None, start=coef.reshape(grid.size, -1)), grid.ravel())
+    grid, fits = job.certified_on_active_sets() or job.refitted_warm_starts()
     with unchecked():
         fits = jax.tree.map(lambda a: a.reshape(*grid.shape, *a.shape[1:]), fits)
     return job.finish(Path(grid, fits))
@@ -161,7 +162,7 @@ def cross_validate(
     problem = resolve(X, y, family, link=link, penalty=penalty, in_axes={}, **rows)
     job = _Job.of(problem, strengths, smallest, dtype, chunk_size, progress, keeps_coef=False)
     masks = fold_masks(folds, key, job.batch)
-    grid, sums = job.run(held_out, len(masks), masks)
+    grid, sums = job.held_out(masks)
     summary = in_blocks(summarise, grid.shape[:1], grid, sums)
     chosen = summary[f"{refit}_strength"]
     # A response that could not be validated is refitted all the same, to give it its status.
@@ -235,8 +236,16 @@ def _along_grid(
     """One response's strengths, and the kernel's results along them."""
     # The warm starts have no derivative: that comes from the fits which follow them.
     problem, given = jax.lax.stop_gradient(Packed.of((problem, given))).unpack()
+    wide = None if problem.kept_columns is None else Wide.of(problem)
+    problem = problem if wide is None else wide.narrow()
     basis = problem.columns.basis() if basis is None else basis
-    return kernel(problem, basis, lambda largest: given * largest if relative else given, *more)
+    grid, results = kernel(problem, basis, lambda most: given * most if relative else given, *more)
+    if wide is None:
+        return grid, results
+    if kernel is coefficients_along:
+        return grid, wide.widened(results.T).T
+    spanned = wide.space.holds(wide.problem.matrix.cleaned(), wide.factors)
+    return grid, jax.tree.map(lambda a: jnp.where(spanned, a, jnp.nan), results)
 
 
 @dataclass(frozen=True)
@@ -265,7 +274,7 @@ class _Job:
         check_count("chunk_size", chunk_size)
         if not (many := has_models(problem, _axes(problem, None))):
             problem = problem._replace(y=problem.y[None])
-        batch = find_axes(problem, _axes(problem, None)).in_memory()
+        batch = find_axes(problem, _axes(problem, None))
         inputs: PyTree = (problem, strengths if holds_jax(strengths) else None)
         placement = place(inputs, batch.one(), dtype)
         n, p = problem.X.shape[-2:]
@@ -283,9 +292,66 @@ class _Job:
         given, relative = _strengths(strengths, smallest)
         return _Job(batch, many, placement, given, relative, chunk_size, progress)
 
+    @property
+    def _uses_active_sets(self) -> bool:
+        shared = self.batch.shares("X") and uses_active_sets(
+            self.batch.packed.unpack(), self.placement
+        )
+        return shared and bool(np.all(self.given > 0))
+
+    def _by_response(self, method: str, *more: np.ndarray) -> PyTree:
+        """A function of `paths.active_sets`, which imports SciPy, for each response."""
+        from jaxglm.methods.paths import active_sets
+
+        def grid_of(largest: Callable[[], float]) -> np.ndarray:
+            return np.asarray(self.given, float) * (largest() if self.relative else 1)
+
+        batch, placement, results = self.batch, self.placement, []
+        progress = progress_bar(batch.size, "path", self.progress, placement)
+        with running(placement), blas_limit(1), progress as bar:
+            columns = active_sets.Columns.of(batch.packed.unpack().X)
+            for response in range(batch.size):
+                problem = batch.take(response).unpack()
+                results.append(getattr(active_sets, method)(problem, columns, grid_of, *more))
+                bar.update()
+        return active_sets.stacked(results)
+
+    def _at(self, grid: Array) -> Problem:
+        """The responses, each repeated for every strength."""
+        return self.batch.map(lambda leaf: _repeated(leaf, grid.shape[1])).packed.unpack()
+
+    def certified_on_active_sets(self) -> tuple[Array, Fit] | None:
+        """The strengths and the fits at them, for a large lasso."""
+        if not self._uses_active_sets:
+            return None
+        grid, estimates = self._by_response("fits_along")
+        if needs_all_columns(estimates, self.batch.one()):
+            return None
+        estimates = jax.tree.map(lambda a: a.reshape(grid.size, *a.shape[2:]), estimates)
+        return grid, self.fit(self._at(grid)._replace(cov=None), grid.ravel(), estimates)
+
+    def refitted_warm_starts(self) -> tuple[Array, Fit]:
+        grid, coef = self.run(coefficients_along, 1)
+        start = coef[..., : len(self.batch.one().coefficient_columns)].reshape(grid.size, -1)
+        problem = self._at(grid)._replace(cov=None, start=start)
+        return grid, self.fit(problem, grid.ravel())
+
+    def held_out(self, masks: np.ndarray) -> tuple[Array, HeldOut]:
+        """The strengths, and each fold's sums."""
+        if self._uses_active_sets:
+            grid, sums = self._by_response("held_out", masks)
+            failed = np.isnan(sums.deviance)
+            # A fold that fails at every strength has no finite fit, however it is sought.
+            if not (np.any(failed.any(-1) & ~failed.all(-1)) and is_affordable(self.batch.one())):
+                return grid, sums
+        return self.run(held_out, len(masks), masks)
+
     def run(self, kernel: Callable[..., PyTree], fits: int, *masks: np.ndarray) -> PyTree:
         """`_along_grid` for each response, whose kernel makes `fits` fits at a time."""
-        batch, placement, traced = self.batch, self.placement, self.placement.traced
+        batch, placement, traced = self.batch.in_memory(), self.placement, self.placement.traced
+        # A fold has standard deviations of its own, and so another span.
+        if not (masks and getattr(batch.one().penalty, "standardize", False)):
+            batch = batch.holding(in_row_space(batch.packed.unpack()))
         if placement.origin == Origin.HOST:
             batch = padded_batch(batch, batch_shape(batch.one(), fits * batch.size))
             masks = tuple(pad(a, (len(a), batch.one().X.shape[0]), bool) for a in masks)
@@ -307,12 +373,16 @@ class _Job:
             grid = jnp.broadcast_to(given, grid.shape)  # with the derivative that the kernel cut
         return grid, results
 
-    def fit(self, problem: Problem, strengths: Array) -> Fit:
+    def fit(self, problem: Problem, strengths: Array, known: Estimates | None = None) -> Fit:
         """The batch's own fits, which have the statuses and the derivatives."""
         assert problem.penalty is not None
         problem = problem._replace(penalty=problem.penalty.with_strength(strengths))
         batch, dtype = find_axes(problem, _axes(problem, 0)), self.placement.dtype
-        fits = fit_batch(batch, dtype, None, self.progress, warn=self.many or batch.size > 1)
+        warn = self.many or batch.size > 1
+        if known is None:
+            fits = fit_batch(batch, dtype, None, self.progress, warn=warn)
+        else:
+            fits = batch_result(known, batch, self.placement, warn)
         status = concrete(fits.status)
         if not self.many and status is not None and not fits.converged.any():
             # This raises or warns as for one model.

@@ -15,7 +15,7 @@ from jaxglm.estimation.start import starting_point
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.loops import while_loop
 from jaxglm.numerics.products import apply, fused_sum
-from jaxglm.numerics.shapes import Coefficients, Rows, Scalar
+from jaxglm.numerics.shapes import Coefficients, Predictors, Rows, Scalar
 from jaxglm.penalties.terms import Term
 from jaxglm.solvers.base import Solution
 from jaxglm.solvers.newton import Newton
@@ -139,6 +139,14 @@ def held_out(
     return grid, jax.vmap(each)(folds, (x[:-1], converged[:-1]))
 
 
+def held_out_sums(test: Model, eta: Predictors) -> tuple[Scalar, Scalar]:
+    """The deviance and the log-likelihood of `HeldOut`."""
+    sums = test.sums(eta)
+    likelihood = test.likelihood.log_likelihood(test.data, eta, sums, jnp.ones((), eta.dtype))[0]
+    missing = jnp.isnan(sums.deviance) & jnp.isfinite(likelihood)
+    return jnp.where(missing, -2 * likelihood, sums.deviance), likelihood
+
+
 def _one_fold(
     problem: Problem, basis: Basis, strengths: Strengths, fold: Array, first: tuple[Array, Array]
 ) -> HeldOut:
@@ -156,14 +164,9 @@ def _one_fold(
 
     # The loss differs from half the deviance, and from minus the log-likelihood, by constants.
     origin, eta = losses(fits.x), predictors(fits.x)
-    sums = test.sums(eta)
-    deviance, likelihood = (
-        sums.deviance,
-        test.likelihood.log_likelihood(test.data, eta, sums, jnp.ones((), eta.dtype))[0],
-    )
+    deviance, likelihood = held_out_sums(test, eta)
     rise = fits.along(
         strengths,
         lambda x: jnp.nan_to_num(fused_sum(losses(x) - origin), nan=jnp.inf, posinf=jnp.inf),
     )
-    deviance = jnp.where(jnp.isnan(deviance) & jnp.isfinite(likelihood), -2 * likelihood, deviance)
     return HeldOut(deviance + 2 * rise, likelihood - rise, jnp.sum(test.data.weight))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 from scipy.linalg import solve_triangular
 
 from jaxglm.designs.coded import Coded, Codes
@@ -33,7 +34,8 @@ class Factored(NamedTuple):
     given: RowBlocks
     rows: RowBlocks
     """Z = X M, but for the columns that vanish."""
-    M: np.ndarray
+    M: np.ndarray | None
+    """None for the identity."""
     vanishing: np.ndarray
     """The columns of Z that are only rounding error. They count as zeros, and are never formed."""
     R: np.ndarray
@@ -68,7 +70,8 @@ class Factored(NamedTuple):
         # Columns of Q with a mean square of 1/16, whose largest elements are then mostly near 1.
         n, live = self.rows.n, ~basis.aliased * 1.0
         norms = np.where(live, np.linalg.norm(basis.Qt, axis=1), 1)
-        T = basis.T * (live if kept is None else np.maximum(live, kept)) * (n**0.5 / 4 / norms)
+        T: PyTree = basis.T
+        T *= (live if kept is None else np.maximum(live, kept)) * n**0.5 / 4 / norms
         return basis._replace(
             Qt=None,
             T=T if within is None else within @ T,
@@ -81,7 +84,7 @@ class Factored(NamedTuple):
 
     def _on_Z(self, basis: Basis) -> np.ndarray | None:
         """The T for which Z T is the basis, unless X and its own T serve as well."""
-        if self.rows is self.given and self.ridge is None:
+        if self.M is None or (self.rows is self.given and self.ridge is None):
             return None
         T = solve_triangular(self.M, basis.T, unit_diagonal=True, check_finite=False)
         return np.where(self.vanishing[:, None], 0, T)
@@ -103,10 +106,13 @@ class Factored(NamedTuple):
 
 def factorise(rows: RowBlocks, ridge: np.ndarray | None, G: np.ndarray | None = None) -> Factored:
     """Factorise the rows in use. `ridge` is the penalty's pseudo-rows, and G is Xᵀ X if known."""
-    G = rows.inner_products() if G is None else G.copy()
-    given, sizes, M = rows, np.sqrt(np.diag(G)), np.eye(rows.p)
+    given, G = rows, rows.inner_products() if G is None else G
+    sizes = np.sqrt(np.diag(G))
     aliased, changed = sizes == 0, np.zeros(rows.p, bool)
     R, weak = _resolved(G, aliased)
+    if not weak.any():
+        return Factored(given, rows, None, aliased, R, ridge, sizes, True)
+    G, M = G.copy(), np.eye(rows.p)
     for _ in range(_ROUNDS):
         if not weak.any():
             break
@@ -118,11 +124,10 @@ def factorise(rows: RowBlocks, ridge: np.ndarray | None, G: np.ndarray | None = 
         rounding = 4 * np.finfo(float).eps * (sizes @ np.abs(M))
         aliased |= np.sqrt(np.diag(G)) <= np.maximum(ALIASED * sizes, rounding)
         R, weak = _resolved(G, aliased)
-    if changed.any():
-        R = solve_triangular(M, R.T, trans="T", unit_diagonal=True).T
-        for j in np.flatnonzero(changed & ~aliased):
-            M[:j, j] *= _needed(np.abs(M[:j, j]) * sizes[:j], np.sqrt(G[j, j]))
-        sizes = np.linalg.norm(R @ M, axis=0)
+    R = solve_triangular(M, R.T, trans="T", unit_diagonal=True).T
+    for j in np.flatnonzero(changed & ~aliased):
+        M[:j, j] *= _needed(np.abs(M[:j, j]) * sizes[:j], np.sqrt(G[j, j]))
+    sizes = np.linalg.norm(R @ M, axis=0)
     if np.any(changed & ~aliased):
         rows = rows.view(M=np.where(aliased, np.eye(rows.p), M))
     return Factored(given, rows, M, aliased, R, ridge, sizes, not weak.any())

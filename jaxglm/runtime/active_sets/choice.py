@@ -1,0 +1,38 @@
+"""Which fits are made on active sets: those in which a Hessian of all the columns is the cost."""
+
+import jax
+import numpy as np
+
+from jaxglm.estimation.method import Method
+from jaxglm.estimation.problem import Problem
+from jaxglm.estimation.status import Status
+from jaxglm.families.base import Family
+from jaxglm.inference.report import Estimates
+from jaxglm.runtime.arrays import Origin, Placement
+
+_MANY, _LARGE = 128, 2**22  # coefficients, and elements of X
+_AFFORDABLE = 2048  # coefficients
+
+
+def uses_active_sets(problem: Problem, placement: Placement) -> bool:
+    """`problem` has an X that its models share."""
+    penalty, family, layout = problem.penalty, problem.family, problem.layout
+    if penalty is None or placement != (Origin.HOST, np.float64) or problem.design is not None:
+        return False
+    large = len(problem.coefficient_columns) >= _MANY or problem.X.shape[-2] * problem.p >= _LARGE
+    plain = type(problem.method) is Method and problem.solver.has_default_tolerance
+    plain &= problem.cluster is None and not (layout and layout.widths)
+    plain &= not (isinstance(family, Family) and family.has_matrix_dispersion)
+    # An accelerator forms a moderate Hessian faster than the host takes these steps.
+    suited = jax.default_backend() == "cpu" or not is_affordable(problem)
+    return bool(large and plain and suited and penalty.is_lasso())
+
+
+def is_affordable(problem: Problem) -> bool:
+    """Whether a fit can be made in all the columns."""
+    return len(problem.coefficient_columns) <= _AFFORDABLE
+
+
+def needs_all_columns(estimates: Estimates, problem: Problem) -> bool:
+    """Whether to fit again that way, which also finds an optimum on a boundary."""
+    return bool(np.any(estimates.status == Status.NOT_CONVERGED)) and is_affordable(problem)
