@@ -22,6 +22,8 @@ class CentralPath(NamedTuple):
     """How far the barrier's path has been followed."""
 
     x: Coefficients
+    step: Coefficients
+    """From the point at the height before."""
     height: Scalar
     """The barrier's relative height at x."""
     closing: Bool[Array, ""]
@@ -62,12 +64,16 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients) -> C
                 score, curvature = score - sign * push / gap, curvature + push / gap / gap
             return RowTerms(loss, score, curvature)
 
-        solution = Newton(max_iter).minimise(replace(objective, rows=rows), path.x)
+        # The path is nearly straight in the height, and Newton's own step would overshoot the edge.
+        guess = path.x + path.step / _SHRINK
+        guess = where(jnp.all(room(guess) > 0), guess, path.x)
+        solution = Newton(max_iter).minimise(replace(objective, rows=rows), guess)
         closing = jnp.any(room(solution.x) < room(path.x) / 3)
         closing = where(height > epsilon(start) ** 0.65, closing, path.closing)
         good = solution.converged & jnp.all(room(solution.x) > 0)
         new = CentralPath(
             solution.x,
+            (solution.x - path.x) * (path.height < 1),
             height,
             closing,
             path.iterations + solution.iterations,
@@ -78,5 +84,7 @@ def follow_barrier(model: Model, objective: Objective, start: Coefficients) -> C
         )
 
     unbounded = jnp.isinf(first) & jnp.isinf(last)
-    path = CentralPath(start, jnp.ones((), start.dtype), jnp.array(False), jnp.int32(0), unbounded)
+    path = CentralPath(
+        start, 0 * start, jnp.ones((), start.dtype), jnp.array(False), jnp.int32(0), unbounded
+    )
     return while_loop(lambda path: ~path.done, lower, path)

@@ -82,7 +82,8 @@ def fit_rest(model: Model, design: Design, x: Coefficients | None = None) -> Opt
         x = profile.solution.x if model.domain.unconstrained is True else x
     objective = replace(model.objective(design), uniform=False)
     path = follow_barrier(model, objective, x)
-    x, iterations, converged, _ = solver.minimise(objective, x if path is None else path.x)
+    last = objective if path is None else replace(objective, yields_at_edge=path.on_boundary)
+    x, iterations, converged, _ = solver.minimise(last, x if path is None else path.x)
     certificate = certify(model, objective, x, refine=True, margin=False)
     regular = converged & certificate.accurate & certificate.interior & settled
     # An estimate that grows without limit is on its own boundary.

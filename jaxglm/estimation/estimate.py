@@ -3,6 +3,8 @@
 It is `regular` only where that is certified. What is not, `diagnosis.diagnose` looks into.
 """
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 
@@ -39,7 +41,8 @@ def estimate(
     x = where(model.valid, _start(model, objective, fast, start), jnp.nan)
     if (profile := method.profile(model, design, x, Settings(fast, mixed, early_exit))) is None:
         x, steps = warmed_up(model, objective, x) if mixed and early_exit else (x, 0)
-        solution = solver.minimise(objective, x, early_exit)
+        bounded = fast and model.domain.unconstrained is False and model.domain.has_interval
+        solution = solver.minimise(replace(objective, yields_at_edge=bounded), x, early_exit)
         solution = solution._replace(iterations=solution.iterations + steps)
     else:
         model, solution = profile.model, profile.solution

@@ -15,8 +15,9 @@ from jaxglm.designs.layout import Layout
 from jaxglm.designs.matrix import ModelMatrix
 from jaxglm.estimation.method import Method
 from jaxglm.families.abstract import AbstractFamily
+from jaxglm.families.base import Family
 from jaxglm.families.likelihood import Likelihood
-from jaxglm.families.links import AbstractLink, is_identity_on_theta
+from jaxglm.families.links import AbstractLink, Identity, is_identity_on_theta
 from jaxglm.numerics.shapes import Flag, Scalar
 from jaxglm.penalties.base import PenalisedMatrix, Penalty
 from jaxglm.solvers.base import AbstractSolver
@@ -100,6 +101,14 @@ class Problem(NamedTuple):
         """Whether the predictors are the logits of classes against a reference, on one design."""
         shared = self.layout is not None and not self.layout.widths
         return shared and self.family.response_type == "class" and is_identity_on_theta(self.link)
+
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether the fit is one linear solve, and its covariance the model-based one."""
+        normal = isinstance(self.family, Family) and self.family.is_normal and self.layout is None
+        plain = self.penalty is None and type(self.method) is Method and self.design is None
+        plain &= self.solver.has_default_tolerance and self.cov in ("expected", None)
+        return normal and plain and isinstance(self.link, Identity)
 
     @property
     def reads_residuals(self) -> bool:

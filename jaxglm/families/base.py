@@ -105,8 +105,8 @@ class Family(AbstractFamily):
         """The log-density of y when its mean is T(y). It stands in for `log_base_measure`."""
         return jnp.full_like(y, jnp.nan)
 
-    def saturated_log_probs(self, y: Rows) -> Rows | None:
-        """The same for all the rows at φ = 1, where together they can be had for less."""
+    def saturated_log_probs(self, y: Rows, dispersion: Array) -> Rows | None:
+        """The same for all the rows, where together they can be had for less."""
         return None
 
     def interior_point(self, mean: Vector) -> Vector | None:

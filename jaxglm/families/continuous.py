@@ -12,7 +12,7 @@ from jaxglm.families.distribution import power_variance_tails
 from jaxglm.families.links import MeanLink
 from jaxglm.numerics import tweedie
 from jaxglm.numerics.packing import Parameter, parameter
-from jaxglm.numerics.shapes import Flag, Scalar
+from jaxglm.numerics.shapes import Flag, Rows, Scalar
 from jaxglm.numerics.special import HALF_LOG_2PI, box_cox, expm1, log_ndtr, log_poisson_peak, where
 from jaxglm.numerics.tails import Tails, at_and_below, log_gamma_tails, log_poisson_tails
 
@@ -170,11 +170,12 @@ class Tweedie(_Positive):
     def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         power, log = jnp.asarray(self.power, y.dtype), jnp.log(where(y > 0, y, 1))
         log_xi = (jnp.log(dispersion) + (power - 2) * log).astype(y.dtype)
-        count = y / dispersion
-        whole = jnp.abs(count - jnp.round(count)) <= 1e-6 * count
-        lattice = where(whole, log_poisson_peak(count), jnp.nan)
-        peak = where(power == 1, lattice, tweedie.log_peak(log_xi, power) - log)
-        return where(y == 0, 0, peak)
+        return where(y == 0, 0, tweedie.log_peak(log_xi, power) - log)
+
+    def saturated_log_probs(self, y: Rows, dispersion: Array) -> Rows:
+        power, log = jnp.asarray(self.power, y.dtype), jnp.log(where(y > 0, y, 1))
+        log_xi = (jnp.log(dispersion) + (power - 2) * log).astype(y.dtype)
+        return where(y == 0, 0, tweedie.log_peaks(log_xi, power, y > 0) - log)
 
     def log_tails(self, y: Scalar, mean: Scalar, dispersion: Scalar) -> tuple[Tails, Tails]:
         counts = at_and_below(log_poisson_tails, y / dispersion, mean / dispersion)

@@ -96,8 +96,11 @@ class Binomial(_Proportion):
 def _half_poisson_deviance(y: Scalar, mean: Scalar, log_mean: Scalar) -> Scalar:
     """y log(y / μ) − (y − μ), with an error that follows y − μ and not y."""
     close = jnp.abs(y - mean) < mean / 2
-    near = jnp.log1p(where(close, y - mean, 0) / where(close, mean, 1))
-    return y * where(close, near, jnp.log(where(y == 0, 1, y)) - log_mean) - (y - mean)
+    # One logarithm serves both cases. Near the mean, the second term restores the ratio's rounding.
+    reciprocal = 1 / where(close, mean, 1)
+    ratio = where(y == 0, 1, y) * reciprocal
+    rest = where(close, (y - mean) * reciprocal - (ratio - 1), -log_mean)
+    return y * (jnp.log(ratio) + rest) - (y - mean)
 
 
 class Poisson(ScalarFamily):
@@ -118,7 +121,7 @@ class Poisson(ScalarFamily):
     def saturated_log_prob(self, y: Scalar, dispersion: Scalar) -> Scalar:
         return log_poisson_peak(y)
 
-    def saturated_log_probs(self, y: Rows) -> Rows:
+    def saturated_log_probs(self, y: Rows, dispersion: Array) -> Rows:
         return log_poisson_peaks(y)
 
     def mean_loss(self, t: Scalar, eta: Scalar, link: MeanLink) -> Scalar | None:
@@ -192,7 +195,7 @@ class NegativeBinomial(ScalarFamily):
         self._require_alpha()
         return log_poisson_peak(y) + self._peak_beyond_poisson(y)
 
-    def saturated_log_probs(self, y: Rows) -> Rows:
+    def saturated_log_probs(self, y: Rows, dispersion: Array) -> Rows:
         return log_poisson_peaks(y) + self._peak_beyond_poisson(y)
 
     def _peak_beyond_poisson(self, y: Scalar) -> Scalar:

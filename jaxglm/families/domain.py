@@ -69,6 +69,8 @@ class Domain:
 
     longest_step: ClassVar[float] = 0.02
     """In units of η, the Newton step that may be left at a point that is taken as interior."""
+    has_interval: ClassVar[bool] = False
+    """Whether there is a `feasible_interval`."""
 
     @property
     def unconstrained(self) -> Flag:

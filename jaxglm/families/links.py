@@ -106,7 +106,7 @@ class Link(MeanLink):
     The map may be an equinox module with parameters. A new function object compiles anew, so make
     the link once and reuse it.
 
-        softplus = jg.Link(jax.nn.softplus)
+        squareplus = jg.Link(jax.nn.squareplus)
     """
 
     inverse: Callable[[Array], Array] = eqx.field(converter=as_pytree)
@@ -173,6 +173,22 @@ class Log(NamedLink):
 
     def predictor(self, mean: Scalar) -> Scalar:
         return jnp.log(mean)
+
+
+class Softplus(NamedLink):
+    """μ = log(1 + exp(η))."""
+
+    means = (0.0, math.inf)
+    asymptotes: ClassVar = {0.0: -1}
+
+    def mean(self, eta: Scalar) -> Scalar:
+        return special.softpluses(eta)[0]
+
+    def log_mean(self, eta: Scalar) -> Scalar:
+        return special.log_softplus(eta)
+
+    def predictor(self, mean: Scalar) -> Scalar:
+        return special.log_expm1(mean)
 
 
 class _Sigmoid(NamedLink):
@@ -312,6 +328,7 @@ LINKS: dict[str, AbstractLink] = {
     "canonical": NaturalLink(),
     "identity": Identity(),
     "log": Log(),
+    "softplus": Softplus(),
     "logit": Logit(),
     "probit": Probit(),
     "cloglog": CLogLog(),

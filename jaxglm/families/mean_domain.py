@@ -16,7 +16,7 @@ from jaxglm.families.links import Identity, NamedLink, is_identity_on_theta
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.families.tabulated import mean_at
 from jaxglm.numerics.monotone import Monotone
-from jaxglm.numerics.products import dot
+from jaxglm.numerics.products import fused_sum
 from jaxglm.numerics.roots import last_inside
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
 from jaxglm.numerics.special import derivative, epsilon, where
@@ -47,6 +47,8 @@ class MeanDomain(Domain):
     null_mean: Scalar
     """A mean inside the range and of the size of the data."""
 
+    has_interval = True
+
     @staticmethod
     def of(likelihood: "ScalarLikelihood", y: Rows, weight: Rows) -> "MeanDomain":
         family, used = likelihood.family, weight != 0
@@ -55,9 +57,9 @@ class MeanDomain(Domain):
         low, high, predictor = _edges(likelihood, y.dtype)
         xp = np if _is_declared(likelihood) else jnp
         total = jnp.sum(weight)
-        average = dot(t, weight) / total
+        average = fused_sum(t * weight) / total
         positive = xp is np and likelihood.range().low == 0
-        size = average if positive else dot(jnp.abs(t), weight) / total
+        size = average if positive else fused_sum(jnp.abs(t) * weight) / total
         size = where(size > 0, size, 1)
         width = high.mean - low.mean
         margin = where(xp.isfinite(width), width / 10, size)

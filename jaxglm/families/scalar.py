@@ -291,9 +291,9 @@ class ScalarLikelihood(FamilyLikelihood):
             else self.has_free_dispersion(y[jnp.argmax(data.used)])
         )
         phi = jnp.ones((), y.dtype) if free is False else where(free & (given != 0), given, 1)
-        if (peaks := family.saturated_log_probs(y)) is None:
-            each = jax.vmap(self.saturated_log_prob, (0, 0 if as_precisions else None))
-            peaks = each(y, phi / data.prior if as_precisions else phi)
+        own = phi / data.prior if as_precisions else phi
+        if (peaks := family.saturated_log_probs(y, own)) is None:
+            peaks = jax.vmap(self.saturated_log_prob, (0, 0 if as_precisions else None))(y, own)
         # NaN is put in last, where it cannot spoil the derivatives of anything else.
         total = fused_sum(power * where(jnp.isfinite(peaks), peaks, 0)) - deviance / (2 * phi)
         total = total if free is False else where(given == 0, jnp.inf, total)

@@ -14,6 +14,7 @@ from jaxglm.numerics.sizes import in_blocks
 from jaxglm.numerics.tails import critical_value, log_two_sided, log_upper_tail
 
 Values = np.ndarray | Array
+_MANY = 2**16  # tests
 
 
 class Test(eqx.Module):
@@ -62,6 +63,9 @@ def _log_pvalues(coef: Array, stderr: Array, df: Array | None) -> Array:
 def wald_log_pvalues(coef: Values, stderr: Values, df: Values | None) -> Array:
     if df is not None and not holds_jax(df):
         df = np.broadcast_to(df, np.shape(coef))
+        if df.size >= _MANY and (own := df[df > 0]).size and own.min() == own.max():
+            # One table of the tail then serves them all.
+            stderr, df = np.where(df > 0, stderr, np.nan), float(own[0])
     return in_blocks(_log_pvalues, np.shape(coef), coef, stderr, df)
 
 
@@ -79,7 +83,8 @@ def wald_intervals(
         # The search for t's quantile takes as long to compile as a fit does.
         from scipy.special import stdtrit
 
-        xp, critical = np, -stdtrit(np.asarray(df, float), float(tail) / 2)
+        distinct, which = np.unique(np.asarray(df, float), return_inverse=True)
+        xp, critical = np, -stdtrit(distinct, float(tail) / 2)[which].reshape(np.shape(df))
     with np.errstate(all="ignore"), permissive(), unchecked():
         known = ~xp.isnan(stderr)
         width = (xp.where(known, critical, 0) * xp.where(known, stderr, 0)).astype(coef.dtype)

@@ -104,7 +104,7 @@ class jit:
         self,
         fn: Callable[..., PyTree],
         static_argnums: int | tuple[int, ...] = (),
-        compiler_options: dict[str, bool] | None = None,
+        compiler_options: dict[str, int] | None = None,
     ):
         functools.update_wrapper(self, fn)
         self._fn, self._options = fn, compiler_options
@@ -171,7 +171,9 @@ def filter_jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 # On JAX 0.10, the newest for Python 3.11, XLA's older CPU code generator both compiles and runs
 # these programs faster. Later versions no longer have the choice.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# Where a CPU has such registers, they halve the time of float32's exponentials and logarithms.
+_OPTIONS |= {"xla_cpu_prefer_vector_width": 512}
 
 host_jit = functools.partial(jit, compiler_options=_OPTIONS)
 """`jit`, for a function that is only ever called outside any trace."""

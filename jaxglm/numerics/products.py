@@ -134,7 +134,8 @@ def _gram(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array,
     position = np.zeros((p, p), np.int32)
     position[rows, columns] = position[columns, rows] = np.arange(rows.size)
     # A width that fills whole SIMD registers is faster than a smaller one that does not.
-    rows, columns = (np.pad(index, (0, -index.size % 8)) for index in (rows, columns))
+    spare = -rows.size % (16 if w.dtype == jnp.float32 else 8)
+    rows, columns = (np.pad(index, (0, spare)) for index in (rows, columns))
 
     few = w.ndim == 2 and models < 32
 

@@ -116,6 +116,31 @@ def _softpluses_jvp(primals: tuple[Array], tangents: tuple[Array]):
 
 
 @jax.custom_jvp
+def log_softplus(x: Values) -> Values:
+    """log log(1 + exp(x)), which tends to x far to the left."""
+    far = x < math.log(epsilon(x))
+    return where(far, x, jnp.log(where(far, 1, softpluses(x)[0])))
+
+
+@jax.custom_jvp
+def _log_softplus_derivative(x: Values) -> Values:
+    far = x < math.log(epsilon(x))
+    return where(far, 1, sigmoids(x)[0] / where(far, 1, softpluses(x)[0]))
+
+
+log_softplus.defjvps(lambda dx, _, x: dx * _log_softplus_derivative(x))
+
+
+@_log_softplus_derivative.defjvp
+def _log_softplus_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]):
+    (x,), (dx,) = primals, tangents
+    first, (up, down) = _log_softplus_derivative(x), sigmoids(x)
+    # The difference cancels where the mean is small.
+    series = up * polynomial(up, [-1 / 2, 1 / 12, 1 / 24, 19 / 720, 3 / 160, 863 / 60480])
+    return first, first * where(up < 5e-3, series, down - first) * dx
+
+
+@jax.custom_jvp
 def _scaled_sigmoids(x: Values, a: Values) -> tuple[Values, Values]:
     """eˣ / (1 + a eˣ) and 1 / (1 + a eˣ)."""
     grown = jnp.exp(x)

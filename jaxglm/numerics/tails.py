@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxglm.numerics.interpolation import interpolated
 from jaxglm.numerics.roots import find_root
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import (
@@ -74,12 +75,22 @@ def _log_t_tail(t: Values, df: Values) -> Values:
     return math.log(2 / math.sqrt(math.pi)) + log_gammas - df * log_cosh + jnp.log(integral)
 
 
+# The table needs a function on the whole line. Nothing reads its values below 0.
+_log_t_tails = interpolated(lambda t, df: _log_t_tail(jnp.abs(t), df), 0.75)
+
+
 @jax.jit
 def log_two_sided(statistic: Values, df: Values | None) -> Values:
     """The log of the two-sided p-value; NaN where the statistic is."""
     good = jnp.isfinite(statistic) & (True if df is None else df > 0)
     size = jnp.abs(where(good, statistic, 1))
-    tail = math.log(2) + log_ndtr(-size) if df is None else _log_t_tail(size, where(good, df, 1))
+    if df is None:
+        tail = math.log(2) + log_ndtr(-size)
+    elif df.ndim:
+        tail = _log_t_tail(size, where(good, df, 1))
+    else:
+        dtype = jnp.result_type(size, df)
+        tail = _log_t_tails(size.astype(dtype), where(df > 0, df, 1).astype(dtype), good)
     endless = jnp.isinf(statistic) & (True if df is None else df > 0)
     return where(good, jnp.minimum(tail, 0), where(endless, -jnp.inf, jnp.nan))
 

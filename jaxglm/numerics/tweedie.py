@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxglm.numerics.draws import poisson
+from jaxglm.numerics.interpolation import interpolated
 from jaxglm.numerics.roots import bisect
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import Values, log_poisson_peak, polynomial, where
@@ -76,7 +77,7 @@ def _integral(log_xi: Scalar, power: Scalar) -> Scalar:
 
 
 def log_peak(log_xi: Scalar, power: Scalar) -> Scalar:
-    """log(μ f(μ)), for a power above 1.
+    """log(μ f(μ)), for a power of at least 1.
 
     Both formulas cancel as the power nears 2, the gamma's. The density is smooth there, so within h
     of 2 it is the parabola through the three.
@@ -87,7 +88,15 @@ def log_peak(log_xi: Scalar, power: Scalar) -> Scalar:
     high = jax.lax.cond(below, lambda x, _: 0 * x, _integral, log_xi, where(above, power, 2 + h))
     gamma, t = log_poisson_peak(jnp.exp(-log_xi)) - log_xi, (power - 2) / h
     between = gamma + t * (high - low + t * (high - 2 * gamma + low)) / 2
-    return where(below, low, where(above, high, between))
+    # At power 1 the response is φ times a count.
+    count = jnp.exp(-log_xi)
+    whole = jnp.abs(count - jnp.round(count)) <= 1e-6 * count
+    lattice = where(whole, log_poisson_peak(count) - log_xi, jnp.nan)
+    return where(power == 1, lattice, where(below, low, where(above, high, between)))
+
+
+log_peaks = interpolated(log_peak, 0.65)
+"""The same for many rows. Near power 1 the density ripples, and no table serves."""
 
 
 def draw(key: PRNGKeyArray, xi: Values, power: Scalar) -> Values:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
 
+from jaxglm.estimation.least_squares import least_squares
 from jaxglm.estimation.model import Model
 from jaxglm.estimation.problem import Problem
 from jaxglm.inference.differentiable import differentiable_fit
 from jaxglm.inference.fitting import FirstPass, RestFit, first_pass, reduced_fit
-from jaxglm.inference.report import Estimates
+from jaxglm.inference.report import Estimates, report
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.host_basis import clear_basis
@@ -55,6 +56,13 @@ def fit_alone(problem: Problem, basis: Basis | None) -> Estimates:
 
 def fit_in_chunk(problem: Problem, basis: Basis | None, exit_early: Array) -> FirstPass:
     return first_pass(problem, basis, early_exit=EarlyExit(MODELS, exit_early))
+
+
+def solve_in_chunk(problem: Problem, basis: Basis, _: Array) -> FirstPass:
+    """`fit_in_chunk`, for least squares."""
+    model = Model.of(problem)
+    optimum = least_squares(model, model.design(basis))
+    return FirstPass(report(optimum), optimum.straggler & model.valid)
 
 
 def sides_of(problem: Problem) -> Int[Array, " n"] | None:

@@ -168,7 +168,7 @@ def basis_inputs(problem: Problem) -> tuple[str, str]:
 def padded_estimates(estimates: Estimates, columns: int) -> Estimates:
     """One predictor's coefficients and statistics, for a design with more columns of zeros."""
     vectors = {name: getattr(estimates, name) for name in BY_COEFFICIENT}
-    vectors = {name: pad(a, (columns,), a.dtype) for name, a in vectors.items()}
+    vectors = {name: pad(a, (*a.shape[:-1], columns), a.dtype) for name, a in vectors.items()}
     return estimates._replace(**vectors, **dict.fromkeys(BY_BASIS))
 
 

@@ -28,10 +28,18 @@ from jaxglm.runtime.axes import Batch
 from jaxglm.runtime.chunks import default_chunk_size
 from jaxglm.runtime.driver import PlacedBatch, precompile, precompile_one, rerun, run, run_one
 from jaxglm.runtime.failures import find_faults, raise_first
-from jaxglm.runtime.kernels import differentiable, find_basis, fit_alone, fit_in_chunk
+from jaxglm.runtime.kernels import (
+    differentiable,
+    find_basis,
+    fit_alone,
+    fit_in_chunk,
+    solve_in_chunk,
+)
 from jaxglm.runtime.padding import basis_inputs, batch_shape, fewest_models, padded_batch, trimmed
 from jaxglm.runtime.progress import counting, progress_bar
 from jaxglm.runtime.separation import diagnose_groups, diagnose_one
+
+_MANY_CELLS = 2**19
 
 
 def estimate_one(
@@ -91,7 +99,9 @@ def estimate_many(
         basis, more = _shared_basis(models, chunk_for(True)), not problem.matrix_free
         size = chunk_for(basis is not None)
         count = counting(bar, last=not more)
-        results = run(fit_in_chunk, models, basis, np.bool_(more), chunk_size=size, each=count)
+        closed = basis is not None and _is_solved_at_once(models)
+        kernel = solve_in_chunk if closed else fit_in_chunk
+        results = run(kernel, models, basis, np.bool_(more), chunk_size=size, each=count)
         if np.all(results.estimates.status == Status.INVALID):
             raise_if_shared(PlacedBatch(batch, placement, mesh))
         estimates = results.estimates
@@ -100,6 +110,13 @@ def estimate_many(
     if shape is None:
         return estimates
     return jax.tree.map(np.ascontiguousarray, trimmed(estimates, batch.packed.unpack()))
+
+
+def _is_solved_at_once(models: PlacedBatch) -> bool:
+    """Whether a batch is least squares, and large enough to repay a program of its own."""
+    one = models.first.unpack()
+    large = len(models) * len(one.y) >= _MANY_CELLS
+    return large and one.is_least_squares and one.y.dtype == np.float64 and one.solver.max_iter > 0
 
 
 def _later_passes(
@@ -141,7 +158,7 @@ def _shared_basis(models: PlacedBatch, chunk_size: int) -> Basis | None:
         return None
 
     def prepare(basis: Basis) -> None:
-        if models.mesh is None and same_rows:
+        if models.mesh is None and same_rows and not _is_solved_at_once(models):
             precompile(fit_in_chunk, models, basis, np.True_, chunk_size=chunk_size)
 
     basis = jax.device_put(find_basis(design, matrix_free, prepare))

@@ -160,6 +160,8 @@ class _SecondOrder(AbstractSolver):
         # The last step is too short to need a line search, so it saves one evaluation.
         x = where(converged, trial.x + trial.step, trial.x) if enough is None else trial.x
         stuck = where(accepted, hopeless, fresh | ~(moved > eps * size))
+        if objective.yields_at_edge is not False:
+            stuck |= objective.yields_at_edge & ~feasible & (state.length < 0.1) & (iterations > 1)
         # No line search needs 64 evaluations, so the loop ends whatever happens.
         spent = (iterations >= self.max_iter) | (state.evaluations >> 6 > self.max_iter)
         return _State(

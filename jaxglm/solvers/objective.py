@@ -41,6 +41,8 @@ class Objective:
     """Whether a row's score depends on other rows' η, which the curvatures then leave out."""
     single: Design | None = None
     """For mixed precision, the design in float32. The losses and curvatures are then in that."""
+    yields_at_edge: Flag = False
+    """Whether to give up where the domain's edge cuts steps short, since a barrier is to follow."""
     frozen: Square | None = None
     """A Qᵀ W Q from some point nearby, to take every step with."""
     user_score: Callable[[Coefficients, Predictors], Coefficients] | None = None

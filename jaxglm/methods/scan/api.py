@@ -18,16 +18,17 @@ from jaxglm.inference.covariance import SANDWICHES, Covariance
 from jaxglm.inference.fitted import why_no_score_test
 from jaxglm.methods.scan.missing import Candidates
 from jaxglm.methods.scan.screening import Prepared, Screen, prepare
+from jaxglm.methods.scan.shared import is_ordinary, scan_together
 from jaxglm.numerics.precision import exp, namespace
 from jaxglm.penalties.firth import Firth
 from jaxglm.runtime.arguments import cast, check_penalty, in_memory, resolve
 from jaxglm.runtime.arrays import Origin, Placement, as_lazy, check_count, concrete
 from jaxglm.runtime.axes import find_axes
 from jaxglm.runtime.devices import indexable
-from jaxglm.runtime.driver import delivered, running
+from jaxglm.runtime.driver import PlacedBatch, delivered, running
 from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_bytes
-from jaxglm.runtime.padding import batch_shape, cost, padded, padded_estimates
+from jaxglm.runtime.padding import batch_shape, cost, padded, padded_batch, padded_estimates
 from jaxglm.runtime.progress import progress_bar
 from jaxglm.runtime.sources import Source
 from jaxglm.solvers.base import AbstractSolver
@@ -129,10 +130,15 @@ def scan(
     if placement.traced and firth is not None:
         raise ValueError("Which candidates firth refits depends on values, so it cannot be traced.")
 
+    # For least squares the three tests are one, once the score test allows for an estimated φ.
+    linear = problem.is_least_squares and not placement.traced and not _is_ml(problem.dispersion)
+    if linear and test != "score":
+        test, saddlepoint = "score", True
+
     # A candidate's score test costs about as much as one column of a fit.
     one = batch.one() if batch else problem
-    models = -(-tests // one.p) if test == "score" else tests
-    shape = batch_shape(one, models) if placement.origin == Origin.HOST else None
+    work = -(-tests // one.p) if test == "score" else tests
+    shape = batch_shape(one, work) if placement.origin == Origin.HOST else None
 
     def prepared(r: int) -> Prepared:
         one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
@@ -156,13 +162,23 @@ def scan(
     screen = Screen(candidates, test, chunk_size, firth)
     responses, rows = range(nulls.status.size), []
     with running(placement), progress_bar(tests, "test", progress, placement) as bar:
-        for first in responses[::_TOGETHER]:
-            rows += screen.run([prepared(r) for r in responses[first : first + _TOGETHER]], bar)
-    stack = namespace(rows[0].status).stack
-    result = Scan(*(map(stack, zip(*rows, strict=True)) if many else rows[0]))
+        same_rows = batch is not None and batch.shares("X", "weights", "frequency")
+        if batch and linear and same_rows and is_ordinary(fits := nulls._estimates()).any():
+            fits = padded_estimates(jax.device_get(fits), shape.columns if shape else one.p)
+            models = PlacedBatch(padded_batch(batch, shape), placement)
+            result = Scan(*scan_together(screen, models, fits, prepared, bar))
+        else:
+            for first in responses[::_TOGETHER]:
+                rows += screen.run([prepared(r) for r in responses[first : first + _TOGETHER]], bar)
+            stack = namespace(rows[0].status).stack
+            result = Scan(*(map(stack, zip(*rows, strict=True)) if many else rows[0]))
     if not placement.traced:
         _warn(result, test)
     return delivered(result, placement)
+
+
+def _is_ml(dispersion: object) -> bool:
+    return isinstance(dispersion, str) and dispersion == "ml"
 
 
 def _candidates(given: ArrayLike, shape: tuple[int, ...]) -> np.ndarray | Array | Source:

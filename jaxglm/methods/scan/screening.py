@@ -133,10 +133,10 @@ class Screen:
         results = run_each(kernel, self.G, variants, size, partial(_count, bar))
         if not traced:
             for given, tested in zip(responses, results, strict=True):
-                self._finish(given, tested, bar)
+                self.finish(given, tested, bar)
         return [tests for tests, _ in results]
 
-    def _finish(self, given: Prepared, results: _Tested, bar: tqdm) -> None:
+    def finish(self, given: Prepared, results: _Tested, bar: tqdm) -> None:
         """The slower passes of one response."""
         (tests, again), problem, lr = results, given.null.problem, self.test == "lr"
         G, small = replace(self.G, check=False), self._size(problem, 4 * problem.p + 8)
