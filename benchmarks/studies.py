@@ -14,6 +14,7 @@ import numpy as np
 from calls import JOBS, OwnTime
 from contenders import CORES, our_family
 from own_families import conway_maxwell_job, scalar_jobs
+from survey import GROUPS, survey
 from workloads import Workload
 
 
@@ -22,6 +23,7 @@ def _timed(calls, repeats):
     times, results = {name: [] for name in calls}, {}
     for _ in range(repeats + 1):
         for name, call in calls.items():
+            time.sleep(0.1)  # for the last call's BLAS threads to stop spinning
             start = time.perf_counter()
             result = call()
             if not isinstance(result, OwnTime):
@@ -271,6 +273,7 @@ def resident(dtype, scale, repeats):
 
 STUDIES = {
     **{name: partial(beside_baseline, job) for name, job in JOBS.items()},
+    **{f"survey-{group.__name__}": partial(survey, group) for group in GROUPS},
     "bad-models": bad_models,
     "own-families": own_families,
     "gradients": gradients,
