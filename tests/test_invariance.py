@@ -15,6 +15,7 @@ MODELS = [
     (jg.Binomial(), "log", "binary", None),
     (jg.Poisson(), "log", "counts", 0),
     (jg.Poisson(), "sqrt", "counts", 0.5),
+    (jg.Poisson(), "softplus", "counts", None),
     (jg.NegativeBinomial(0.3), "log", "counts", None),
     (jg.Gamma(), "inverse", "positive", -1),
     (jg.Gamma(), "identity", "positive", 1),

@@ -27,6 +27,7 @@ def _gumbel(eta):
 MEANS = {
     "identity": lambda e: (e, 1 - e),
     "log": lambda e: (mp.exp(e), -mp.expm1(e)),
+    "softplus": lambda e: (mp.log1p(mp.exp(e)), 1 - mp.log1p(mp.exp(e))),
     "logit": lambda e: (1 / (1 + mp.exp(-e)), 1 / (1 + mp.exp(e))),
     "probit": lambda e: (mp.ncdf(e), mp.ncdf(-e)),
     "cloglog": _gumbel,

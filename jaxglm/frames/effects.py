@@ -63,7 +63,7 @@ def marginal_effects(
     if outcomes:
         index = pd.MultiIndex.from_product([labels, outcomes], names=["term", "outcome"])
     df = None if fit._tested[2] is None else columns[2]
-    return pd.DataFrame(wald_table(*columns[:2], df, level, "effect"), index)
+    return pd.DataFrame(wald_table(columns[0], columns[1], df, level, "effect"), index)
 
 
 class _Grid(NamedTuple):

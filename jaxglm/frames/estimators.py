@@ -72,7 +72,7 @@ class _GLM(BaseEstimator):
         if X.shape[1] > _MOST_COLUMNS and self.strength > 0 and not self.firth:
             options["cov"] = None
             if sparse.issparse(X) and self.l1_ratio == 0 and family.response_type != "class":
-                options["solver"] = Optax(_LBFGS)
+                options["solver"] = Optax(_LBFGS)  # pyright: ignore[reportCallIssue]
         self.fit_ = fit(self._design(X), y, family, **options)
         coef = np.asarray(self.fit_.coef)
         self.intercept_ = coef[0] if self.fit_intercept else 0 * coef[0]

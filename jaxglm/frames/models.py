@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import pandas as pd
 from jax.typing import ArrayLike
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxglm.estimation.status import Status
 from jaxglm.frames.constraints import contrast_of
@@ -140,7 +140,7 @@ class Model(NamedFit):
         For a factor or a boolean it is the mean change from the first level. Every term that
         holds the variable counts, and the standard errors are by the delta method.
         """
-        first = self._frame.encoding.designs(self._frame.X[:1])
+        first: PyTree = self._frame.encoding.designs(self._frame.X[:1])
         means = by_row(self.fit.predict(first), pd.RangeIndex(1), self._frame.response.levels)
         outcomes = list(means.columns) if isinstance(means, pd.DataFrame) else []
         return marginal_effects(self._specification, self.fit, level, outcomes)

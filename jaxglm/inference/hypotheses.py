@@ -65,7 +65,8 @@ def wald_log_pvalues(coef: Values, stderr: Values, df: Values | None) -> Array:
         df = np.broadcast_to(df, np.shape(coef))
         if df.size >= _MANY and (own := df[df > 0]).size and own.min() == own.max():
             # One table of the tail then serves them all.
-            stderr, df = np.where(df > 0, stderr, np.nan), float(own[0])
+            stderr = np.where(df > 0, stderr, np.nan)
+            return in_blocks(_log_pvalues, np.shape(coef), coef, stderr, float(own[0]))
     return in_blocks(_log_pvalues, np.shape(coef), coef, stderr, df)
 
 

@@ -24,7 +24,7 @@ _NEW_SHAPES = 6  # programs kept that differ only in shapes, besides those that 
 _FEWEST, _MOST = 8, 512  # programs kept in all
 _ONE_SHARE = 0.02  # of the mappings: about the most that one program holds
 
-Options = dict[str, bool] | None
+Options = dict[str, int] | None
 Watcher = Callable[[], contextlib.AbstractContextManager[object]]
 watcher: ContextVar[Watcher] = ContextVar("watcher", default=contextlib.nullcontext)
 """A context that is entered while a call waits for its program to be traced or compiled."""

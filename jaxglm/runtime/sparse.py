@@ -149,8 +149,9 @@ def fit_many_coded(
         # One vast row can make a column look aliased that is not, for a model without that row.
         doubt = np.any(whole.vanishing & (whole.R != 0).any(axis=0))
         doubt &= not batch.shares("weights", "frequency")
-        for model in np.flatnonzero((status == Status.NOT_CONVERGED) | (doubt & (status == 0))):
-            one = trimmed(fit_coded(batch.take(model).unpack(), placement, doubt), coded)
+        again = (status == Status.NOT_CONVERGED) | (doubt & (status == Status.CONVERGED))
+        for model in np.flatnonzero(again).tolist():
+            one = trimmed(fit_coded(batch.take(model).unpack(), placement, bool(doubt)), coded)
             for each, own in zip(jax.tree.leaves(estimates), jax.tree.leaves(one), strict=True):
                 each[model] = own
             bar.update(int(not doubt))

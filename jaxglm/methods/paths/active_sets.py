@@ -48,8 +48,10 @@ def held_out(
                 linear = pad(linear, (len(linear), len(frequency)))
                 each.append(jax.device_get(_sums(Packed.of(test), linear)))
         deviance, likelihood, weight = np.transpose(each)
-        found = [point.converged and lasso.null.status == Status.CONVERGED for point in points]
-        sums.append(HeldOut(*np.where(found, [deviance, likelihood], np.nan), weight[0]))
+        fitted = np.array([point.converged for point in points]) & (
+            lasso.null.status == Status.CONVERGED
+        )
+        sums.append(HeldOut._make((*np.where(fitted, [deviance, likelihood], np.nan), weight[0])))
     return grid, stacked(sums)
 
 

@@ -69,7 +69,7 @@ def scan_together(
         results = run(_screen, screen.G, first, *given, chunk_size=size, each=each)
         parts.append(jax.tree.map(lambda a, real=real: a.T[:real], results))
     tests, again = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-    for response in np.flatnonzero(again.any(axis=1)):
+    for response in np.flatnonzero(again.any(axis=1)).tolist():
         own = Association._make(a[response] for a in tests), again[response]
         screen.finish(prepared(response), own, bar)
     return tests

@@ -60,14 +60,14 @@ class _Iterate:
     done: bool = False
 
     def penalty(self, x: np.ndarray) -> float:
-        return self.l1 @ np.abs(x) + self.l2 @ x**2 / 2
+        return float(self.l1 @ np.abs(x) + self.l2 @ x**2 / 2)
 
     def find_step(self) -> None:
         H = self.H + np.diag(self.l2) if self.l2.any() else self.H
         z = proximal_point(H, self.gradient + self.l2 * self.x, self.l1, self.x)
         self.done, self.length = z is None, 1.0
         self.step = 0 * self.x if z is None else z - self.x
-        self.decrement = abs(self.step @ H @ self.step)
+        self.decrement = abs(float(self.step @ H @ self.step))
 
     def correct(self, gradient: np.ndarray) -> None:
         """The BFGS update, for the step that has just been taken."""

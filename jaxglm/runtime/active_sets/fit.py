@@ -173,7 +173,7 @@ class Lasso:
             left[j] = np.sum((column - Q @ (Q.T @ column)) ** 2)
         return Q, np.sqrt(np.where((left > 1e-22 * squares) & (self.l1 > 0), left, 0))
 
-    def _spread(self, narrow: np.ndarray, others: np.ndarray | float = 0.0) -> np.ndarray:
+    def _spread(self, narrow: PyTree, others: PyTree = 0.0) -> PyTree:
         """A flat value for each of the user's coefficients, from the unpenalised columns' own."""
         whole = np.empty((len(self.l1), self.m), narrow.dtype)
         whole[:] = others
@@ -288,10 +288,8 @@ class Lasso:
         others = np.outer(
             1 / np.where(sizes > 0, sizes, 1), scale[: self.m] * (np.abs(self.U[:, 0]).max() or 1)
         )
-        undetermined = Undetermined(
-            *(np.array([self._spread(a) for a in pair]) for pair in (aliasing, separation)),
-            self._spread(scale, others),
-        )
+        directions: PyTree = np.array([list(map(self._spread, a)) for a in (aliasing, separation)])
+        undetermined = Undetermined(directions[0], directions[1], self._spread(scale, others))
         # No coefficient has a standard error, which one direction of unknown variance says.
         errors = (
             (np.full((1, 1), np.nan), np.ones((len(coef), 1))) if self.problem.cov else (None,) * 2

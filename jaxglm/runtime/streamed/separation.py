@@ -31,9 +31,9 @@ def find_separation(whole: Factored, aliased: np.ndarray, sides: np.ndarray) -> 
         if fixed.all():
             break
         null = np.where(aliased, 0, whole.on(rows.used & fixed).basis(keeping=False).null)  # pyright: ignore
-        if not (count := np.count_nonzero(open_ := null.any(axis=0))):
+        if not (count := int(np.sum(open_ := null.any(axis=0)))):
             break
-        width = min(max(rounded_up(int(count)), 8), rows.p)
+        width = min(max(rounded_up(count), 8), rows.p)
         basis = whole.basis(within=np.pad(null[:, open_], ((0, 0), (0, width - count))))
         lengths = np.where(fixed, 0, _lengths(rows, basis))
         if not (free := lengths > 0).any():
