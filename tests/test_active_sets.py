@@ -6,7 +6,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit
+from sklearn.datasets import load_diabetes
 from sklearn.linear_model import Lasso, LogisticRegression
+from sklearn.preprocessing import PolynomialFeatures
+from support import OwnPoisson, exhaustive
 
 import jaxglm as jg
 from jaxglm.runtime.active_sets import choice, descent, fit
@@ -20,11 +23,6 @@ X = np.c_[np.ones(N), rng.normal(size=(N, P - 1)) + rng.normal(size=(N, 1))]
 ETA = 0.5 + X[:, 1:4] @ [0.4, -0.3, 0.2]
 y, W = rng.poisson(np.exp(ETA)).astype(float), rng.integers(3, size=N) * 0.7
 FACTORS = np.r_[0, 1, 0, rng.uniform(0.5, 2, P - 3)]
-
-
-class OwnPoisson(jg.Family):
-    def log_partition(self, theta):
-        return jnp.exp(theta)
 
 
 class Robust(jg.Likelihood):
@@ -49,10 +47,6 @@ def assert_same(ours, want, tolerance=1e-6):
         assert_allclose(getattr(ours, name), getattr(want, name), tolerance, err_msg=name)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
 OPTIONS = {
     "weighted": {
         "weights": W,
@@ -63,16 +57,16 @@ OPTIONS = {
     },
     "classes": {"y": np.minimum(y, 2), "family": jg.Multinomial(3)},
     "own family": {"family": OwnPoisson()},
-    "own likelihood": {"family": Robust()},
+    "own likelihood": {"family": Robust(), "l1_ratio": 0.5},
     "dispersion": {"family": jg.Gamma(), "y": y + 0.5},
-    "probit": {"family": jg.Bernoulli(), "y": y > 1, "link": "probit"},
+    "probit": {"family": jg.Bernoulli(), "y": y > 1, "link": "probit", "l1_ratio": 0.3},
     "no intercept": {"X": X[:, 1:]},
     "constant columns": {"X": np.c_[X[:, :-2], np.zeros(N), np.full(N, 3)]},
     "far from 0": {"X": X + np.r_[0, 1e4, 2000, np.zeros(P - 3)], "factors": FACTORS},
 }
 
 
-@pytest.mark.parametrize("name", [*list(OPTIONS)[:1], *map(slow, list(OPTIONS)[1:])])
+@pytest.mark.parametrize("name", [*list(OPTIONS)[:1], *map(exhaustive, list(OPTIONS)[1:])])
 def test_a_path_is_that_of_all_the_columns(name):
     options = {"X": X, "y": y, "family": jg.Poisson(), "strengths": 6} | OPTIONS[name]
     ours, want = both_ways(lambda: jg.path(**options))
@@ -118,8 +112,8 @@ def test_an_optimum_on_the_boundary_is_left_to_the_fit_in_all_the_columns():
     assert_allclose(ours.deviance, want.deviance)
 
 
-def test_the_check_refuses_what_the_descent_has_not_finished(monkeypatch):
-    monkeypatch.setattr(fit, "_TOLERANCE", 0.1)
+def test_the_check_refuses_a_descent_that_misses_columns(monkeypatch):
+    monkeypatch.setattr(descent.Descent, "_pressures", lambda _, gradient: 0 * gradient)
     monkeypatch.setattr(choice, "_MANY", 1)
     monkeypatch.setattr(choice, "_AFFORDABLE", 0)
     assert jg.fit(X, y, jg.Poisson(), penalty=jg.ElasticNet(0.01)).status == jg.Status.NOT_CONVERGED
@@ -138,6 +132,17 @@ def test_a_wide_path_meets_the_optimality_conditions(form):
     assert_allclose(gradients[:, 1:][active], -np.sign(path.coef[:, 1:][active]), 1e-5)
     ranks = [np.linalg.matrix_rank(design[:, np.r_[True, own]]) for own in active]
     assert_array_equal(path.fits.df_model, ranks)
+
+
+def test_raw_polynomials_at_a_tiny_strength_fit_as_standardized_ones_do(monkeypatch):
+    monkeypatch.setattr(choice, "_AFFORDABLE", 0)
+    raw, response = load_diabetes(return_X_y=True, scaled=False)
+    raw = PolynomialFeatures(3).fit_transform(raw)
+    scaled = np.c_[raw[:, 0], (raw - raw.mean(0))[:, 1:] / raw[:, 1:].std(0)]
+    penalty = jg.ElasticNet(1e-7, standardize=True)
+    fits = [jg.fit(design, response, jg.Normal(), penalty=penalty) for design in (raw, scaled)]
+    assert fits[0].converged and fits[1].converged
+    assert_allclose(fits[0].deviance, fits[1].deviance, 1e-6)
 
 
 def test_strengths_in_blocks_agree_with_scikit_learn(monkeypatch):
@@ -167,7 +172,7 @@ def test_the_quadratic_is_minimised_however_singular_it_is():
         assert np.all(gaps < 1e-7 * np.sqrt(H.diagonal())), seed
 
 
-@pytest.mark.parametrize(("columns", "l1_ratio"), [(40, 0), slow(3000, 0), (3000, 1)])
+@pytest.mark.parametrize(("columns", "l1_ratio"), [(40, 0), exhaustive(3000, 0), (3000, 1)])
 def test_the_classifier_takes_a_sparse_matrix(columns, l1_ratio):
     design = sparse.random_array((400, columns), density=4 / columns, format="csr", rng=0)
     labels = np.random.default_rng(0).random(400) < expit(design @ np.sin(np.arange(columns)) * 4)

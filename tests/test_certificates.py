@@ -192,3 +192,18 @@ def test_a_row_whose_variance_is_vast_adds_nothing_to_the_dispersion():
     fit = jg.fit(np.ones((30, 1)), y, jg.InverseGaussian(), offset=offset, dtype="float32")
     mean = np.exp(fit.coef[0] + offset)
     np.testing.assert_allclose(fit.dispersion, np.sum((y - mean) ** 2 / mean**3) / 29, rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("weight", [1e13, 1e15])
+def test_a_coefficient_that_one_heavy_row_fixes_has_its_own_tiny_error(weight):
+    x, weights = np.r_[0, np.linspace(1, 2, 11)], np.r_[weight, np.ones(11)]
+    design, y = np.c_[np.ones(12), x], np.sin(np.arange(12.0))
+    total, first, second = (np.sum(weights * x**k) for k in range(3))
+    want = np.sqrt(np.array([second, total]) / (total * second - first**2))
+    options = {"weights": weights, "dispersion": 1.0}
+    fit = jg.fit(design[:, ::-1], y, jg.Normal(), **options)
+    assert_allclose([fit.stderr, np.diag(fit.cov) ** 0.5], [want[::-1]] * 2, 1e-6)
+    with jax.enable_x64(True):
+        traced = jax.jit(lambda y: jg.fit(design[:, ::-1], y, jg.Normal(), **options).stderr)(y)
+    assert np.isnan(traced).all() or np.allclose(traced, want[::-1], 1e-4, 0)

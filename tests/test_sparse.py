@@ -13,6 +13,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from support import OwnPoisson, exhaustive
 
 import jaxglm as jg
 from jaxglm.frames import encoding
@@ -27,11 +28,6 @@ X = np.c_[np.ones(N), x, np.eye(6)[a][:, 1:], np.eye(24)[b][:, 1:]]
 y = rng.poisson(np.exp(1 + 0.2 * x + rng.normal(0, 0.3, 24)[b])).astype(float)
 W = rng.integers(3, size=N) * 0.5
 FRAME = pd.DataFrame({"x": x, "a": pd.Categorical(a), "b": [f"b{k:02}" for k in b], "y": y})
-
-
-class OwnPoisson(jg.Family):
-    def log_partition(self, theta):
-        return jnp.exp(theta)
 
 
 class Robust(jg.Likelihood):
@@ -69,7 +65,6 @@ def assert_same(fit, want, tolerance=1e-7):
         assert_allclose(getattr(fit, name), getattr(want, name), tolerance, tolerance, err_msg=name)
 
 
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.exhaustive)  # noqa: E731
 OPTIONS = {
     "plain": {},
     "weighted": {"weights": W, "offset": x / 10},
@@ -87,13 +82,15 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(OPTIONS)[:4], *map(slow, list(OPTIONS)[4:])])
+@pytest.mark.parametrize("name", [*list(OPTIONS)[:4], *map(exhaustive, list(OPTIONS)[4:])])
 def test_codes_give_the_fit_of_the_dense_design(name, never_dense):
     options = {"y": y, "family": jg.Poisson()} | OPTIONS[name]
     assert_same(*(jg.fit(design, **options) for design in (sparse.csr_array(X), X)), 1e-6)
 
 
-@pytest.mark.parametrize("penalty", [None, slow(jg.ElasticNet(0.01, 1.0, np.arange(33) == 1))])
+@pytest.mark.parametrize(
+    "penalty", [None, exhaustive(jg.ElasticNet(0.01, 1.0, np.arange(33) == 1))]
+)
 def test_separated_aliased_and_nearly_dependent_columns_are_told_apart(penalty, never_dense):
     year = rng.integers(2000, 2020, N)
     design, counts = np.c_[X, year, year**2, b == 0], y * (b != 3) * (a != 2)
@@ -178,10 +175,10 @@ def test_a_formula_on_codes_agrees_with_statsmodels(coded):
     "formula",
     [
         "y ~ x * a + b",
-        slow("y ~ 0 + b + bs(x, df=3)"),
-        slow("y ~ C(a, contr.sum) + np.exp(x):a + C(b, contr.treatment('b05'))"),
-        slow("y ~ a:b + I(x > 0)"),
-        slow("y ~ b + pd.cut(x, [-9, 0, 1, 9])"),
+        exhaustive("y ~ 0 + b + bs(x, df=3)"),
+        exhaustive("y ~ C(a, contr.sum) + np.exp(x):a + C(b, contr.treatment('b05'))"),
+        exhaustive("y ~ a:b + I(x > 0)"),
+        exhaustive("y ~ b + pd.cut(x, [-9, 0, 1, 9])"),
     ],
 )
 def test_every_report_is_the_same_on_codes(formula, request):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import OwnPoisson, exhaustive
 
 import jaxglm as jg
 from jaxglm.runtime import arguments
@@ -20,21 +21,12 @@ W, NEW = np.r_[0, rng.uniform(0.5, 2, N - 1)], rng.normal(size=(4, P))
 FACTORS = np.r_[0, 1, 0, 0, rng.uniform(0.1, 10, P - 4)]
 
 
-class OwnPoisson(jg.Family):
-    def log_partition(self, theta):
-        return jnp.exp(theta)
-
-
 def both_ways(call):
     """In the span of the rows, and then in all the columns."""
     narrow = call()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arguments, "_FEWEST_WIDE", 10**6)
         return narrow, call()
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 OPTIONS = {
@@ -54,7 +46,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(OPTIONS)[:2], *map(slow, list(OPTIONS)[2:])])
+@pytest.mark.parametrize("name", [*list(OPTIONS)[:2], *map(exhaustive, list(OPTIONS)[2:])])
 def test_the_span_of_the_rows_gives_the_same_fit(name):
     options = {"X": X, "y": y, "family": jg.Poisson(), "penalty": jg.Ridge(0.1)} | OPTIONS[name]
     fit, want = both_ways(lambda: jg.fit(**options))

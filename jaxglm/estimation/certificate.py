@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxglm.estimation.accuracy import is_accurate, is_exact
 from jaxglm.estimation.model import Model
 from jaxglm.families.rows import Sums
+from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.ldl import diagonal
-from jaxglm.numerics.products import apply
+from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Square
 from jaxglm.numerics.special import epsilon, largest
 from jaxglm.penalties.terms import Term
@@ -32,9 +34,19 @@ class Certificate(NamedTuple):
     interior: Bool[Array, ""]
     """Whether a finite optimum exists, away from any edge of the domain."""
     inexact_inverse: Flag
-    """Whether the inverse, though it vouches for a ridge's optimum, is too rough for errors."""
+    """Whether the inverse, though it vouches for the optimum, is too rough for errors."""
     exact_fit: Flag
     """Whether the residuals are only rounding error, which says nothing of a variance."""
+
+
+def _cancels(T: Square, inverse: Square) -> Flag:
+    """Whether a coefficient's variance is lost in the rounding of its terms. One row with a vast
+    weight can make it far smaller than those of the basis's coefficients."""
+    T, inverse = jax.lax.stop_gradient((T, inverse))
+    T *= reciprocal_scale(jnp.max(jnp.abs(T), axis=1))[:, None]
+    most = 1e-4 if epsilon(T) < 1e-10 else 0.1
+    terms = apply(jnp.abs(T), jnp.sqrt(jnp.abs(diagonal(inverse)))) ** 2
+    return jnp.any(epsilon(T) * terms > most * jnp.sum(dot(T, inverse) * T, axis=1))
 
 
 def certify(
@@ -61,6 +73,8 @@ def certify(
         inverse, accurate = objective.inverse(w, refine)
         if refine and penalty.is_smooth and penalty.is_convex and penalty.hessian is not None:
             inexact, accurate = ~accurate, jnp.all(design.basis.aliased | (diagonal(inverse) > 0))
+        if refine and penalty.hessian is None:
+            inexact = _cancels(design.basis.T, inverse)
         step, noise = apply(inverse, gradient), 0
         if margin:
             rounding = design.basis.rounding() * design.bound_rmv(

@@ -12,8 +12,11 @@ from jaxglm.estimation.optimum import Optimum
 from jaxglm.inference.clusters import Satterthwaite, from_matrices, from_products
 from jaxglm.inference.leverage import Leverage, row_products
 from jaxglm.numerics.draws import generic
-from jaxglm.numerics.products import dot, inner_products
+from jaxglm.numerics.inverse import checked_inverse
+from jaxglm.numerics.ldl import ldl
+from jaxglm.numerics.products import dot, gram, inner_products
 from jaxglm.numerics.shapes import Flag, Predictors, Square
+from jaxglm.numerics.special import epsilon
 
 Clustered = Literal["CR2", "CR0", "cluster"]
 Covariance = Literal["expected", "observed", "HC0", "HC1", "HC2", "HC3", Clustered]
@@ -33,6 +36,8 @@ class CovarianceEstimate(NamedTuple):
     satterthwaite: Satterthwaite | None = None
     correlation: Array | None = None
     """A GEE's working correlation."""
+    basis: Square | None = None
+    """The T of the coefficients that it is for, if that is not the design's."""
 
 
 def covariance(optimum: Optimum) -> CovarianceEstimate | None:
@@ -55,6 +60,9 @@ def covariance(optimum: Optimum) -> CovarianceEstimate | None:
     if pooled is not None:
         scaling = "none" if data.dispersion == "ml" else "df"
         plain = plain._replace(matrix=pooled[0], unseen=pooled[1], scaling=scaling)
+    diagnosed = optimum.on_boundary is not None and model.problem.alpha_method is None
+    if kind == "expected" and diagnosed and model.problem.penalty is None and not pooled:
+        return _on_weighted_basis(optimum, plain)
     if kind == "expected" or (
         kind == "observed" and (pooled or not model.likelihood.has_information)
     ):
@@ -86,6 +94,22 @@ def covariance(optimum: Optimum) -> CovarianceEstimate | None:
     meat = design.gram(share * (score**2 if score.ndim == 1 else score * score[:, None]))
     scaling = "df" if kind == "HC1" else "none"
     return plain._replace(matrix=dot(bread, dot(meat, bread)), scaling=scaling, unseen=unseen)
+
+
+def _on_weighted_basis(optimum: Optimum, plain: CovarianceEstimate) -> CovarianceEstimate:
+    """The inverse information again if it was too rough, on columns that are orthogonal under the
+    working weights."""
+    model, design = optimum.model, optimum.objective.design
+    if design.basis.Qt is None or model.problem.layout is not None:
+        return plain
+    w = model.terms(model.predictors(design.mv(optimum.x)), True).curvature
+    M = ldl(design.gram(w), 4 * epsilon(w)).lower
+    inverse, accurate = checked_inverse(gram(dot(M, design.basis.Qt), w), design.aliased, False)
+    return plain._replace(
+        matrix=jnp.where(plain.known, plain.matrix, inverse),
+        basis=jnp.where(plain.known, design.basis.T, dot(design.basis.T, M.T)),
+        known=plain.known | accurate,
+    )
 
 
 def by_cluster(

@@ -104,6 +104,7 @@ def report(optimum: Optimum) -> Estimates:
     undetermined = _undetermined(optimum, aliased, errors)
     cov, cov_slope, stderr = None, None, jnp.full_like(coef, jnp.nan)
     if errors is not None:
+        T = T if errors.basis is None else errors.basis
         factor, known = dispersion, estimable
         if errors.scaling != "dispersion":
             known = (df_dispersion > 0) & ~jnp.asarray(certificate.exact_fit)

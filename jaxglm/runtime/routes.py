@@ -3,11 +3,13 @@
 The routes for a sparse or a large X import SciPy, which is slow to import, only when taken.
 """
 
+from contextlib import suppress
+
 from jax.sharding import Mesh
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.inference.report import Estimates
-from jaxglm.runtime.active_sets.choice import needs_all_columns, uses_active_sets
+from jaxglm.runtime.active_sets.choice import NeedsAllColumns, uses_active_sets
 from jaxglm.runtime.arguments import cast, in_memory, in_row_space
 from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.axes import Batch
@@ -25,8 +27,8 @@ def estimate_problem(
     if mesh is None and uses_active_sets(problem, placement):
         from jaxglm.runtime.active_sets.fit import fit_lasso
 
-        if not needs_all_columns(estimates := fit_lasso(problem), problem):
-            return estimates
+        with suppress(NeedsAllColumns):
+            return fit_lasso(problem)
     problem = in_row_space(problem) if mesh is None else problem
     refuse_if_too_large(problem, 1, placement.dtype)
     if mesh is None and is_coded(problem, placement):
@@ -57,8 +59,8 @@ def estimate_batch(
     if mesh is None and batch.shares("X") and uses_active_sets(problem, placement):
         from jaxglm.runtime.active_sets.fit import fit_many_lassos
 
-        if not needs_all_columns(estimates := fit_many_lassos(batch, progress), problem):
-            return estimates
+        with suppress(NeedsAllColumns):
+            return fit_many_lassos(batch, progress)
     one = (batch := batch.holding(in_row_space(problem))).one()
     refuse_if_too_large(one, batch.size, placement.dtype)
     if mesh is None and is_coded(one, placement, True):

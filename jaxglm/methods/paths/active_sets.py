@@ -14,7 +14,8 @@ from jaxglm.inference.report import Estimates
 from jaxglm.methods.paths.warm_starts import HeldOut, held_out_sums
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.packing import Packed
-from jaxglm.runtime.active_sets.fit import Columns, Lasso, stacked
+from jaxglm.runtime.active_sets.columns import Columns
+from jaxglm.runtime.active_sets.fit import Lasso, stacked
 from jaxglm.runtime.padding import pad
 
 Grid = Callable[[Callable[[], float]], np.ndarray]
@@ -38,6 +39,9 @@ def held_out(
     frequency = np.asarray(narrow.frequency)
     for fold in folds:
         lasso = Lasso(problem._replace(frequency=frequency[: len(fold)] * ~fold), columns)
+        if lasso.null.status != Status.CONVERGED:
+            sums.append(HeldOut._make((grid * np.nan, grid * np.nan, np.float64(0))))
+            continue
         points = lasso.points(grid, _TOLERANCE, False)
         test = narrow._replace(frequency=frequency * pad(fold, frequency.shape), dispersion=1.0)
         each = []
@@ -48,9 +52,7 @@ def held_out(
                 linear = pad(linear, (len(linear), len(frequency)))
                 each.append(jax.device_get(_sums(Packed.of(test), linear)))
         deviance, likelihood, weight = np.transpose(each)
-        fitted = np.array([point.converged for point in points]) & (
-            lasso.null.status == Status.CONVERGED
-        )
+        fitted = np.array([point.converged for point in points])
         sums.append(HeldOut._make((*np.where(fitted, [deviance, likelihood], np.nan), weight[0])))
     return grid, stacked(sums)
 

@@ -5,9 +5,7 @@ import numpy as np
 
 from jaxglm.estimation.method import Method
 from jaxglm.estimation.problem import Problem
-from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
-from jaxglm.inference.report import Estimates
 from jaxglm.runtime.arrays import Origin, Placement
 
 _MANY, _LARGE = 128, 2**22  # coefficients, and elements of X
@@ -33,6 +31,6 @@ def is_affordable(problem: Problem) -> bool:
     return len(problem.coefficient_columns) <= _AFFORDABLE
 
 
-def needs_all_columns(estimates: Estimates, problem: Problem) -> bool:
-    """Whether to fit again that way, which also finds an optimum on a boundary."""
-    return bool(np.any(estimates.status == Status.NOT_CONVERGED)) and is_affordable(problem)
+class NeedsAllColumns(Exception):
+    """A fit in all the columns is affordable, and may find what the descent could not: an optimum
+    on the boundary of the means, above all."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from jaxglm.designs.matrix import ModelMatrix
+from jaxglm.runtime.sources import Source
 from jaxglm.runtime.threads import in_parts
 
 _BLOCK = 2**17  # elements of X that are copied at a time
@@ -30,6 +31,32 @@ def weighted_squares(X: Any, w: np.ndarray | None = None) -> np.ndarray:
     if w is None:
         return summed(lambda part, _: np.einsum("ij,ij->j", part, part), X)
     return summed(lambda part, rows: np.einsum("i,ij,ij->j", w[rows], part, part), X)
+
+
+class Columns(NamedTuple):
+    """X as the descent takes it, with zeros for whatever is not finite."""
+
+    X: Any
+    squares: np.ndarray
+    bad_rows: np.ndarray
+
+    @staticmethod
+    def of(given: Any) -> "Columns":
+        is_sparse = isinstance(given, Source) and given.sparse
+        X: Any = (
+            scipy.sparse.csc_array(given.array, dtype=float)
+            if is_sparse
+            else np.asarray(given, float)
+        )
+        if is_sparse:
+            X.sum_duplicates()
+        with np.errstate(all="ignore"):
+            bad, squares = np.zeros(X.shape[0], bool), weighted_squares(X)
+            if np.isfinite(squares).all():
+                return Columns(X, squares, bad)
+            bad, X = ~np.isfinite(X @ np.zeros(X.shape[1])), X.copy()
+            np.nan_to_num(X.data if is_sparse else X, copy=False, posinf=0, neginf=0)
+            return Columns(X, weighted_squares(X), bad)
 
 
 class HostModelMatrix(ModelMatrix):
@@ -114,16 +141,18 @@ class WorkingSet:
             return (X[:, first].T @ (scipy.sparse.diags_array(w) @ X[:, other])).toarray()
         step, whole = max(_BLOCK // (X.shape[1] + 1), 512), len(first) == X.shape[1]
 
+        signed = np.any(w < 0)
+
         def cross(part: np.ndarray, rows: slice) -> np.ndarray:
             total, own = np.zeros((len(first), len(other))), w[rows, None]
             for start in range(0, len(part), step):
                 block, weights = part[start : start + step], own[start : start + step]
                 left = block if whole else block.take(first, axis=1)
-                if second is None:
-                    left = np.multiply(left, abs(weights) ** 0.5, dtype="f4" if single else "f8")
+                if second is None and not signed:
+                    left = np.multiply(left, np.sqrt(weights), dtype="f4" if single else "f8")
                     total += left.T @ left
                 else:
-                    total += (left * weights).T @ block.take(second, axis=1)
+                    total += (left * weights).T @ block.take(other, axis=1)
             return total
 
         return summed(cross, X, len(first) // 64 + 1)

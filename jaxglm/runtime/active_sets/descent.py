@@ -18,7 +18,8 @@ from jaxglm.runtime.memory import refuse_bytes
 
 _CHEAP = 2**26  # multiply-adds in a Hessian that is formed for every step
 _RATIO = 0.6  # the least of one strength to the one before; more are put in between
-_MOST_STEPS, _ROUGH = 200, 1e-3
+_MOST_STEPS = 200
+_ROUGH, _HIDDEN, _STALLED = 1e-3, 1e-5, 3e-7  # root mean squares of steps in η
 
 
 class Terms(NamedTuple):
@@ -55,6 +56,8 @@ class _Iterate:
     step: np.ndarray
     length: float = 1.0
     decrement: float = np.inf
+    gap: float = np.inf
+    """How far the step moves any gradient, as a share of its L1 weight."""
     iterations: int = 0
     converged: bool = False
     done: bool = False
@@ -67,7 +70,8 @@ class _Iterate:
         z = proximal_point(H, self.gradient + self.l2 * self.x, self.l1, self.x)
         self.done, self.length = z is None, 1.0
         self.step = 0 * self.x if z is None else z - self.x
-        self.decrement = abs(float(self.step @ H @ self.step))
+        self.decrement = abs(float(self.step @ (change := H @ self.step)))
+        self.gap = np.max(np.abs(change) / self.l1, where=self.l1 > 0, initial=0)
 
     def correct(self, gradient: np.ndarray) -> None:
         """The BFGS update, for the step that has just been taken."""
@@ -82,8 +86,8 @@ class Descent:
 
     X: Any
     loadings: np.ndarray
-    terms: Callable[[np.ndarray], Terms]
-    """From X β at up to `block` strengths."""
+    terms: Callable[..., Terms]
+    """From X β at several strengths, and optionally whether to take the expected information."""
     block: int
     l1: np.ndarray
     l2: np.ndarray
@@ -128,7 +132,7 @@ class Descent:
                 # it, where the gradient is known.
                 state, end = states[k], coefs[k].copy()
                 state.x = end[working.members] = state.x + state.converged * state.step
-                count = self._df(working, state, G, ends[k]) if df else np.nan
+                count = self._df(working, state, G) if df else np.nan
                 yield Point(end, count, iterations[k], state.converged)
             if states[-1].converged:
                 coef, gradient, at, last = coefs[-1].copy(), gradients[-1], ends[-1], block[-1]
@@ -192,10 +196,8 @@ class Descent:
             state.find_step()
         for _ in range(_MOST_STEPS):
             for state, end, exact in zip(states, ends, asked, strict=True):
-                if (
-                    not state.done
-                    and state.decrement <= (tolerance if exact else _ROUGH) ** 2 * end.mass
-                ):
+                short = state.decrement <= (tolerance if exact else _ROUGH) ** 2 * end.mass
+                if not state.done and short and (state.gap < 0.03 or not exact):
                     state.converged = state.done = True
             if not (going := [k for k, state in enumerate(states) if not state.done]):
                 break
@@ -205,8 +207,10 @@ class Descent:
             for k, trial, slope, *own in zip(going, trials, slopes, *terms, strict=True):
                 state, end = states[k], Terms(*own)
                 value, before = end.loss + state.penalty(trial), state.decrement
-                slack = 1e-13 * (abs(state.value) + end.mass) - 1e-4 * state.length * before
-                if not (value <= state.value + slack and np.isfinite(slope).all()):
+                # Rounding hides the change in the loss over a very short step.
+                fell = value <= state.value - 1e-4 * state.length * before + 1e-13 * abs(value)
+                hidden = before < _HIDDEN**2 * ends[k].mass
+                if not ((fell or hidden) and np.isfinite(value + slope.sum())):
                     state.length /= 2
                     state.done = state.length < 1e-10
                     continue
@@ -219,13 +223,16 @@ class Descent:
                 state.x, state.gradient, state.value = trial, slope, value
                 state.iterations += 1
                 state.find_step()
-                if not cheap and fresh is None and (shortened or state.decrement > 0.1 * before):
+                # Along nearly dependent columns rounding stops the steps from shrinking.
+                if 0.9 * before < state.decrement < _STALLED**2 * end.mass and not state.done:
+                    state.converged = state.done = True
+                elif not cheap and fresh is None and (shortened or state.decrement > 0.1 * before):
                     G, single = fresh = self._hessian(working, end.curvature, single)
                     state.H = G
                     state.find_step()
         return states, G, ends
 
-    def _df(self, working: WorkingSet, state: _Iterate, G: np.ndarray, end: Terms) -> float:
+    def _df(self, working: WorkingSet, state: _Iterate, G: np.ndarray) -> float:
         """The number of independent penalised coefficients that are not 0, less what an L2 part
         takes. Any weights give the rank, but that trace needs the optimum's own."""
         active = np.flatnonzero((state.x != 0) | (state.l1 == 0))
@@ -234,7 +241,8 @@ class Descent:
             return 0.0
         H = G[active][:, active]
         if l2.any():
-            H = WorkingSet(self.X, self.loadings, working.members[active]).gram(end.curvature)
+            own = WorkingSet(self.X, self.loadings, working.members[active])
+            H = own.gram(self.terms(own.mv(state.x[None, active]), True).curvature[0])
         H = H + np.diag(l2)
         sizes = np.sqrt(H.diagonal())
         H /= np.outer(sizes := np.where(sizes > 0, sizes, 1), sizes)

@@ -9,8 +9,7 @@ so the large products are divided by rows instead.
 """
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +26,9 @@ from jaxglm.inference.report import Estimates
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import fused_sum
+from jaxglm.runtime.active_sets.choice import NeedsAllColumns, is_affordable
 from jaxglm.runtime.active_sets.columns import (
+    Columns,
     HostModelMatrix,
     WorkingSet,
     dense,
@@ -44,20 +45,24 @@ from jaxglm.runtime.kernels import fit_alone
 from jaxglm.runtime.padding import Shape, fine_rows, pad, padded
 from jaxglm.runtime.passes import raise_if_shared
 from jaxglm.runtime.progress import progress_bar
-from jaxglm.runtime.sources import Source
 from jaxglm.runtime.threads import Result, blas_limit, in_parts
 
 _HOST = Placement(Origin.HOST, np.dtype(float))
 _TOLERANCE, _OPTIMAL = 1e-8, 1e-6  # in η: the last step, and the step in one coefficient alone
 _TALL, _BLOCK = 2**21, 16
+_UNSETTLED = Status.BOUNDARY, Status.NOT_CONVERGED
 
 
-@host_jit
-def _terms(packed: Packed[Problem], linear: Array) -> tuple[Array, ...]:
+@partial(host_jit, static_argnums=2)
+def _terms(packed: Packed[Problem], linear: Array, expected: bool) -> tuple[Array, ...]:
     model = Model.of(problem := packed.unpack())
     (m, n), unit = linear.shape, model.domain.null.unit
     eta = model.predictors(linear.reshape(*problem.predictor_shape, n))
-    loss, score, w = model.terms(eta, jnp.array(True))
+    loss, score, w = model.terms(eta, expected)
+    if not (expected or model.likelihood.is_canonical):
+        # Steps take the observed curvature, as far as it is sure to be positive.
+        positive = model.terms(eta, jnp.array(True)).curvature
+        w = positive if eta.ndim > 1 else jnp.maximum(w, positive / 100)
     w = w.reshape(m, m, n)
     mass = jnp.mean(jnp.diagonal(jnp.sum(w, axis=2)) * unit**2)
     return fused_sum(loss), score.reshape(m, n), w, mass
@@ -71,32 +76,6 @@ def _total_weight(packed: Packed[Problem]) -> Array:
 def _each(fn: Callable[[int], Result], count: int, work: int) -> list[Result]:
     parts = in_parts(lambda part: list(map(fn, range(count)[part])), count, work)
     return [result for part in parts for result in part]
-
-
-class Columns(NamedTuple):
-    """X as the descent takes it, with zeros for whatever is not finite."""
-
-    X: PyTree
-    squares: np.ndarray
-    bad_rows: np.ndarray
-
-    @staticmethod
-    def of(given: PyTree) -> "Columns":
-        is_sparse = isinstance(given, Source) and given.sparse
-        X: PyTree = (
-            scipy.sparse.csc_array(given.array, dtype=float)
-            if is_sparse
-            else np.asarray(given, float)
-        )
-        if is_sparse:
-            X.sum_duplicates()
-        with np.errstate(all="ignore"):
-            bad, squares = np.zeros(X.shape[0], bool), weighted_squares(X)
-            if np.isfinite(squares).all():
-                return Columns(X, squares, bad)
-            bad, X = ~np.isfinite(X @ np.zeros(X.shape[1])), X.copy()
-            np.nan_to_num(X.data if is_sparse else X, copy=False, posinf=0, neginf=0)
-            return Columns(X, weighted_squares(X), bad)
 
 
 class Lasso:
@@ -146,11 +125,11 @@ class Lasso:
         if self.null.status == Status.INVALID:
             raise_first(self.problem, _HOST.dtype, find_faults(self.narrow))
 
-    def _terms(self, linear: np.ndarray) -> Terms:
+    def _terms(self, linear: np.ndarray, expected: bool = False) -> Terms:
         n, score = linear.shape[-1], np.empty_like(linear)
 
         def one(k: int) -> tuple[np.ndarray, ...]:
-            terms = _terms(self.narrow, pad(linear[k], (self.m, self._rows)))
+            terms = _terms(self.narrow, pad(linear[k], (self.m, self._rows)), expected)
             loss, own, w, mass = map(np.asarray, terms)
             score[k] = own[:, :n]
             return loss, w[..., :n], mass
@@ -158,14 +137,17 @@ class Lasso:
         loss, curvature, mass = zip(*_each(one, len(linear), 8 * linear.size), strict=True)
         return Terms(loss, score, curvature, mass)
 
+    @property
+    def _real(self) -> np.ndarray:
+        """Which unpenalised columns are not aliased."""
+        return ~np.asarray(self.null.aliased).reshape(-1, self.m).all(axis=1)
+
     @cached_property
     def _residuals(self) -> tuple[np.ndarray, np.ndarray]:
         """An orthonormal basis of the unpenalised columns on the rows in use, and the norm of what
         it leaves of each column; 0 where that is rounding error."""
         X, used = self.columns.X, self.used
-        Q = np.linalg.qr(self.U[:, ~self.null.aliased.reshape(-1, self.m).all(1)] * used[:, None])[
-            0
-        ]
+        Q = np.linalg.qr(self.U[:, self._real] * used[:, None])[0]
         squares = self.columns.squares if used.all() else weighted_squares(X, used * 1.0)
         left = squares - np.sum((Q.T @ X) ** 2, axis=0)
         for j in np.flatnonzero((left < 1e-8 * squares) & (self.l1 > 0)):
@@ -191,7 +173,20 @@ class Lasso:
         l1, l2 = (np.repeat(total * a, classes) for a in (self.l1, self.l2))
         free = self._by_class(self._spread(~self.null.aliased, False))
         free |= np.repeat(self._residuals[1] > 0, classes)
-        return Descent(self.columns.X, self.loadings, self._terms, self.block, l1, l2, free)
+        return Descent(self._centred[0], self.loadings, self._terms, self.block, l1, l2, free)
+
+    @cached_property
+    def _centred(self) -> tuple[PyTree, np.ndarray]:
+        """X less the penalised columns' regressions on the others, and their coefficients. It is
+        X itself unless that would lose digits, as it does for columns far from 0."""
+        (Q, norms), X = self._residuals, self.columns.X
+        C = np.zeros((len(self.unpenalised), X.shape[1]))
+        lossy = (norms > 0) & (self.columns.squares > 30 * norms**2)
+        if scipy.sparse.issparse(X) or not (lossy.any() and Q.size):
+            return X, C
+        U = self.U[:, real := self._real]
+        C[real] = np.linalg.solve(Q.T @ U, (Q.T @ X) * (norms > 0))
+        return X - U @ C[real], C
 
     @property
     def _start(self) -> np.ndarray:
@@ -212,16 +207,22 @@ class Lasso:
 
     def points(self, strengths: np.ndarray, tolerance: float, df: bool) -> list[Point]:
         """The descent's, in the order of the strengths."""
+        self._give_up_unless(self.null.status not in _UNSETTLED)
         if self.null.status >= Status.NOT_CONVERGED:
             return [Point(np.nan_to_num(self._start), 0.0, 0, False)] * len(strengths)
         falling, order = np.unique(-strengths, return_inverse=True)
         with np.errstate(all="ignore"):
             points = list(self.descent.along(-falling, self._start, tolerance, df))
+        self._give_up_unless(all(point.converged for point in points))
         return [points[k] for k in order]
+
+    def _give_up_unless(self, settled: bool) -> None:
+        if not settled and is_affordable(self.problem):
+            raise NeedsAllColumns
 
     def linear(self, coef: np.ndarray) -> np.ndarray:
         """X β, as (strengths, m, n), for the descent's coefficients."""
-        some = WorkingSet(self.columns.X, self.loadings, np.flatnonzero(coef.any(axis=0)))
+        some = WorkingSet(self._centred[0], self.loadings, np.flatnonzero(coef.any(axis=0)))
         return some.mv(coef[:, some.members])
 
     def estimates(self, strengths: np.ndarray) -> list[Estimates]:
@@ -248,6 +249,7 @@ class Lasso:
             return fit
 
         refits = _each(refit, len(points), 32 * linear.size)
+        self._give_up_unless(all(fit.status not in _UNSETTLED for fit in refits))
         optimal = self._meets_conditions(coef, strengths, self._terms(linear))
         return list(map(self._whole, refits, points, optimal))
 
@@ -257,7 +259,7 @@ class Lasso:
         # A column's part along the unpenalised ones would only magnify their rounding.
         score = at.score.reshape(-1, len(Q))
         score -= np.dot(score @ Q, Q.T)
-        gradient = transposed_product(self.columns.X, self.loadings, at.score)
+        gradient = transposed_product(descent.X, self.loadings, at.score)
         l1, l2 = (strengths[:, None] * a for a in (descent.l1, descent.l2))
         gaps = np.abs(gradient + l2 * coef + l1 * np.sign(coef)) - l1 * (coef == 0)
         curvature = (
@@ -279,7 +281,10 @@ class Lasso:
         valid, status = narrow.status != Status.INVALID, narrow.status
         if not (optimal and point.converged):
             status = max(status, np.int32(Status.NOT_CONVERGED))
-        coef = self._spread(narrow.coef, self._user(point.coef)) * (1 if valid else np.nan)
+        coef = self._spread(narrow.coef, self._user(point.coef)).reshape(-1, self.m)
+        if self.null.status < Status.NOT_CONVERGED:
+            coef[self.unpenalised] -= self._centred[1] @ coef
+        coef = coef.ravel() * (1 if valid else np.nan)
         df, dispersion = narrow.df_dispersion - point.df, narrow.dispersion
         if isinstance(self.problem.dispersion, str) and self.problem.dispersion != "ml":
             dispersion = dispersion * narrow.df_dispersion / df if df > 0 else np.float64("nan")
