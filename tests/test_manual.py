@@ -199,3 +199,12 @@ def test_the_benchmark_checks_its_answers():
         "benchmarks/run.py", "--only", "nb", "--scale", "0.001", "--repeats", "1"
     )
     assert out.count(" se\n") >= 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("processes")
+def test_the_benchmark_times_a_call_beside_its_baseline():
+    out = in_a_new_process(
+        "benchmarks/run.py", "--only", "normal", "--scale", "0.001", "--repeats", "1"
+    )
+    assert out.count("later") == 2 and "DISAGREES" not in out

@@ -187,6 +187,9 @@ class Softplus(NamedLink):
     def log_mean(self, eta: Scalar) -> Scalar:
         return special.log_softplus(eta)
 
+    def log_complement(self, eta: Scalar) -> Scalar:
+        return jnp.log1p(-self.mean(eta))
+
     def predictor(self, mean: Scalar) -> Scalar:
         return special.log_expm1(mean)
 

@@ -16,7 +16,6 @@ from jaxglm.families.links import Identity, NamedLink, is_identity_on_theta
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.families.tabulated import mean_at
 from jaxglm.numerics.monotone import Monotone
-from jaxglm.numerics.products import fused_sum
 from jaxglm.numerics.roots import last_inside
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
 from jaxglm.numerics.special import derivative, epsilon, where
@@ -57,9 +56,9 @@ class MeanDomain(Domain):
         low, high, predictor = _edges(likelihood, y.dtype)
         xp = np if _is_declared(likelihood) else jnp
         total = jnp.sum(weight)
-        average = fused_sum(t * weight) / total
+        average = jnp.sum(t * weight) / total
         positive = xp is np and likelihood.range().low == 0
-        size = average if positive else fused_sum(jnp.abs(t) * weight) / total
+        size = average if positive else jnp.sum(jnp.abs(t) * weight) / total
         size = where(size > 0, size, 1)
         width = high.mean - low.mean
         margin = where(xp.isfinite(width), width / 10, size)

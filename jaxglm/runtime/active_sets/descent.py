@@ -197,7 +197,7 @@ class Descent:
         for _ in range(_MOST_STEPS):
             for state, end, exact in zip(states, ends, asked, strict=True):
                 short = state.decrement <= (tolerance if exact else _ROUGH) ** 2 * end.mass
-                if not state.done and short and (state.gap < 0.03 or not exact):
+                if not state.done and short and (state.gap < 5e-3 or not exact):
                     state.converged = state.done = True
             if not (going := [k for k, state in enumerate(states) if not state.done]):
                 break
