@@ -95,12 +95,13 @@ class Binomial(_Proportion):
 
 def _half_poisson_deviance(y: Scalar, mean: Scalar, log_mean: Scalar) -> Scalar:
     """y log(y / μ) − (y − μ), with an error that follows y − μ and not y."""
-    close = jnp.abs(y - mean) < mean / 2
+    gap = y - mean
+    close = jnp.abs(gap) < mean / 2
     # One logarithm serves both cases. Near the mean, the second term restores the ratio's rounding.
     reciprocal = 1 / where(close, mean, 1)
     ratio = where(y == 0, 1, y) * reciprocal
-    rest = where(close, (y - mean) * reciprocal - (ratio - 1), -log_mean)
-    return y * (jnp.log(ratio) + rest) - (y - mean)
+    rest = where(close, (ratio - 1) - gap * reciprocal, log_mean)
+    return y * (jnp.log(ratio) - rest) - gap
 
 
 class Poisson(ScalarFamily):
