@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from calls import JOBS, OwnTime
+from calls import JOBS, OwnTime, factor_frame
 from contenders import CORES, our_family
 from own_families import conway_maxwell_job, scalar_jobs
 from survey import GROUPS, survey
@@ -199,6 +199,42 @@ def growth(dtype, scale, repeats):
     return agree
 
 
+def _twice(kind, *sizes):
+    """The seconds of a compiled call, and the process's peak memory after the first."""
+    import jaxglm as jg
+
+    if kind == "levels":
+        call = partial(jg.glm, "y ~ x + a", factor_frame(*sizes), jg.Poisson())
+    elif kind == "ridge":
+        X = np.random.default_rng(0).normal(size=sizes)
+        call = partial(jg.fit, X, X[:, 0] > 0, jg.Bernoulli(), penalty=jg.Ridge(1.0), cov=None)
+    else:
+        call = list(JOBS[kind](*sizes)[1].values())[-1]
+    call()
+    peak, start = _peak_gigabytes(), time.perf_counter()
+    call()
+    return time.perf_counter() - start, peak
+
+
+def growth_of_calls(dtype, scale, repeats):
+    """Time and peak memory at ten times the rows, levels, columns, responses or candidates."""
+    print("\nCalls at ten times the size, each in a fresh process, compiled")
+    for title, *job in [
+        ("a factor of 200 levels, 50,000 rows", "levels", 50_000, 200),
+        ("the same, 500,000 rows", "levels", 500_000, 200),
+        ("the same, 2,000 levels", "levels", 500_000, 2_000),
+        ("a ridge on 200 x 5,000", "ridge", 200, 5_000),
+        ("the same, 50,000 columns", "ridge", 200, 50_000),
+        ("a table of 20,000 responses", "many-responses", 1),
+        ("the same, 200,000", "many-responses", 10),
+        ("a Normal scan of 10,000 candidates", "normal-scan", 1),
+        ("the same, 100,000", "normal-scan", 10),
+    ]:
+        seconds, peak = apart(_twice, *job)
+        print(f"  {title:40}{seconds:8.2f} s  peak {peak:.2f} GB", flush=True)
+    return True
+
+
 def floor(dtype, scale, repeats):
     """The Poisson batch against its products and transcendental calls alone, at best rates."""
     import jax
@@ -278,6 +314,7 @@ STUDIES = {
     "own-families": own_families,
     "gradients": gradients,
     "growth": growth,
+    "growth-of-calls": growth_of_calls,
     "floor": floor,
     "resident": resident,
 }
