@@ -138,7 +138,7 @@ class Lasso:
         return Terms(loss, score, curvature, mass)
 
     @property
-    def _real(self) -> np.ndarray:
+    def _real(self) -> PyTree:
         """Which unpenalised columns are not aliased."""
         return ~np.asarray(self.null.aliased).reshape(-1, self.m).all(axis=1)
 
