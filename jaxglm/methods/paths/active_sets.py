@@ -46,7 +46,7 @@ def held_out(
         test = narrow._replace(frequency=frequency * pad(fold, frequency.shape), dispersion=1.0)
         each = []
         for first in range(0, len(points), 8):
-            for linear in lasso.linear(
+            for linear in lasso.descent.linear(
                 np.array([point.coef for point in points[first : first + 8]])
             ):
                 linear = pad(linear, (len(linear), len(frequency)))

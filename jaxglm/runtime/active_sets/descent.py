@@ -93,10 +93,14 @@ class Descent:
     l2: np.ndarray
     free: np.ndarray
 
+    def linear(self, coef: np.ndarray) -> np.ndarray:
+        """X β, as (strengths, m, n), for each row of `coef`."""
+        some = WorkingSet(self.X, self.loadings, np.flatnonzero(coef.any(axis=0)))
+        return some.mv(coef[:, some.members])
+
     def gradients(self, coef: np.ndarray) -> tuple[np.ndarray, Terms]:
         """The loss's gradient in every coefficient, for each row of `coef`."""
-        some = WorkingSet(self.X, self.loadings, np.flatnonzero(coef.any(axis=0)))
-        terms = self.terms(some.mv(coef[:, some.members]))
+        terms = self.terms(self.linear(coef))
         return transposed_product(self.X, self.loadings, terms.score), terms
 
     def along(

@@ -30,7 +30,6 @@ from jaxglm.runtime.active_sets.choice import NeedsAllColumns, is_affordable
 from jaxglm.runtime.active_sets.columns import (
     Columns,
     HostModelMatrix,
-    WorkingSet,
     dense,
     transposed_product,
     weighted_squares,
@@ -220,11 +219,6 @@ class Lasso:
         if not settled and is_affordable(self.problem):
             raise NeedsAllColumns
 
-    def linear(self, coef: np.ndarray) -> np.ndarray:
-        """X β, as (strengths, m, n), for the descent's coefficients."""
-        some = WorkingSet(self._centred[0], self.loadings, np.flatnonzero(coef.any(axis=0)))
-        return some.mv(coef[:, some.members])
-
     def estimates(self, strengths: np.ndarray) -> list[Estimates]:
         """The certified fit at each strength."""
         points, fits = self.points(strengths, _TOLERANCE, True), []
@@ -238,7 +232,7 @@ class Lasso:
             return [self._whole(self.null, point, False) for point in points]
         descent, narrow = self.descent, self.narrow.unpack()
         coef = np.array([point.coef for point in points])
-        linear, k = self.linear(coef * (descent.l1 > 0)), len(self.unpenalised)
+        linear, k = descent.linear(coef * (descent.l1 > 0)), len(self.unpenalised)
 
         def refit(index: int) -> Estimates:
             offset = pad(linear[index], (self.m, self._rows)).T.reshape(np.shape(narrow.offset))
