@@ -15,12 +15,13 @@ from jaxglm.families.links import AbstractLink
 from jaxglm.inference.covariance import Covariance
 from jaxglm.inference.report import Estimates
 from jaxglm.numerics.packing import is_numeric
+from jaxglm.numerics.precision import namespace
 from jaxglm.penalties.base import Penalty
 from jaxglm.result import Fit
 from jaxglm.runtime.arguments import cast, in_row_space, place, resolve
 from jaxglm.runtime.arrays import Origin, Placement, check_count
 from jaxglm.runtime.axes import Batch, InAxes, resolve_batch
-from jaxglm.runtime.devices import Devices, mesh_of_models, mesh_of_rows
+from jaxglm.runtime.devices import Devices, mesh_for_batch, mesh_of_rows
 from jaxglm.runtime.driver import delivered, running
 from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.passes import estimate_one
@@ -43,6 +44,7 @@ def fit(
     penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
+    diagnose: bool = False,
     dtype: DTypeLike | None = None,
     devices: Devices = None,
 ) -> Fit:
@@ -71,6 +73,8 @@ def fit(
         penalty: a `Ridge`, an `ElasticNet`, `Firth()`, or your own `Penalty`.
         solver: `Newton` (the default), `IRLS` or `Optax`.
         start: coefficients to start from, if they are feasible and beat the default start.
+        diagnose: whether to tell `SEPARATED` and `BOUNDARY` from `NOT_CONVERGED` under a JAX
+            transform too, which takes longer to compile. Outside one, that is always done.
         dtype: float32 or float64.
         devices: JAX devices, or how many, among which to divide the rows.
 
@@ -91,6 +95,7 @@ def fit(
         penalty=penalty,
         solver=solver,
         start=start,
+        diagnose=diagnose,
     )
     return fit_problem(problem, dtype, devices=devices)
 
@@ -110,7 +115,7 @@ def fit_problem(
     with running(placement), nullcontext() if mesh is None else jax.set_mesh(mesh):
         estimates = estimate_problem(problem, placement, mesh, coarse)
     result = Fit.of(estimates, problem)
-    if warn and not placement.traced and int(estimates.status) != Status.CONVERGED:
+    if warn and not placement.traced and int(jax.device_get(estimates.status)) != Status.CONVERGED:
         warn_user(f"The fit ended {result.message}")
     return result
 
@@ -138,6 +143,7 @@ def fit_many(
     penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
+    diagnose: bool = False,
     dtype: DTypeLike | None = None,
     in_axes: InAxes | None = None,
     chunk_size: int | None = None,
@@ -175,6 +181,7 @@ def fit_many(
         penalty=penalty,
         solver=solver,
         start=start,
+        diagnose=diagnose,
         in_axes=in_axes,
     )
     return fit_batch(batch, dtype, chunk_size, progress, devices=devices)
@@ -200,9 +207,7 @@ def fit_batch(
             f"{error} (In a batch of {batch.size}, with the models' axis left out; it comes first.)"
         ) from None
 
-    mesh = mesh_of_models(devices)
-    if placement.traced and mesh is not None and not jax.sharding.get_abstract_mesh().empty:
-        raise ValueError("Under both a mesh and a JAX transform, shard y in place of devices=.")
+    mesh = mesh_for_batch(devices, placement)
     with running(placement):
         estimates = estimate_batch(batch, placement, mesh, chunk_size, progress)
     return batch_result(estimates, batch, placement, warn)
@@ -214,7 +219,8 @@ def batch_result(
     """A batch's estimates as the user gets them."""
     with running(placement):
         fits = Fit.of(estimates, _with_parameters_by_model(batch, placement))
-    if warn and not placement.traced and (failed := np.count_nonzero(estimates.status)):
+    told = warn and not placement.traced
+    if failed := told and np.count_nonzero(jax.device_get(estimates.status)):
         warn_user(
             f"{failed} of {batch.size} fits did not end CONVERGED; see `status`.\n{fits.message}"
         )
@@ -223,11 +229,12 @@ def batch_result(
 
 def _with_parameters_by_model(batch: Batch[Problem], placement: Placement) -> Problem:
     """The problem with the models' axis on every parameter of its family, link and penalty."""
-    problem, flags, xp = batch.packed.unpack(), batch.flags(), jnp if placement.traced else np
+    problem, flags = batch.packed.unpack(), batch.flags()
 
     def spread(leaf: ArrayLike, own: bool) -> ArrayLike:
         if not is_numeric(leaf) or own:
             return leaf
+        xp = jnp if placement.traced else namespace(leaf)
         return xp.broadcast_to(leaf, (batch.size, *np.shape(leaf)))
 
     parts = ("family", "link", "penalty")

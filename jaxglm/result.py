@@ -195,9 +195,9 @@ class Fit(eqx.Module):
     @property
     def message(self) -> str:
         """What the status means and what to do about it; for a batch, a count by status."""
-        if self.status.ndim == 0:
-            status = Status(int(self.status))
-            columns = np.flatnonzero(self._flat(self.diverging))
+        if (codes := jax.device_get(self.status)).ndim == 0:
+            status = Status(int(codes))
+            columns = np.flatnonzero(jax.device_get(self._flat(self.diverging)))
             if self._layout is not None and not self._layout.widths:
                 columns = np.unique(columns // self._layout.predictors)
             named = f" Diverging columns: {columns.tolist()}." * (status == Status.SEPARATED)
@@ -206,7 +206,7 @@ class Fit(eqx.Module):
                     " An unstructured correlation may not be positive definite: try a simpler one."
                 )
             return f"{status.name}.{named} {status.message}"
-        counts = zip(Status, np.bincount(np.ravel(self.status), minlength=len(Status)), strict=True)
+        counts = zip(Status, np.bincount(np.ravel(codes), minlength=len(Status)), strict=True)
         return "\n".join(
             f"{count} {status.name}. {status.message}" for status, count in counts if count
         )

@@ -5,8 +5,10 @@ import warnings
 
 import jax
 import pytest
+from jax.interpreters import mlir
 
 import jaxglm as jg
+from jaxglm.numerics import platforms
 
 # The suite's time is nearly all tracing and compiling, and these halve it. XLA's own rewrites still
 # run. Set XLA_FLAGS, even to nothing, to test optimised machine code.
@@ -19,6 +21,18 @@ if "JAXGLM_CACHE_DIR" not in os.environ:
     CACHE = tempfile.TemporaryDirectory(prefix="jaxglm-tests-")
     os.environ["JAXGLM_CACHE_DIR"] = CACHE.name
 gc.set_threshold(100_000, 20, 100)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-gpu", action="store_true", help="run a GPU's formulas and choices on the CPU"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--as-gpu"):
+        platforms._platform = lambda _: "gpu"
+        mlir.register_lowering(platforms._choice, mlir.lower_fun(platforms._on_gpu), "cpu")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -208,3 +208,12 @@ def test_the_benchmark_times_a_call_beside_its_baseline():
         "benchmarks/run.py", "--only", "normal", "--scale", "0.001", "--repeats", "1"
     )
     assert out.count("later") == 2 and "DISAGREES" not in out
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("processes")
+def test_the_gpu_command_checks_and_records_its_jobs(tmp_path):
+    options = "--platform cpu --small --seconds 900 --only plain-newton sparse-counts"
+    in_a_new_process("benchmarks/gpu.py", tmp_path, *options.split())
+    jobs = pd.read_json(tmp_path / "timings.jsonl", lines=True)
+    assert jobs.job.tolist() == ["plain-newton", "sparse-counts"] and jobs.agrees.all()

@@ -349,6 +349,7 @@ def test_a_tall_fit_starts_from_a_sample(stored):
 
 
 FOUR_DEVICES = """
+from scipy.sparse import csr_array
 import jax, numpy as np, pytest, jaxglm as jg
 from support import assert_same, draw
 X, Y = draw("counts", n=61, models=103)
@@ -370,6 +371,14 @@ with jax.enable_x64(True):
     total = lambda X, devices: jg.fit_many(X, Y[10:], jg.Poisson(), devices=devices).coef.sum()
     slope = jax.jit(jax.grad(total), static_argnums=1)
     np.testing.assert_allclose(slope(X, 4), slope(X, None))
+
+G = np.random.default_rng(0).binomial(2, 0.2, (23, len(X))).astype(np.int8)
+G[3, :2] = -9
+for given, test in [(G, "score"), (jnp.asarray(G), "wald"), (csr_array(G.clip(0)), "score")]:
+    whole = jg.scan(X, given, Y[10:13], jg.Poisson(), test, missing=-9)
+    split = jg.scan(X, given, Y[10:13], jg.Poisson(), test, missing=-9, devices=4, chunk_size=2)
+    assert np.isfinite(whole.statistic).all()
+    np.testing.assert_allclose(split.statistic, whole.statistic, rtol=1e-3, atol=1e-5)
 print("equal")
 """
 

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxglm.designs.base import Design
 from jaxglm.numerics.basis import Basis
+from jaxglm.numerics.callbacks import on_host
 from jaxglm.numerics.inverse import refined_inverse
 from jaxglm.numerics.products import dot
 from jaxglm.numerics.shapes import Coefficients, Rows, Scalar, Square
@@ -99,7 +100,7 @@ class Streamed(Design):
         )
         like = jax.ShapeDtypeStruct((*shape, width), jnp.uint32)
         answer = partial(_answer, method, dtype, extra)
-        product = jax.pure_callback(answer, like, self.handle, *words, vmap_method="sequential")
+        product = on_host(answer, like, self.handle, *words)
         return jax.lax.bitcast_convert_type(product if width > 1 else product[..., 0], dtype)
 
     def mv(self, x: Coefficients) -> Rows:

@@ -5,6 +5,7 @@ dtype so short, that a standard error nears the rounding of η or of the coeffic
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxglm.estimation.model import Model
@@ -17,22 +18,30 @@ from jaxglm.numerics.special import epsilon, where
 from jaxglm.solvers.objective import Objective
 
 
-def _squared_terms(problem: Problem, objective: Objective, x: Coefficients) -> Array | float:
-    """Σⱼ (Xᵢⱼ βⱼ)², in the design's units: rounding the coefficients moves η by its root."""
+def _squared_terms(
+    problem: Problem, objective: Objective, x: Coefficients, w: Predictors
+) -> tuple[Array | float, Array | float]:
+    """Σⱼ (Xᵢⱼ βⱼ)², in the design's units: rounding the coefficients moves η by its root.
+
+    Its sum over the rows, weighted by w, comes second, and needs no array of them.
+    """
     basis, matrix = objective.design.basis, problem.matrix
     if basis.scale is None:
-        return 0.0
+        return 0.0, 0.0
     # A coefficient is itself a sum, whose terms can be far larger than it is.
     T = basis.T / basis.scale[:, None]
-    squares = jnp.maximum(apply(T, x) ** 2, apply(T**2, x**2))
+    # Doubled, for the unlucky fit in which the roundings add up.
+    squares = 2 * jnp.maximum(apply(T, x) ** 2, apply(T**2, x**2))
     if basis.Qt is None:
         # Its scales are of the columns' mean squares, so this is the mean over the rows.
-        return 2 * jnp.sum(squares)
+        return jnp.sum(squares), jnp.sum(squares) * jnp.sum(w, axis=-1)
     # Each column is scaled apart, so that no square overflows.
     X = matrix.cleaned()
     scaled = matrix._replace(X=(X * reciprocal_scale(jnp.max(jnp.abs(X), axis=0))) ** 2)
-    # Doubled, for the unlucky fit in which the roundings add up.
-    return 2 * scaled.mv(squares)
+    totals = scaled.rmv(w) * squares
+    if w.ndim > 1 and problem.layout is not None:
+        totals = where(problem.layout.owners(problem.p) == np.c_[: len(w)], totals, 0)
+    return scaled.mv(squares), jnp.sum(totals, axis=-1)
 
 
 def is_accurate(
@@ -76,15 +85,17 @@ def is_accurate(
     # A row whose weight has underflowed is not thereby fitted exactly.
     score = jnp.abs(where(data.used & (w == 0), 1, terms.score * scale))
     squares = (eta / scale) ** 2 + (data.offset / scale) ** 2 + unit**2
+    precision, by_row, total = jnp.abs(w) / dispersion, 0.0, 0.0
     if single:
-        squares += _squared_terms(problem, objective, x)
+        by_row, total = _squared_terms(problem, objective, x, jnp.abs(w))
+        total /= dispersion[..., 0] if dispersion.ndim else dispersion
     elif basis.scale is not None:
         # The coefficients' rounding matters where only rows of no weight keep φ from being 0.
         faded = (jnp.max(dispersion) < 1e-10 * jnp.max(w) * unit**2) & jnp.any(
             score > 0.01 * w * unit
         )
         squares += faded * jnp.sum(jnp.abs(apply(basis.T, x)) / basis.scale) ** 2
-    rounding = eps * jnp.sqrt(jnp.sum(jnp.abs(w) / dispersion * squares, axis=-1))
+    rounding = eps * jnp.sqrt(jnp.sum(precision * squares, axis=-1) + total)
     error = jnp.sqrt(jnp.abs(decrement)) + rounding
     close = error <= (0.02 if single else 5e-4)
     if single and not final and objective.uniform is not True:
@@ -92,7 +103,8 @@ def is_accurate(
         close &= objective.uniform | (error * jnp.sqrt(jnp.max(dispersion)) <= 0.005)
     if (single and not final) or not estimated:
         return jnp.all(close), False
-    residual = (8 * eps if single else eps**0.5) * jnp.max(squares, axis=-1, keepdims=True) ** 0.5
+    size = jnp.max(squares + by_row, axis=-1, keepdims=True) ** 0.5
+    residual = (8 * eps if single else eps**0.5) * size
     exact = jnp.all(score <= w * residual, axis=-1)
     return jnp.all(close | exact), single and jnp.all(exact & ~close)
 

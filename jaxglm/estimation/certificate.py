@@ -11,7 +11,7 @@ from jaxglm.estimation.model import Model
 from jaxglm.families.rows import Sums
 from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.ldl import diagonal
-from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.products import apply, small_dot
 from jaxglm.numerics.shapes import Coefficients, Flag, Predictors, Square
 from jaxglm.numerics.special import epsilon, largest
 from jaxglm.penalties.terms import Term
@@ -46,7 +46,7 @@ def _cancels(T: Square, inverse: Square) -> Flag:
     T *= reciprocal_scale(jnp.max(jnp.abs(T), axis=1))[:, None]
     most = 1e-4 if epsilon(T) < 1e-10 else 0.1
     terms = apply(jnp.abs(T), jnp.sqrt(jnp.abs(diagonal(inverse)))) ** 2
-    return jnp.any(epsilon(T) * terms > most * jnp.sum(dot(T, inverse) * T, axis=1))
+    return jnp.any(epsilon(T) * terms > most * jnp.sum(small_dot(T, inverse) * T, axis=1))
 
 
 def certify(

@@ -63,6 +63,8 @@ class Problem(NamedTuple):
     """Given with `cluster`."""
     kept_columns: int | None = None
     """Given if the fit is made in the span of X's rows: how many columns stay as they are."""
+    diagnose: bool | None = None
+    """Whether a model that fails gets the careful fit under a JAX transform, as it does outside."""
 
     @property
     def p(self) -> int:

@@ -33,7 +33,7 @@ _MESSAGES = {
     ),
     Status.NOT_CONVERGED: (
         "The solver stopped short of an optimum. Raise max_iter, give a start, use float64, or try "
-        "another link. Under a JAX transform, fit the model outside it to check for separation or "
+        "another link. Under a JAX transform, pass diagnose=True to check for separation or "
         "a boundary."
     ),
     Status.INVALID: (

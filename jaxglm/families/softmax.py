@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxglm.families.rows import RowTerms
+from jaxglm.numerics.platforms import by_platform
 from jaxglm.numerics.shapes import Rows, Scalar
 from jaxglm.numerics.special import where
 
@@ -37,8 +38,13 @@ def softmax_terms(shares: Float[Array, "classes n"], eta: Float[Array, "k n"]) -
     k = range(len(eta))
     columns = [change([jnp.full_like(rows, a == b) for b in k]) for a in k]
     curvature = jnp.stack([columns[min(a, b)][max(a, b)] for a in k for b in k])
-    # Fused into a `stack`, the scores would be computed one element at a time.
-    stacked = jnp.zeros_like(eta)
-    for a in k:
-        stacked = jax.lax.dynamic_update_index_in_dim(stacked, score[a], a, 0)
+    stacked = by_platform(_one_by_one, lambda *rows: jnp.stack(rows), *score)
     return RowTerms(rows, stacked, curvature.reshape(len(eta), *eta.shape))
+
+
+def _one_by_one(*rows: Rows) -> Float[Array, "k n"]:
+    """`jnp.stack`. Fused into that, a CPU would compute the rows one element at a time."""
+    stacked = jnp.zeros_like(rows[0], shape=(len(rows), *rows[0].shape))
+    for a, row in enumerate(rows):
+        stacked = jax.lax.dynamic_update_index_in_dim(stacked, row, a, 0)
+    return stacked

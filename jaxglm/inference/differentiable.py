@@ -18,11 +18,13 @@ from jaxglm.estimation.problem import Problem
 from jaxglm.estimation.status import Status
 from jaxglm.families.domain import NullPredictor
 from jaxglm.inference.fitted import constant_basis
+from jaxglm.inference.fitting import careful_fit
 from jaxglm.inference.report import Estimates, report
 from jaxglm.inference.wide import Wide
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.ldl import back_substitute
+from jaxglm.numerics.loops import rarely
 from jaxglm.numerics.packing import Packed
 from jaxglm.numerics.products import apply, dot
 from jaxglm.numerics.shapes import Vector
@@ -33,8 +35,28 @@ from jaxglm.solvers.objective import Objective
 def differentiable_fit(packed: Packed[Problem]) -> Estimates:
     """A first pass with no short cuts, for use under any JAX transform."""
     if packed.unpack().kept_columns is None:
-        return implicit(_solve, _residual, _linear_solve, _report_at, packed)
-    return implicit(_solve_wide, _residual_wide, _linear_solve_wide, _report_wide, packed)
+        solve, *rule = _solve, _residual, _linear_solve, _report_at
+    else:
+        solve, *rule = _solve_wide, _residual_wide, _linear_solve_wide, _report_wide
+    return implicit(lambda packed: _diagnosed(solve(packed), packed.unpack()), *rule, packed)
+
+
+def _diagnosed(solved: Solved, problem: Problem) -> Solved:
+    """With the careful fit's report, if that is asked for and finds the cause of a failure."""
+    if not problem.diagnose or problem.matrix_free:
+        return solved
+
+    def careful() -> Estimates:
+        found = careful_fit(problem)
+        # An optimum that it alone can certify would have no derivative, and so stays a failure.
+        explained = (found.status == Status.SEPARATED) | (found.status == Status.BOUNDARY)
+        return jax.tree.map(
+            lambda a, b: jnp.where(explained, a.astype(b.dtype), b), found, solved.report
+        )
+
+    failed = solved.report.status == Status.NOT_CONVERGED
+    # Each careful fit has its own copies of the design.
+    return solved._replace(report=rarely(failed, careful, solved.report, max(2 * problem.p, 32)))
 
 
 class _Coordinates(NamedTuple):

@@ -16,7 +16,7 @@ from jaxglm.inference.covariance import CovarianceEstimate, covariance
 from jaxglm.inference.estimability import Undetermined
 from jaxglm.numerics.basis import reciprocal_scale
 from jaxglm.numerics.packing import floats_as
-from jaxglm.numerics.products import dot
+from jaxglm.numerics.products import small_dot
 from jaxglm.numerics.shapes import Flag, Scalar
 from jaxglm.numerics.special import epsilon, root, where
 from jaxglm.solvers.objective import Objective
@@ -118,7 +118,7 @@ def report(optimum: Optimum) -> Estimates:
         # Each row of T is scaled apart, so that a standard error survives where its square cannot.
         scale = reciprocal_scale(jnp.max(jnp.abs(T), axis=1))
         scaled = T * scale[:, None]
-        variances = jnp.sum(dot(scaled, errors.matrix) * scaled, axis=1)
+        variances = jnp.sum(small_dot(scaled, errors.matrix) * scaled, axis=1)
         cov = reported(known, errors.matrix * factor)
         known &= ~(aliased | diverging)
         if undetermined.variance is not None:

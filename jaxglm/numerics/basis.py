@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxglm.numerics.ldl import diagonal, identity, ldl
-from jaxglm.numerics.products import apply, dot, inner_products
+from jaxglm.numerics.products import apply, dot, inner_products, small_dot
 from jaxglm.numerics.special import epsilon, where
 
 ALIASED = 1e-11  # the relative residual under which a column depends on those before it
@@ -170,7 +170,7 @@ def orthogonalise(X: Float[Array, "n p"]) -> Basis:
         upper, aliased, sound = _examine(state, sizes)
 
         def improve(old: _Round) -> _Round:
-            T = where(aliased[:, None], eye, dot(old.T, upper))
+            T = where(aliased[:, None], eye, small_dot(old.T, upper))
             # X is scaled again, in a way that XLA cannot lift out of the loop. Otherwise a design
             # that never comes here would pay for a second copy of it.
             Qt, reach, rounding = _combine(T, Xt, where(old.number < _ROUNDS, row_scale, 0))

@@ -98,16 +98,17 @@ def recompile_if_changed(name: Hashable, traced: ClosedJaxpr) -> None:
 class jit:
     """`jax.jit` that is indifferent to the caller's promotion rules, `debug_nans` and mesh, keeps
     a bounded number of programs in memory and more on disk, and raises in a forked process where
-    JAX would hang."""
+    JAX would hang. One that `donates` may write its results over its first argument."""
 
     def __init__(
         self,
         fn: Callable[..., PyTree],
         static_argnums: int | tuple[int, ...] = (),
         compiler_options: dict[str, int] | None = None,
+        donates: bool = False,
     ):
         functools.update_wrapper(self, fn)
-        self._fn, self._options = fn, compiler_options
+        self._fn, self._options, self._donates = fn, compiler_options, donates
         self._static = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
 
     def __call__(self, *args: object) -> PyTree:
@@ -139,11 +140,12 @@ class jit:
 
         def make() -> Program:
             fn = self._of_leaves(static, tree)
+            donated = tree.children()[0].num_leaves if self._donates else 0
             if places is None:
-                return Program(fn, self._options)
+                return Program(fn, self._options, donated)
             name = fingerprints.function_name(self._fn), self._static, static, tree
             (device,) = next(iter(places)).device_set if places else [default_device()]
-            return StoredProgram(fn, self._options, name, device)
+            return StoredProgram(fn, self._options, donated, name, device)
 
         shapes = tuple(map(_kind, leaves))
         return _PROGRAMS.get((self, static, tree, context), shapes, make), leaves

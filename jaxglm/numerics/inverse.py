@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxglm.numerics.compiling import permissive
 from jaxglm.numerics.ldl import LDL, diagonal, ldl
-from jaxglm.numerics.products import dot, gram
+from jaxglm.numerics.products import dot, gram, rotated_gram, small_dot
 from jaxglm.numerics.special import epsilon, where
 
 
@@ -32,12 +32,12 @@ def inverse_gram(
     refine: bool,
 ) -> tuple[Float[Array, "p p"], Bool[Array, ""]]:
     """`refined_inverse` of Qᵀ diag(w) Q + extra, differentiably."""
-    return refined_inverse(gram(Qt, w), lambda M: gram(dot(M, Qt), w), extra, aliased, refine)
+    return refined_inverse(gram(Qt, w), partial(rotated_gram, Qt, w), extra, aliased, refine)
 
 
 def refined_inverse(
     G: Float[Array, "p p"],
-    rotated_gram: Callable[[Float[Array, "p p"]], Float[Array, "p p"]],
+    rotated: Callable[[Float[Array, "p p"]], Float[Array, "p p"]],
     extra: Float[Array, "p p"] | None,
     aliased: Bool[Array, " p"],
     refine: bool,
@@ -60,9 +60,9 @@ def refined_inverse(
     def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, _, Tt, _ = state
         T = Tt.T
-        H = rotated_gram(Tt) if extra is None else rotated_gram(Tt) + dot(Tt, dot(extra, T))
+        H = rotated(Tt) if extra is None else rotated(Tt) + dot(Tt, dot(extra, T))
         inverse, factors, good = invert(H)
-        return count + 1, dot(T, dot(inverse, Tt)), dot(factors.lower, Tt), good
+        return count + 1, small_dot(T, small_dot(inverse, Tt)), small_dot(factors.lower, Tt), good
 
     G = G if extra is None else G + extra
     inverse, factors, good = invert(G)

@@ -2,6 +2,7 @@
 
 It is written in `jnp` for three reasons: LAPACK's Cholesky cannot skip a dependent column, it
 is slow on a batch of small matrices, and on jaxlib 0.10 it hangs when two threads call it batched.
+On a GPU each turn of a loop launches kernels, so there a small matrix is unrolled.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,13 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxglm.numerics.products import dot
+from jaxglm.numerics.platforms import by_platform
+from jaxglm.numerics.products import dot, small_dot
 from jaxglm.numerics.special import where
 
 _BLOCK = 32
+# On a GPU: the most rows whose entries XLA takes into one kernel, and the most that are unrolled.
+_BY_ENTRY, _UNROLLED = 12, 64
 
 
 class LDL(NamedTuple):
@@ -49,7 +53,7 @@ class LDL(NamedTuple):
 
     def inverse(self) -> Float[Array, "p p"]:
         """H⁻¹."""
-        return dot(self.lower.T * self.reciprocals, self.lower)
+        return small_dot(self.lower.T * self.reciprocals, self.lower)
 
 
 @custom_vmap
@@ -88,9 +92,12 @@ def models_last(fn: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, PyTree
 _sweep.def_vmap(models_last(_sweep))
 
 
-def _unpack(M: Float[Array, "p p"], floor: Float[Array, " p"]) -> LDL:
+_Factors = tuple[Float[Array, "p p"], Float[Array, " p"]]
+
+
+def _unpack(M: Float[Array, "p p"]) -> _Factors:
     below = (np if len(M) <= _BLOCK else jnp).tri(len(M), k=-1, dtype=bool)
-    return LDL(where(below, M, identity(len(M), M.dtype)), diagonal(M), floor)
+    return where(below, M, identity(len(M), M.dtype)), diagonal(M)
 
 
 def _sweep_blocks(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> Float[Array, "p p"]:
@@ -104,15 +111,61 @@ def _sweep_blocks(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> Float[Ar
     def step(k: Array, M: Array) -> Array:
         first = k * _BLOCK
         rows, floors = take(M, first, _BLOCK, 0), take(floor, first, _BLOCK, 0)
-        swept = _sweep(take(rows, first, _BLOCK, 1), floors)
-        block = _unpack(swept, floors)
+        block = LDL(*_factors(take(rows, first, _BLOCK, 1), floors), floors)
         rows = put(dot(block.lower, rows), block.lower, first, 1)
         later = index // _BLOCK > k
         multipliers = where(later[:, None] & block.kept, rows.T / block.pivots, 0)
         M = where(later[:, None] & (index // _BLOCK == k), 0, M) - dot(multipliers, rows)
+        swept = where(np.eye(_BLOCK, dtype=bool), block.pivots, block.lower)
         return put(M, put(rows, swept, first, 1), first, 0)
 
     return jax.lax.fori_loop(0, (p + padding) // _BLOCK, step, jnp.pad(H, (0, padding)))[:p, :p]
+
+
+@custom_vmap
+def _by_entry(H: Float[Array, "p p *models"], floor: Float[Array, "p *models"]) -> _Factors:
+    """The factors with an array for each entry, so that one thread keeps a model in registers."""
+    # With the barriers every use is the same kernel, which computes each entry only once.
+    flat, floors = jax.lax.optimization_barrier((H.reshape(-1, *H.shape[2:]), floor))
+    p, lower = len(H), {}
+    left = {(a, b): flat[a * p + b : a * p + b + 1] for a in range(p) for b in range(a, p)}
+    for j in range(p):
+        kept = left[j, j] > floors[j : j + 1]
+        for a in range(j + 1, p):
+            multiplier = lower[a, j] = where(kept, -left[j, a] / left[j, j], 0)
+            lower |= {(a, b): lower[a, b] + multiplier * lower[j, b] for b in range(j)}
+            left |= {(a, b): left[a, b] + multiplier * left[j, b] for b in range(a, p)}
+    lower, pivots = jax.lax.optimization_barrier((lower, [left[j, j] for j in range(p)]))
+    fixed = [jnp.full_like(pivots[0], value) for value in (0, 1)]
+    entries = [lower.get((a, b), fixed[a == b]) for a in range(p) for b in range(p)]
+    whole = jax.lax.concatenate(entries + pivots, 0)
+    return whole[: p * p].reshape(H.shape), whole[p * p :]
+
+
+_by_entry.def_vmap(models_last(_by_entry))
+
+
+def _by_halves(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> _Factors:
+    """The factors with no loop, from those of a leading block and of its Schur complement."""
+    if (p := len(H)) <= _BY_ENTRY:
+        return _by_entry(H, floor)
+    half = p // 2
+    blocks = H[:half, :half], H[:half, half:], H[half:, half:], floor
+    A, B, C, floor = jax.lax.optimization_barrier(blocks)
+    first, pivots = _by_halves(A, floor[:half])
+    rows = small_dot(first, B)
+    multipliers = where(pivots > floor[:half], rows.T / pivots, 0)
+    second, others = _by_halves(C - small_dot(multipliers, rows), floor[half:])
+    below = jnp.concatenate([-small_dot(second, small_dot(multipliers, first)), second], axis=1)
+    lower = jnp.concatenate([jnp.pad(first, ((0, 0), (0, p - half))), below])
+    return lower, jnp.concatenate([pivots, others])
+
+
+def _factors(H: Float[Array, "p p"], floor: Float[Array, " p"]) -> _Factors:
+    def in_a_loop(H: Array, floor: Array) -> _Factors:
+        return _unpack((_sweep if len(H) <= _BLOCK else _sweep_blocks)(H, floor))
+
+    return by_platform(in_a_loop, _by_halves if len(H) <= _UNROLLED else in_a_loop, H, floor)
 
 
 def identity(size: int, dtype: DTypeLike) -> Float[Array, "size size"]:
@@ -129,7 +182,7 @@ def diagonal(M: Float[Array, "p p"]) -> Float[Array, " p"]:
 def ldl(H: Float[Array, "p p"], tolerance: float | Float[Array, " p"]) -> LDL:
     """Factorise H without reordering, skipping pivots below `tolerance` times their entry of H."""
     floor = tolerance * jnp.abs(diagonal(H))
-    return _unpack((_sweep if len(H) <= _BLOCK else _sweep_blocks)(H, floor), floor)
+    return LDL(*_factors(H, floor), floor)
 
 
 def back_substitute(T: Float[Array, "p p"], b: Float[Array, " p"]) -> Float[Array, " p"]:

@@ -26,6 +26,13 @@ class Deferred:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __getitem__(self, index: int | slice | np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def as_stored(self, index: slice | np.ndarray) -> PyTree:
+        """`self[index]`, or the same as a SciPy matrix in rows if it is stored sparse."""
+        return self[index]
+
 
 # Made once: a small fit asks of every leaf several times.
 _NUMPY, _STRUCTURE = np.ndarray | np.generic, int | str

@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 
 from jaxglm.numerics.compiling import chosen_device, filter_jit, permissive, unchecked
 from jaxglm.numerics.packing import parameter
+from jaxglm.numerics.platforms import platform_of
 from jaxglm.numerics.workarounds import refuse_after_fork
 
 _Arguments = ParamSpec("_Arguments")
@@ -24,7 +25,7 @@ _Result = TypeVar("_Result")
 
 def host_dtype() -> np.dtype:
     """The dtype in which host data is fitted. A TPU has no float64."""
-    return np.dtype("float32" if jax.default_backend() == "tpu" else "float64")
+    return np.dtype("float32" if platform_of() == "tpu" else "float64")
 
 
 @contextlib.contextmanager
@@ -62,6 +63,11 @@ def holds_jax(tree: PyTree) -> bool:
 
 def holds_tracer(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_resident(leaf: object) -> bool:
+    """Whether it is an array on a device, and so no tracer."""
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def namespace(array: object) -> ModuleType:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
+from jaxglm.numerics.platforms import by_platform
 from jaxglm.numerics.special import where
 
 SHARDED_ROWS = "jaxglm_rows"
@@ -20,12 +21,21 @@ SHARDED_ROWS = "jaxglm_rows"
 _PACKED_LIMIT = 2**25
 # On a CPU a temporary beyond this many elements is slower than a loop over blocks of rows.
 _CACHED, _BLOCK_ROWS = 2**21, 1024
+_DIAGONALS = 32  # the most columns of a model's own design whose Gram matrix a GPU sums
+_SMALL = 24  # rows and columns
 _BAND = 64  # the fewest rows of a Gram matrix that are worth a product of their own
 
 
 def dot(a: Array, b: Array) -> Array:
     """a @ b."""
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def small_dot(A: Float[Array, "a b"], B: Float[Array, "b c"]) -> Float[Array, "a c"]:
+    """A B, which for small matrices a GPU takes as a sum in the kernel of what comes next."""
+    if max(*A.shape, *B.shape) > _SMALL:
+        return dot(A, B)
+    return by_platform(dot, lambda A, B: jnp.sum(A[:, :, None] * B, axis=1), A, B)
 
 
 def apply(M: Float[Array, "p p"] | Float[Array, " p"], v: Float[Array, " p"]) -> Float[Array, " p"]:
@@ -99,13 +109,30 @@ def _in_row_blocks(fn: Callable[[Array, Array], Array], Qt: Array, w: Array, cel
         rest = n - n % size
         return jax.lax.fori_loop(0, n // size, add, fn(Qt[..., rest:], w[..., rest:]))
 
-    return jax.lax.platform_dependent(Qt, w, cpu=blocked, default=fn)
+    return by_platform(blocked, fn, Qt, w)
 
 
 def _plain_gram(
     Qt: Float[Array, "p n"], w: Float[Array, "*models n"]
 ) -> Float[Array, "*models p p"]:
     return _over_rows(_weighted(Qt, w), Qt)
+
+
+def _gram_by_diagonals(
+    Qt: Float[Array, "p n"], w: Float[Array, "*models n"]
+) -> Float[Array, "*models p p"]:
+    """`_plain_gram` as one sum over the rows, which reads Q once and stores no weighted copy.
+
+    Each term is a diagonal that wraps round, and by symmetry half of them are enough.
+    """
+    p, weighted = len(Qt), _weighted(Qt, w)
+    terms = [Qt * jnp.roll(weighted, -k, axis=-2) for k in range(p // 2 + 1)]
+    zeros = [w.dtype.type(0)] * len(terms)
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jax.lax.add, a, b)), (w.ndim,))
+    row, column = np.indices((p, p), np.int32)
+    ahead, behind = (column - row) % p, (row - column) % p
+    own = (ahead < behind) | ((ahead == behind) & (row < column))
+    return jnp.concatenate(sums, axis=-1)[..., np.where(own, ahead * p + row, behind * p + column)]
 
 
 def _symmetric_gram(
@@ -152,7 +179,9 @@ def _gram(Qt: Float[Array, "p n"], w: Float[Array, "*models n"]) -> Float[Array,
 def _gram_vmap(size: int, batched: list[bool], Qt: Array, w: Array) -> tuple[Array, bool]:
     if not batched[0]:
         return _gram(Qt, w), True
-    return jax.vmap(_plain_gram, (0, 0 if batched[1] else None))(Qt, w), True
+    axes, summed = (0, 0 if batched[1] else None), Qt.shape[1] <= _DIAGONALS
+    on_gpu = _gram_by_diagonals if summed else _plain_gram
+    return by_platform(jax.vmap(_plain_gram, axes), jax.vmap(on_gpu, axes), Qt, w), True
 
 
 @jax.custom_jvp
@@ -171,6 +200,25 @@ def _gram_in_design(dQt: Array, _: Array, Qt: Array, w: Array) -> Array:
 
 
 gram.defjvps(_gram_in_design, lambda dw, _, Qt, w: _plain_gram(Qt, dw))
+
+
+@custom_vmap
+def rotated_gram(
+    Qt: Float[Array, "p n"], w: Float[Array, " n"], M: Float[Array, "p p"]
+) -> Float[Array, "p p"]:
+    """The Gram matrix of Q Mᵀ, which is formed from the rows so that M cancels before any sum."""
+    return gram(dot(M, Qt), w)
+
+
+@rotated_gram.def_vmap
+def _rotated_gram_vmap(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+    def by_column(Qt: Array, w: Array, M: Array) -> Array:
+        # Models that share Q would otherwise each need room for a copy. Their second factor
+        # cancels after the sum, which magnifies rounding no more than the first does.
+        return small_dot(jax.lax.map(lambda m: project(Qt, w * dot(m, Qt)), M), M.T)
+
+    each = rotated_gram.fun if batched[0] else by_column
+    return jax.vmap(each, [0 if own else None for own in batched])(*arrays), True
 
 
 def inner_products(Qt: Float[Array, "p n"]) -> Float[Array, "p p"]:

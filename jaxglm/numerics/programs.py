@@ -45,9 +45,11 @@ def _without_collection() -> Iterator[None]:
 class Program:
     """A function of arrays as `jax.jit` runs it, which serves under any transform or mesh."""
 
-    def __init__(self, fn: Callable[..., PyTree], options: Options):
+    def __init__(self, fn: Callable[..., PyTree], options: Options, donated: int):
         # With every argument kept, the text of a program tells which of them it reads.
-        self.jitted = jax.jit(fn, compiler_options=options, keep_unused=True)
+        self.jitted = jax.jit(
+            fn, compiler_options=options, keep_unused=True, donate_argnums=tuple(range(donated))
+        )
         self.last_use = 0
         self._call: PyTree = None
 
@@ -79,8 +81,15 @@ class StoredProgram(Program):
     `name` is all that is static, and `device` is where it runs.
     """
 
-    def __init__(self, fn: Callable[..., PyTree], options: Options, name: object, device: PyTree):
-        super().__init__(fn, options)
+    def __init__(
+        self,
+        fn: Callable[..., PyTree],
+        options: Options,
+        donated: int,
+        name: object,
+        device: PyTree,
+    ):
+        super().__init__(fn, options, donated)
         self._name, self._device = (name, options), device
         self._lock, self._shapes = threading.Lock(), None
         self._pending: Callable[[], Compiled] | None = None

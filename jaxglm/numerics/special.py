@@ -16,6 +16,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxglm.numerics.platforms import by_platform
+
 Values = Float[Array, "*shape"]
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -333,7 +335,12 @@ _PEAKS = np.array([0.0] + [k * math.log(k) - k - math.lgamma(k + 1) for k in ran
 
 @jax.custom_jvp
 def log_poisson_peaks(counts: Float[Array, " n"]) -> Float[Array, " n"]:
-    """`log_poisson_peak` for less than half the work, where the small counts are all whole."""
+    """`log_poisson_peak`. A GPU is bound by memory, and would gain nothing from a table."""
+    return by_platform(_peaks_by_table, log_poisson_peak, counts)
+
+
+def _peaks_by_table(counts: Float[Array, " n"]) -> Float[Array, " n"]:
+    """The same for less than half the work, where the small counts are all whole."""
     small, r = counts < len(_PEAKS), 1 / counts
     index = where(small & (counts > 0), counts, 0).astype(jnp.int32)
     stirling = jnp.log(r) / 2 - HALF_LOG_2PI - r * polynomial(r * r, _STIRLING[:4])

@@ -56,6 +56,7 @@ def resolve(
     defaults = {
         "solver": given.solver or _DEFAULT_SOLVER,
         "method": given.method or _MAXIMUM_LIKELIHOOD,
+        "diagnose": bool(given.diagnose) or None,
     }
     given = given._replace(link=link, **defaults, **_deferred(given, in_axes is not None))
     given = _with_numbers(given, "y", "offset", "weights", "frequency", "time")

@@ -126,7 +126,7 @@ def as_codes(name: str, ids: Any) -> Any:
             return jnp.where(jnp.isnan(ids), -1, codes)
 
         return jnp.apply_along_axis(ranks, -1, jax.lax.stop_gradient(ids))
-    ids = read_whole(ids)
+    ids = jax.device_get(ids) if isinstance(ids, jax.Array) else read_whole(ids)
     # As objects, or NumPy would turn a NaN among text into the text "nan".
     array = np.asarray(ids, object if isinstance(ids, list | tuple) else None)
     if array.ndim == 0:

@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 from jaxglm.estimation.problem import ROW_FIELDS, Problem
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.numerics.packing import Packed, Tree, is_numeric
-from jaxglm.numerics.precision import namespace
+from jaxglm.numerics.precision import is_resident, namespace
 from jaxglm.runtime.arguments import in_memory, resolve, row_shapes
 from jaxglm.runtime.devices import indexable
 from jaxglm.runtime.sources import Source
+from jaxglm.runtime.transfers import take
 
 # The number of axes that an argument has for one model.
 _RANKS = dict.fromkeys(ROW_FIELDS, 1) | {"X": 2, "start": 1, "dispersion": 0}
@@ -39,6 +40,11 @@ class Batch(Generic[Tree]):
         return [a for a, own in zip(self.packed.leaves, self.varies, strict=True) if own]
 
     @property
+    def resident(self) -> list[jax.Array]:
+        """Those of them that are on a device."""
+        return list(filter(is_resident, self.own))
+
+    @property
     def size(self) -> int:
         return len(self.packed.leaves[self.varies.index(True)])
 
@@ -48,7 +54,8 @@ class Batch(Generic[Tree]):
         return Batch(self.packed.holding(fn(a) if own else a for a, own in pairs), self.varies)
 
     def take(self, model: int) -> Packed[Tree]:
-        return self.map(lambda a: a[model]).packed
+        there = iter(take(resident, model) if (resident := self.resident) else ())
+        return self.map(lambda a: next(there) if is_resident(a) else a[model]).packed
 
     def part(self, span: slice) -> "Batch[Tree]":
         """The batch of the models in `span`. What is on disk stays there."""

@@ -6,44 +6,35 @@ lost to a slow model, since a vmapped loop runs until its last member ends.
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
-import jax.core
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.links import is_identity_on_theta
-from jaxglm.numerics.compiling import Device, default_device
 from jaxglm.numerics.packing import Deferred
+from jaxglm.numerics.platforms import device_of, platform_of
 from jaxglm.numerics.precision import in_this_context
 from jaxglm.numerics.sizes import rounded_up
 from jaxglm.runtime.memory import free_bytes
 from jaxglm.runtime.threads import core_count
+from jaxglm.runtime.transfers import as_slice
 
 Index = slice | np.ndarray
 """The models of one chunk."""
 
 
-def _device(arrays: Iterable[object]) -> Device:
-    """Where these arrays are, or will be sent."""
-    for array in arrays:
-        if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
-            return array.addressable_shards[0].device
-    return default_device()
-
-
 def chunk_of(problem: Problem, cells: int, least: int = 1) -> int:
     """The chunk size, a power of two, for models that each need `cells` numbers: as many as fit a
     core's cache, or enough to fill an accelerator."""
-    budget, most, device = 2**20, 2**9, _device((problem.X, problem.y))
-    if device.platform != "cpu":
+    budget, most = 2**20, 2**9
+    if platform_of(problem.X, problem.y) != "cpu":
         # A cell stands for about four numbers in flight, in each of two threads. The budget is
         # coarse, so that a little more or less free memory does not compile anew.
-        room = min(free_bytes(device) / 2 / (8 * 8), 2**28)
+        room = min(free_bytes(device_of(problem.X, problem.y)) / 2 / (8 * 8), 2**28)
         budget, most = 8 ** int(math.log(max(room, 2**21), 8) + 1e-9), 2**16
     least = min(least, 2**25 // cells)
     return 1 << max(min(max(budget // cells, least), most).bit_length() - 1, 0)
@@ -72,36 +63,41 @@ def thread_count(arrays: tuple[object, ...], mesh: Mesh | None) -> int:
     """One thread for each core. For accelerators, one to compute while two read and transfer."""
     if mesh is not None and mesh.is_multi_process:
         return 1  # every process must start the same programs in the same order
-    if mesh is not None or _device(arrays).platform != "cpu":
+    if mesh is not None or platform_of(*arrays) != "cpu":
         return 3
     # One more keeps the cores busy while a chunk is being read.
     return core_count() + any(isinstance(array, Deferred) for array in arrays)
 
 
 def in_threads(
-    work: Callable[[Index], PyTree], models: np.ndarray, chunk_size: int, threads: int
-) -> Generator[tuple[Index, int, PyTree]]:
-    """For each chunk of the sorted `models`: its index, its length, and `work`'s results in NumPy.
+    start: Callable[[Index], PyTree],
+    wait: Callable[[PyTree], PyTree],
+    models: np.ndarray,
+    chunk_size: int,
+    threads: int,
+) -> Generator[PyTree]:
+    """`wait(start(index))` for each chunk of the sorted `models`, in order.
 
     Every chunk has the same size, so that there is one program: the last repeats its models.
     """
 
-    def task(chunk: np.ndarray) -> tuple[Index, int, PyTree]:
-        # A slice is several times faster than an array of indices.
-        size, consecutive = len(chunk), chunk[-1] - chunk[0] == len(chunk) - 1
-        index = slice(chunk[0], chunk[-1] + 1) if consecutive else chunk
-        results = work(index if size == chunk_size else np.resize(chunk, chunk_size))
-        return index, size, jax.tree.map(lambda leaf: leaf[:size], jax.device_get(results))
+    def begin(first: int) -> PyTree:
+        chunk = models[first : first + chunk_size]
+        return start(as_slice(chunk) if len(chunk) == chunk_size else np.resize(chunk, chunk_size))
 
-    chunks = [models[first : first + chunk_size] for first in range(0, len(models), chunk_size)]
-    # The first chunk compiles, and runs here so that only one thread does.
-    yield from map(task, chunks[:1])
+    # The first chunk compiles, and starts here so that only one thread does.
+    started = begin(0)
+    if len(models) <= chunk_size:
+        yield wait(started)
+        return
     pool = ThreadPoolExecutor(threads, "jaxglm")
     try:
         # Only a few chunks are under way at a time, which bounds the memory and the wait to stop.
-        pending, threaded = deque(), in_this_context(task)
-        for chunk in chunks[1:]:
-            pending.append(pool.submit(threaded, chunk))
+        pending = deque([pool.submit(in_this_context(wait), started)])
+        task = in_this_context(lambda first: wait(begin(first)))
+        del started
+        for first in range(chunk_size, len(models), chunk_size):
+            pending.append(pool.submit(task, first))
             if len(pending) > 8 * threads:
                 yield pending.popleft().result()
         while pending:

@@ -1,4 +1,4 @@
-"""Several devices, in one process or many: for the models of a batch, or the rows of one fit."""
+"""The devices, in one process or many, that take the models of a batch or the rows of one fit."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,8 +10,11 @@ from jaxtyping import PyTree
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.numerics.compiling import Device
+from jaxglm.numerics.packing import is_numeric
 from jaxglm.numerics.products import SHARDED_ROWS
 from jaxglm.runtime.arrays import Placement
+from jaxglm.runtime.sources import Source
+from jaxglm.runtime.transfers import sent, sent_whole
 
 Devices = Sequence[Device] | int | None
 
@@ -33,8 +36,11 @@ def _mesh(devices: Devices, axis: str) -> Mesh | None:
     return Mesh(np.array(listed), (axis,), axis_types=(AxisType.Auto,))
 
 
-def mesh_of_models(devices: Devices) -> Mesh | None:
-    return _mesh(devices, "jaxglm_devices")
+def mesh_for_batch(devices: Devices, placement: Placement) -> Mesh | None:
+    mesh = _mesh(devices, "jaxglm_devices")
+    if placement.traced and mesh is not None and not jax.sharding.get_abstract_mesh().empty:
+        raise ValueError("Under both a mesh and a JAX transform, shard y in place of devices=.")
+    return mesh
 
 
 def mesh_of_rows(devices: Devices) -> Mesh | None:
@@ -59,14 +65,24 @@ def home_of(*leaves: object) -> NamedSharding | Device | None:
     return first.addressable_shards[0].device
 
 
-def split(mesh: Mesh, shape: tuple[int, ...], read: Callable[[slice], np.ndarray]) -> jax.Array:
+def by_model(mesh: Mesh) -> NamedSharding:
+    """The sharding that divides an array along its first axis."""
+    return NamedSharding(mesh, jax.P(*mesh.axis_names))
+
+
+def split(
+    mesh: Mesh, shape: tuple[int, ...], dtype: np.dtype, read: Callable[[slice], PyTree]
+) -> jax.Array:
     """An array divided along its first axis. Each process reads only its own devices' parts."""
-    sharding = NamedSharding(mesh, jax.P(*mesh.axis_names))
-    return jax.make_array_from_callback(shape, sharding, lambda index: read(index[0]))  # pyright: ignore[reportOptionalSubscript]
+    places: PyTree = by_model(mesh).addressable_devices_indices_map(shape)
+    parts = [sent(read(index[0]), dtype, device) for device, index in places.items()]
+    return jax.make_array_from_single_device_arrays(shape, by_model(mesh), parts)
 
 
-def copied(mesh: Mesh, tree: PyTree) -> PyTree:
-    """A tree that every process has, on every device."""
+def copied(mesh: Mesh | None, tree: PyTree) -> PyTree:
+    """A tree that every process has, on every device; or on the one, if there is no mesh."""
+    if mesh is None or not mesh.is_multi_process:
+        return jax.device_put(tree, None if mesh is None else NamedSharding(mesh, jax.P()))
     sharding = NamedSharding(mesh, jax.P())
     return jax.tree.map(
         lambda a: jax.make_array_from_callback(np.shape(a), sharding, lambda _: np.asarray(a)), tree
@@ -86,6 +102,14 @@ def on_each(mesh: Mesh, fn: Callable[..., PyTree], specs: PyTree, *arguments: Py
     return jax.lax.with_sharding_constraint(sharded(*arguments), NamedSharding(mesh, jax.P()))
 
 
+def with_rows_sent(problem: Problem, placement: Placement) -> Problem:
+    """The problem with its rows on one device, for all the passes of a fit."""
+    rows = {name: a for name, a in problem.rows.items() if name != "cluster" and is_numeric(a)}
+    if isinstance(X := problem.X, Source):
+        X.refuse_if_too_large(placement.dtype)
+    return problem._replace(**{name: sent_whole(a, placement.dtype) for name, a in rows.items()})
+
+
 def with_rows_split(problem: Problem, placement: Placement, mesh: Mesh) -> Problem:
     """The problem with its rows divided among the devices, and filled out with rows of weight 0."""
     n = len(problem.X)
@@ -94,7 +118,7 @@ def with_rows_split(problem: Problem, placement: Placement, mesh: Mesh) -> Probl
         problem = problem._replace(frequency=np.ones(n))
 
     def divided(name: str, array: jax.Array | np.ndarray) -> jax.Array:
-        dtype = np.int32 if name == "cluster" else placement.dtype
+        dtype = np.dtype(np.int32) if name == "cluster" else placement.dtype
         if isinstance(array, jax.Array):
             widths = [(0, total - n)] + [(0, 0)] * (array.ndim - 1)
             filled = jax.numpy.pad(array, widths) if total > n else array
@@ -102,9 +126,9 @@ def with_rows_split(problem: Problem, placement: Placement, mesh: Mesh) -> Probl
 
         def read(rows: slice) -> np.ndarray:
             first, end, _ = rows.indices(total)
-            part = np.asarray(array[min(first, n) : min(end, n)], dtype)
+            part = np.asarray(array[min(first, n) : min(end, n)])
             return np.pad(part, [(0, end - first - len(part))] + [(0, 0)] * (part.ndim - 1))
 
-        return split(mesh, (total, *array.shape[1:]), read)
+        return split(mesh, (total, *array.shape[1:]), dtype, read)
 
     return problem._replace(**{name: divided(name, a) for name, a in problem.rows.items()})

@@ -1,7 +1,8 @@
 """The one driver: it runs a kernel, a pure function of one model, on one model or on a batch.
 
 Under a JAX transform a batch is one program that loops over chunks. Otherwise the host reads each
-chunk, hands it to a thread, and collects the results in NumPy. A method looks like this:
+chunk, hands it to a thread, and collects the results: in NumPy for host data, and on the device for
+JAX arrays. A method looks like this:
 
     with running(placement):
         results = run(kernel, PlacedBatch(batch, placement), *shared, chunk_size=size)
@@ -20,20 +21,21 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from jaxglm.estimation.problem import Problem
-from jaxglm.numerics.compiling import host_jit, jit
-from jaxglm.numerics.packing import Joined, Packed
-from jaxglm.numerics.precision import evaluating
+from jaxglm.numerics.compiling import default_device, host_jit, jit
+from jaxglm.numerics.packing import Deferred, Joined, Packed
+from jaxglm.numerics.precision import evaluating, is_resident
 from jaxglm.runtime.arguments import cast
 from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.axes import Batch
 from jaxglm.runtime.chunks import Index, in_threads, rounded, thread_count
-from jaxglm.runtime.devices import copied, home_of, on_each, split
+from jaxglm.runtime.devices import by_model, copied, home_of, on_each, split
+from jaxglm.runtime.transfers import put, sent, take
 
 Result = TypeVar("Result")
 Kernel = Callable[..., Result]
 """It is part of the key of a compiled program, so define it once, at the top level of a module."""
-Each = Callable[[PyTree], object]
-"""What is called with each chunk's results as they arrive, to show progress."""
+Each = Callable[[PyTree, int], object]
+"""What shows progress. It is given each chunk's results, and how many of its models count."""
 MODELS = "jaxglm_models"
 """The name of the `vmap` axis that runs over a chunk."""
 
@@ -75,9 +77,10 @@ class PlacedBatch:
         if placement.traced:
             return
         self.first = cast(batch.take(0).unpack(), placement)
-        send = jax.device_put if mesh is None else partial(copied, mesh)
         pairs = zip(self.first.leaves, batch.varies, strict=True)
-        self._sent = [leaf if own else send(leaf) for leaf, own in pairs]
+        self._sent = copied(mesh, [None if own else leaf for leaf, own in pairs])
+        if placement.origin == Origin.DEVICE:
+            self.first = jax.device_put(self.first)
 
     def __len__(self) -> int:
         return self.batch.size
@@ -86,10 +89,9 @@ class PlacedBatch:
         batch = self.batch
         if self.placement.traced:
             return Batch(cast(batch.packed.unpack(), self.placement), batch.varies)
-        leaves = (
-            _read(whole, index, one.dtype, self.mesh) if own else one
-            for whole, one, own in zip(self.arrays, self._sent, batch.varies, strict=True)
-        )
+        dtypes = [a.dtype for a, own in zip(self.first.leaves, batch.varies, strict=True) if own]
+        chunk = iter(read_chunk(batch.own, dtypes, index, self.mesh))
+        leaves = (next(chunk) if shared is None else shared for shared in self._sent)
         return Batch(self.first.holding(leaves), batch.varies)
 
     def sharing(self, **arguments: object) -> "PlacedBatch":
@@ -114,20 +116,36 @@ class Beside:
 
     def read(self, index: Index) -> Batch[tuple[Problem, PyTree]]:
         rows = np.searchsorted(self._models, np.r_[index])
-        chunk, own = self._batch.read(index), jax.tree.map(lambda a: a[rows], self._values)
+        chunk, own = self._batch.read(index), take(self._values, rows)
         varies = (*chunk.varies, *[True] * len(jax.tree.leaves(own)))
         return Batch(Packed.of((chunk.packed.unpack(), own)), varies)
 
 
-def _read(
-    array: np.ndarray, index: Index, dtype: np.dtype, mesh: Mesh | None
-) -> np.ndarray | Array:
-    if mesh is not None:
-        models = np.arange(index.start, index.stop) if isinstance(index, slice) else index
-        shape = (len(models), *array.shape[1:])
-        return split(mesh, shape, lambda part: np.asarray(_read(array, models[part], dtype, None)))
-    with np.errstate(over="ignore"):
-        return array[index].astype(dtype, copy=False)
+def models_of(array: Array, index: Index) -> Array:
+    """Some models of an array that is on a device."""
+    whole = isinstance(index, slice) and index.stop - index.start == len(array)
+    return array if whole else take(array, np.r_[index])
+
+
+def read_chunk(
+    arrays: list[PyTree], dtypes: list[np.dtype], index: Index, mesh: Mesh | None
+) -> list[Array]:
+    """Some models of each array, in its dtype, on the device or divided among several."""
+
+    def stored(array: PyTree, index: Index) -> PyTree:
+        part = array.as_stored(index) if isinstance(array, Deferred) else array[index]
+        return part if hasattr(part, "indptr") else np.asarray(part)
+
+    def read(array: PyTree, dtype: np.dtype) -> Array:
+        if is_resident(array) and not (mesh is not None and mesh.is_multi_process):
+            part = models_of(array, index).astype(dtype)
+            return part if mesh is None else jax.device_put(part, by_model(mesh))
+        if mesh is None:
+            return sent(stored(array, index), dtype)
+        shape = (len(models := np.r_[index]), *array.shape[1:])
+        return split(mesh, shape, dtype, lambda part: stored(array, models[part]))
+
+    return list(map(read, arrays, dtypes))
 
 
 def running(placement: Placement) -> AbstractContextManager[None]:
@@ -146,7 +164,9 @@ def delivered(results: Result, placement: Placement, *inputs: object) -> Result:
 def run_one(kernel: Kernel[Result], model: Packed, placement: Placement, *shared: object) -> Result:
     """`kernel(model, *shared)`, as NumPy if the model is host data."""
     on_host, program = placement.origin == Origin.HOST, _one_traced if placement.traced else _one
-    results = program(kernel, on_host, model, Packed.of(shared) if shared else None)
+    arguments = model, Packed.of(shared) if shared else None
+    arguments = jax.device_put(arguments) if placement.origin == Origin.DEVICE else arguments
+    results = program(kernel, on_host, *arguments)
     return results.on_host() if on_host else results
 
 
@@ -198,10 +218,14 @@ def rerun(
     *shared: object,
     chunk_size: int,
     each: Each,
-) -> None:
-    """A later pass on the host, which overwrites the `results` of the sorted `models`."""
-    if len(models):
-        _collect(kernel, batch, [shared], models, chunk_size, each, [results])
+) -> Result:
+    """A later pass, which overwrites the `results` of the sorted `models` and returns them all.
+
+    On a device, the arrays that were given may not be used again.
+    """
+    if not len(models):
+        return results
+    return _collect(kernel, batch, [shared], models, chunk_size, each, [results])[0]
 
 
 def run_whole(
@@ -232,28 +256,30 @@ def _collect(
 ) -> list[Result]:
     """The host's loop over chunks. It fills the `results` of a whole batch or, if that is empty,
     returns those of the `models` alone."""
-    mesh, arguments = batch.mesh, [Packed.of(shared) for shared in variants]
-    arguments = arguments if mesh is None else copied(mesh, arguments)
+    mesh, alone = batch.mesh, not results
+    arguments = copied(mesh, [Packed.of(shared) for shared in variants])
 
-    def work(index: Index) -> list[Result]:
-        chunk = jax.device_put(batch.read(index)) if len(arguments) > 1 else batch.read(index)
+    def start(index: Index) -> list[Result]:
+        chunk = batch.read(index)
         return [_many(kernel, mesh, None, chunk, shared) for shared in arguments]
 
-    def empty(leaf: np.ndarray) -> np.ndarray:
-        return np.empty((len(models), *leaf.shape[1:]), leaf.dtype)
+    def wait(parts: list[Result]) -> list[Result]:
+        if batch.placement.origin == Origin.HOST or (mesh is not None and mesh.is_multi_process):
+            return jax.device_get(parts)
+        home = None if mesh is None else home_of(*batch.arrays) or default_device()
+        return jax.block_until_ready(parts if home is None else jax.device_put(parts, home))
 
     size, threads = _chunk_size(batch, chunk_size), thread_count(batch.arrays, mesh)
-    alone, first = not results, 0
-    with closing(in_threads(work, models, size, threads)) as chunks:
-        for index, count, part in chunks:
-            results = results or jax.tree.map(empty, part)
-            index = slice(first, first := first + count) if alone else index
-            for whole, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(part), strict=True):
-                whole[index] = leaf
-            if each is not None:
-                for variant in part:
-                    each(variant)
-    return results
+    places, total = (np.arange(len(models)), len(models)) if alone else (models, len(batch))
+    wholes: list[PyTree] = results or [None] * len(variants)
+    with closing(in_threads(start, wait, models, size, threads)) as chunks:
+        for first, parts in zip(range(0, len(models), size), chunks, strict=True):
+            index = places[first : first + size]
+            for k, part in enumerate(parts):
+                if each is not None:
+                    each(part, len(index))
+                wholes[k] = put(wholes[k], index, part, total)
+    return wholes
 
 
 def _one_model(kernel: Kernel, joined: bool, model: Packed, shared: Packed | None) -> PyTree:

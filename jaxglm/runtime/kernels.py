@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PyTree
@@ -17,6 +18,7 @@ from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.compiling import host_jit
 from jaxglm.numerics.host_basis import clear_basis
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import holds_jax
 from jaxglm.penalties.base import PenalisedMatrix
 from jaxglm.runtime.driver import MODELS
 from jaxglm.solvers.base import EarlyExit
@@ -43,7 +45,8 @@ def find_basis(
     plain &= isinstance(X, np.ndarray) and X.dtype == np.float64 and X.size <= _MOST_CELLS
     if plain and (basis := clear_basis(np.asarray(X), np.asarray(columns.matrix.used_rows()))):
         return basis
-    return _basis.then(prepare, Packed.of(columns), matrix_free)
+    packed = Packed.of(columns)
+    return _basis.then(prepare, jax.device_put(packed) if holds_jax(X) else packed, matrix_free)
 
 
 def differentiable(problem: Problem) -> Estimates:

@@ -7,6 +7,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxglm.designs.layout import Layout
 from jaxglm.estimation.problem import Problem
@@ -14,7 +15,9 @@ from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.base import Family
 from jaxglm.families.links import AbstractLink
 from jaxglm.families.ranks import Shape, has_scalar_response, shape_of, takes_vectors
-from jaxglm.runtime.arrays import as_numbers, concrete
+from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.precision import holds_tracer, namespace
+from jaxglm.runtime.arrays import as_numbers
 
 _MOST_CLASSES = 1000  # that labels may imply; more are ids, or a mistake
 
@@ -121,6 +124,16 @@ def _response(
     return shape[-1:]
 
 
+def _largest_label(labels: PyTree, factors: list[PyTree]) -> PyTree:
+    usable = (xp := namespace(labels)).isfinite(labels)
+    for factor in factors:
+        usable &= factor != 0
+    return xp.max(labels, initial=1, where=usable)
+
+
+_largest_label_there = jit(_largest_label)
+
+
 def _classes(count: int | None, given: Problem, response: Shape) -> int:
     if response:
         if response[0] < 2 or count not in (None, response[0]):
@@ -131,14 +144,20 @@ def _classes(count: int | None, given: Problem, response: Shape) -> int:
         return response[0]
     if count is not None:
         return count
-    labels = concrete(given.y)
-    if labels is None:
+    if holds_tracer(labels := given.y):
         raise ValueError("Traced labels do not tell how many classes there are: give num_classes.")
-    usable = np.isfinite(labels)
-    for factor in map(concrete, (given.weights, given.frequency)):
-        if factor is not None and factor.shape in (labels.shape, labels.shape[-1:]):
-            usable &= factor != 0
-    most = np.max(labels, initial=1, where=usable)
+    factors = [
+        factor if isinstance(factor, jax.Array) else np.asarray(factor)
+        for factor in (given.weights, given.frequency)
+        if factor is not None
+        and factor.shape in (labels.shape, labels.shape[-1:])
+        and not holds_tracer(factor)
+    ]
+    if isinstance(labels, jax.Array):
+        with jax.core.eval_context():
+            most = jax.device_get(_largest_label_there(labels, jax.device_put(factors)))
+    else:
+        most = _largest_label(np.asarray(labels), list(map(np.asarray, factors)))
     if most >= _MOST_CLASSES:
         raise ValueError(
             f"y has the label {most:g}, which implies as many classes. Number the classes from 0; "

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
 from jaxglm.designs.matrix import first_ones
 from jaxglm.estimation.problem import Problem
@@ -114,15 +115,26 @@ def padded_rows(array: np.ndarray | None) -> np.ndarray | None:
     return pad(array, (rounded_rows(len(array)), *array.shape[1:]))
 
 
+def padded_models(part: PyTree, each: tuple[int, ...]) -> PyTree:
+    """An array, or a SciPy matrix in rows, with its last axes padded to the shape of a model."""
+    if isinstance(part, np.ndarray):
+        return pad(part, (*part.shape[: part.ndim - len(each)], *each), part.dtype)
+    return type(part)((part.data, part.indices, part.indptr), (part.shape[0], *each))
+
+
 class _Padded(Deferred):
     """An array with the models on its first axis, each of which is padded as it is read."""
 
-    def __init__(self, array: np.ndarray, each: tuple[int, ...], dtype: DTypeLike):
-        self.array, self.shape, self.dtype = array, (len(array), *each), np.dtype(dtype)
+    def __init__(self, array: np.ndarray | Deferred, each: tuple[int, ...]):
+        self.array, self.shape, self.dtype = array, (len(array), *each), array.dtype
 
     def __getitem__(self, index: int | slice | np.ndarray) -> np.ndarray:
-        part = self.array[index]
-        return pad(part, (*part.shape[: part.ndim + 1 - self.ndim], *self.shape[1:]), self.dtype)
+        return padded_models(self.array[index], self.shape[1:])
+
+    def as_stored(self, index: slice | np.ndarray) -> PyTree:
+        array = self.array
+        part = array.as_stored(index) if isinstance(array, Deferred) else array[index]
+        return padded_models(part, self.shape[1:])
 
 
 def padded(problem: Problem, shape: Shape | None, keep_columns: bool = False) -> Problem:
@@ -145,7 +157,8 @@ def padded(problem: Problem, shape: Shape | None, keep_columns: bool = False) ->
             changes[name] = np.zeros(each)
             changes[name][:n] = _DEFAULTS[name]
         elif value is not None and value.shape[-len(each) :] != each:
-            changes[name] = (_Padded if value.ndim > len(each) else pad)(value, each, dtype)
+            own = value.ndim > len(each)
+            changes[name] = _Padded(value, each) if own else pad(value, each, dtype)
     if (grouping := problem.grouping) is not None:
         changes["grouping"] = grouping._replace(size=max(rounded_up(grouping.size), 16))
     return problem._replace(penalty=penalty, **changes)

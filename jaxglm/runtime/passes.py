@@ -21,7 +21,7 @@ from jaxglm.inference.fitting import FirstPass, careful_fit
 from jaxglm.inference.report import Estimates
 from jaxglm.numerics.basis import Basis
 from jaxglm.numerics.packing import Packed, floats_as
-from jaxglm.numerics.precision import host_dtype
+from jaxglm.numerics.precision import host_dtype, is_resident
 from jaxglm.penalties.base import PenalisedMatrix
 from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.axes import Batch
@@ -60,7 +60,7 @@ def estimate_one(
         prepare = partial(precompile_one, fit_alone, packed, placement)
         basis = find_basis(packed.unpack().columns, problem.matrix_free, prepare)
     estimates = run_one(fit_alone, packed, placement, basis)
-    status = int(estimates.status)
+    status = int(jax.device_get(estimates.status))
     if status == Status.INVALID:
         raise_first(problem, placement.dtype, find_faults(packed))
     # A diagnosis needs a p × p matrix.
@@ -102,7 +102,7 @@ def estimate_many(
         closed = basis is not None and _is_solved_at_once(models)
         kernel = solve_in_chunk if closed else fit_in_chunk
         results = run(kernel, models, basis, np.bool_(more), chunk_size=size, each=count)
-        if np.all(results.estimates.status == Status.INVALID):
+        if np.all(jax.device_get(results.estimates.status) == Status.INVALID):
             raise_if_shared(PlacedBatch(batch, placement, mesh))
         estimates = results.estimates
         if more:
@@ -122,20 +122,23 @@ def _is_solved_at_once(models: PlacedBatch) -> bool:
 def _later_passes(
     models: PlacedBatch, basis: Basis | None, results: FirstPass, size: int, bar: tqdm, padded: bool
 ) -> Estimates:
-    batch, placement, estimates = models.batch, models.placement, results.estimates
-    stragglers, count = np.flatnonzero(results.straggler), counting(bar)
-    rerun(fit_in_chunk, models, results, stragglers, basis, np.False_, chunk_size=size, each=count)
+    batch, placement = models.batch, models.placement
+    stragglers, count = np.flatnonzero(jax.device_get(results.straggler)), counting(bar)
+    results = rerun(
+        fit_in_chunk, models, results, stragglers, basis, np.False_, chunk_size=size, each=count
+    )
+    estimates = results.estimates
     small = min(size, max(default_chunk_size(batch.packed.unpack(), False) // 2, 1))
     same_rows = padded and batch.shares("weights", "frequency")
     if same_rows and basis and diagnose_groups(models, basis, results, size, small, bar):
         return estimates
-    left = np.flatnonzero(estimates.status == Status.NOT_CONVERGED)
+    left = np.flatnonzero(jax.device_get(estimates.status) == Status.NOT_CONVERGED)
     if len(left) and placement.origin == Origin.HOST and placement.dtype != host_dtype():
         # A diagnosis can need more digits than float32 has.
         estimates = floats_as(host_dtype(), estimates).from_data_in(placement.dtype)
     with jax.enable_x64(host_dtype() == np.float64):
-        rerun(careful_fit, models, estimates, left, chunk_size=small, each=counting(bar, True))
-    return estimates
+        last = counting(bar, last=True)
+        return rerun(careful_fit, models, estimates, left, chunk_size=small, each=last)
 
 
 def shared_design(models: PlacedBatch) -> PenalisedMatrix | None:
@@ -163,7 +166,7 @@ def _shared_basis(models: PlacedBatch, chunk_size: int) -> Basis | None:
 
     basis = jax.device_put(find_basis(design, matrix_free, prepare))
     # One vast row can make a column look aliased that is not, for a model without that row.
-    return basis if same_rows or not np.any(basis.aliased) else None
+    return basis if same_rows or not jax.device_get(basis.aliased).any() else None
 
 
 def with_common_rows(
@@ -174,6 +177,9 @@ def with_common_rows(
         if batch.shares(name):
             continue
         values, step = getattr(batch.packed.unpack(), name), max(2**22 // len(one.y), 1)
+        if is_resident(values):
+            one = one._replace(**{name: combine(values, axis=0).astype(one.y.dtype)})
+            continue
         common = combine(np.asarray(values[:step]), axis=0)
         for k in range(step, batch.size, step):
             if combine is np.any and common.all():

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -16,12 +17,13 @@ from jaxglm.runtime.arrays import Placement
 _PATIENCE = 10  # seconds of work before a bar appears unasked
 
 
-def counting(bar: tqdm, last: bool = False) -> Callable[[FirstPass | Estimates], object]:
+def counting(bar: tqdm, last: bool = False) -> Callable[[FirstPass | Estimates, int], object]:
     """A function that counts a chunk's fits, but for any that a later pass will take."""
 
-    def count(results: FirstPass | Estimates) -> None:
+    def count(results: FirstPass | Estimates, models: int) -> None:
         status = (results.estimates if isinstance(results, FirstPass) else results).status
-        bar.update(len(status) if last else int(np.sum(status != Status.NOT_CONVERGED)))
+        left = 0 if last else np.sum(jax.device_get(status)[:models] == Status.NOT_CONVERGED)
+        bar.update(models - int(left))
 
     return count
 

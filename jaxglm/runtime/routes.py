@@ -13,7 +13,7 @@ from jaxglm.runtime.active_sets.choice import NeedsAllColumns, uses_active_sets
 from jaxglm.runtime.arguments import cast, in_memory, in_row_space
 from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.axes import Batch
-from jaxglm.runtime.devices import with_rows_split
+from jaxglm.runtime.devices import with_rows_sent, with_rows_split
 from jaxglm.runtime.memory import refuse_if_too_large
 from jaxglm.runtime.padding import basis_inputs, fit_shape, padded, trimmed
 from jaxglm.runtime.passes import estimate_many, estimate_one
@@ -39,10 +39,14 @@ def estimate_problem(
         from jaxglm.runtime.streamed.fit import fit_streamed
 
         return trimmed(fit_streamed(problem, placement), problem)
-    problem, on_host = in_memory(problem), placement.origin == Origin.HOST
+    on_host = placement.origin == Origin.HOST
     shape = fit_shape(problem, coarse) if on_host and mesh is None else None
-    rows = padded(problem, shape)
-    rows = rows if mesh is None else with_rows_split(rows, placement, mesh)
+    if shape or placement.traced:
+        rows = padded(in_memory(problem), shape)
+    elif mesh is None:
+        rows = with_rows_sent(problem, placement)
+    else:
+        rows = with_rows_split(problem, placement, mesh)
     estimates = estimate_one(cast(rows, placement), problem, placement, bool(shape), coarse)
     return trimmed(estimates, problem) if on_host else estimates
 

@@ -69,43 +69,68 @@ class Source(Deferred):
         part.shape = (span.stop - span.start, *self.shape[1:])
         return part
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+    def refuse_if_too_large(self, dtype: DTypeLike) -> None:
         refuse_bytes(
-            math.prod(self.shape) * np.dtype(dtype or self.dtype).itemsize,
+            math.prod(self.shape) * np.dtype(dtype).itemsize,
             f"{self.name}, which this call must read whole,",
             "The manual's page on scaling lists what is read a part at a time.",
         )
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        self.refuse_if_too_large(dtype or self.dtype)
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, index: int | slice | np.ndarray) -> np.ndarray:
+        if isinstance(index, int | np.integer):
+            return self[index : index + 1][0]
+        return _dense(self.as_stored(index))
+
+    def as_stored(self, index: slice | np.ndarray) -> Any:
         if isinstance(index, slice):
             return self._read(*index.indices(self.shape[0])[:2])
-        if isinstance(index, int | np.integer):
-            return self._read(index, index + 1)[0]
         # Slices are all that every source has, so scattered indices are read as runs.
         distinct, inverse = np.unique(index, return_inverse=True)
         runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1)
-        return np.concatenate([self._read(run[0], run[-1] + 1) for run in runs])[inverse]
+        parts = [self._read(run[0], run[-1] + 1) for run in runs]
+        if not all(map(_is_scipy, parts)):
+            return np.concatenate([_dense(part) for part in parts])[inverse]
+        from scipy.sparse import vstack  # SciPy is slow to import.
+
+        return vstack(parts, "csr")[inverse]
 
     def stored(self, first: int, end: int) -> Any:
-        """A part as the source gives it, which for a sparse one is sparse."""
+        """A part with its axes as the source has them. It is sparse if the whole source is."""
+        part = self._slice(first, end)
+        return part if self.sparse else _dense(part)
+
+    def _slice(self, first: int, end: int) -> Any:
         first, end = self.origin + int(first), self.origin + int(end)
         index = (*[slice(None)] * self.axis, slice(first, end)) if self.axis else slice(first, end)
         shape = (*self.shape[1 : self.axis + 1], end - first, *self.shape[self.axis + 1 :])
         try:
             with contextlib.nullcontext() if self.thread_safe else _READING:
-                part = self.array[index] if self.sparse else _loaded(self.array[index])
+                part = self.array[index]
+                part = part if _is_scipy(part) else _loaded(part)
             if part.shape != shape:
                 raise ValueError(f"the slice has shape {part.shape}, and should have {shape}")
-            return part if self.sparse else plain(part)
+            return part if _is_scipy(part) else plain(part)
         except Exception as error:
             raise OSError(
                 f"Could not read the chunk {first}:{end} of {self.name}: {error!r}"
             ) from error
 
-    def _read(self, first: int, end: int) -> np.ndarray:
-        part = self.stored(first, end)
-        return np.moveaxis(part.toarray() if self.sparse else part, self.axis, 0)
+    def _read(self, first: int, end: int) -> Any:
+        if _is_scipy(part := self._slice(first, end)):
+            return (part.T if self.axis else part).tocsr()
+        return np.moveaxis(part, self.axis, 0)
+
+
+def _is_scipy(part: Any) -> bool:
+    return hasattr(part, "toarray") and part.ndim == 2
+
+
+def _dense(part: Any) -> np.ndarray:
+    return part.toarray() if _is_scipy(part) else part
 
 
 def read_whole(value: Any) -> Any:

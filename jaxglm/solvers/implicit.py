@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, PyTree
+
+from jaxglm.numerics.loops import hoist
 
 
 class Solved(NamedTuple):
@@ -56,11 +57,11 @@ def implicit(
     second derivatives to be free of NaN they must stay finite, at x = 0, where the solve failed.
     """
     # A tracer closed over by a user's function would escape the rule, so each becomes an argument.
-    solve_with, solve_consts = _hoist(solve, args)
+    solve_with, solve_consts = hoist(solve, args)
     like = jax.eval_shape(solve_with, solve_consts, args)
-    gradient_with, gradient_consts = _hoist(gradient, like.x, like.frame, args)
-    linear_solve_with, linear_solve_consts = _hoist(linear_solve, like.x, like.frame, args, like.x)
-    report_with, report_consts = _hoist(report, like.x, like.frame, args)
+    gradient_with, gradient_consts = hoist(gradient, like.x, like.frame, args)
+    linear_solve_with, linear_solve_consts = hoist(linear_solve, like.x, like.frame, args, like.x)
+    report_with, report_consts = hoist(report, like.x, like.frame, args)
     leaves, structure = jax.tree.flatten(
         (args, solve_consts, gradient_consts, linear_solve_consts, report_consts)
     )
@@ -112,16 +113,3 @@ def implicit(
         return solved, Solved(leaving(x, dx), jax.tree.map(_zero, frame), _zero(ok), dreport)
 
     return run(*leaves).report
-
-
-def _hoist(
-    fn: Callable[..., PyTree], *examples: PyTree
-) -> tuple[Callable[..., PyTree], list[Array]]:
-    """`fn` with the arrays that it closes over as a first argument, and those arrays."""
-    traced, like = jax.make_jaxpr(fn, return_shape=True)(*examples)
-    jaxpr, structure = traced.jaxpr, jax.tree.structure(like)
-
-    def converted(consts: list[Array], *args: PyTree) -> PyTree:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(args)))
-
-    return converted, list(traced.consts)

@@ -183,7 +183,8 @@ class Job:
 
     def held_out(self, masks: np.ndarray) -> tuple[Array, HeldOut]:
         """The strengths, and each fold's sums."""
-        return self._on_active_sets(masks) or self.run(held_out, len(masks), masks)
+        sums = self._on_active_sets(masks) or self.run(held_out, len(masks), masks)
+        return sums if self.placement.traced else jax.device_get(sums)
 
     def run(self, kernel: Callable[..., PyTree], fits: int, *masks: np.ndarray) -> PyTree:
         """`_along_grid` for each response, whose kernel makes `fits` fits at a time."""
@@ -206,7 +207,7 @@ class Job:
                 models,
                 *shared,
                 chunk_size=size,
-                each=lambda part: bar.update(len(part[0])),
+                each=lambda _, count: bar.update(count),
             )
         if traced and not self.relative:
             grid = jnp.broadcast_to(given, grid.shape)  # with the derivative that the kernel cut

@@ -16,21 +16,23 @@ from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_batch, fit_problem
 from jaxglm.inference.covariance import SANDWICHES, Covariance
 from jaxglm.inference.fitted import why_no_score_test
+from jaxglm.inference.report import BY_BASIS
 from jaxglm.methods.scan.missing import Candidates
 from jaxglm.methods.scan.screening import Prepared, Screen, prepare
 from jaxglm.methods.scan.shared import is_ordinary, scan_together
-from jaxglm.numerics.precision import exp, namespace
+from jaxglm.numerics.precision import exp, holds_tracer, namespace
 from jaxglm.penalties.firth import Firth
 from jaxglm.runtime.arguments import cast, check_penalty, in_memory, resolve
-from jaxglm.runtime.arrays import Origin, Placement, as_lazy, check_count, concrete
+from jaxglm.runtime.arrays import Origin, Placement, as_lazy, check_count
 from jaxglm.runtime.axes import find_axes
-from jaxglm.runtime.devices import indexable
+from jaxglm.runtime.devices import Devices, indexable, mesh_for_batch
 from jaxglm.runtime.driver import PlacedBatch, delivered, running
 from jaxglm.runtime.failures import warn_user
 from jaxglm.runtime.memory import refuse_bytes
 from jaxglm.runtime.padding import batch_shape, cost, padded, padded_batch, padded_estimates
 from jaxglm.runtime.progress import progress_bar
 from jaxglm.runtime.sources import Source
+from jaxglm.runtime.transfers import take
 from jaxglm.solvers.base import AbstractSolver
 
 _TOGETHER = 64  # how many responses share one reading of the candidates
@@ -68,11 +70,13 @@ def scan(
     cluster: ArrayLike | None = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | None = None,
+    diagnose: bool = False,
     dtype: DTypeLike | None = None,
     saddlepoint: bool = True,
     missing: float | None = None,
     firth: float | None = None,
     chunk_size: int | None = None,
+    devices: Devices = None,
     progress: bool | None = None,
 ) -> Scan:
     """Test each row of G as one more column of X.
@@ -110,6 +114,7 @@ def scan(
         cluster=cluster,
         solver=solver,
         start=start,
+        diagnose=diagnose,
         in_axes=axes if many else None,
     )
     values = _candidates(G, problem.X.shape)
@@ -127,6 +132,7 @@ def scan(
     else:
         nulls = fit_problem(problem, dtype, warn=False)
     placement = Placement.of([nulls.status, values], nulls.deviance.dtype)
+    mesh = mesh_for_batch(devices, placement)
     if placement.traced and firth is not None:
         raise ValueError("Which candidates firth refits depends on values, so it cannot be traced.")
 
@@ -141,21 +147,19 @@ def scan(
     shape = batch_shape(one, work) if placement.origin == Origin.HOST else None
 
     def prepared(r: int) -> Prepared:
-        one, fit = (batch.take(r).unpack(), nulls[r]) if batch else (problem, nulls)
+        one, fit = (batch.take(r).unpack(), take(nulls, r)) if batch else (problem, nulls)
         null = cast(padded(one._replace(family=fit.family), shape), placement)
         estimates = padded_estimates(fit._estimates(), shape.columns) if shape else fit._estimates()
         corrected = bool(saddlepoint) and test == "score"
-        given = prepare(null, estimates, corrected, dispersion is not None).unpack()
+        inputs = (null, estimates)
+        inputs = jax.device_put(inputs) if placement.origin == Origin.DEVICE else inputs
+        given = prepare(*inputs, corrected, dispersion is not None).unpack()
         # A rare candidate's variance is a sum over a few rows, so every row's must be one.
-        if (
-            test == "score"
-            and (w := concrete(given.null.w)) is not None
-            and w.min() < -1e-6 * w.max()
-        ):
+        if test == "score" and not holds_tracer(given.convex) and not jax.device_get(given.convex):
             raise ValueError(why_no_score_test(family) + " Or pass test='lr'.")
         return given
 
-    candidates = Candidates(values, missing, placement)
+    candidates = Candidates(values, missing, placement, mesh=mesh)
     if shape:
         fewest = max(2**16 // (shape.rows * cost(one) * nulls.status.size), 1)
         candidates = replace(candidates, rows=shape.rows, fewest=fewest)
@@ -164,7 +168,8 @@ def scan(
     with running(placement), progress_bar(tests, "test", progress, placement) as bar:
         same_rows = batch is not None and batch.shares("X", "weights", "frequency")
         if batch and linear and same_rows and is_ordinary(fits := nulls._estimates()).any():
-            fits = padded_estimates(jax.device_get(fits), shape.columns if shape else one.p)
+            fits = padded_estimates(fits, shape.columns) if shape else fits
+            fits = fits._replace(**dict.fromkeys(BY_BASIS))
             models = PlacedBatch(padded_batch(batch, shape), placement)
             result = Scan(*scan_together(screen, models, fits, prepared, bar))
         else:
@@ -174,7 +179,7 @@ def scan(
             result = Scan(*(map(stack, zip(*rows, strict=True)) if many else rows[0]))
     if not placement.traced:
         _warn(result, test)
-    return delivered(result, placement)
+    return delivered(result, placement, values, nulls.status)
 
 
 def _is_ml(dispersion: object) -> bool:
@@ -219,7 +224,7 @@ def _check(
 
 
 def _warn(result: Scan, test: str) -> None:
-    counts = np.bincount(np.ravel(result.status), minlength=len(Status))
+    counts = np.bincount(np.ravel(jax.device_get(result.status)), minlength=len(Status))
     # A separated candidate has a likelihood-ratio test like any other.
     counts[[Status.CONVERGED, *([Status.SEPARATED] * (test == "lr"))]] = 0
     if counts.any():

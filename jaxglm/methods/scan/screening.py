@@ -3,11 +3,13 @@
 Each kernel tests one candidate, and says whether the next pass must test it again.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -24,6 +26,7 @@ from jaxglm.methods.scan.missing import Candidate, Candidates
 from jaxglm.methods.scan.score import ScoreTest
 from jaxglm.numerics.compiling import jit
 from jaxglm.numerics.packing import Packed
+from jaxglm.numerics.precision import holds_jax
 from jaxglm.numerics.products import dot
 from jaxglm.runtime.chunks import chunk_of, rounded
 from jaxglm.runtime.driver import MODELS, rerun, run_each
@@ -41,6 +44,8 @@ class Prepared(NamedTuple):
     """As given, with any separated rows."""
     table: Array
     score: ScoreTest
+    convex: Array
+    """Whether no row has a negative weight, so that a sum over any few of them is a variance."""
 
     def column(self, candidate: Candidate) -> Array:
         """The candidate with its missing values imputed."""
@@ -53,7 +58,8 @@ def prepare(
 ) -> Packed[Prepared]:
     null = Null.of(problem.unpack(), estimates)
     score = ScoreTest.of(null, corrected, dispersed)
-    return Packed.of(Prepared(null, problem.unpack(), null.table(), score))
+    convex = ~(jnp.min(null.w) < -1e-6 * jnp.max(null.w))
+    return Packed.of(Prepared(null, problem.unpack(), null.table(), score, convex))
 
 
 def _screen(candidate: Candidate, given: Prepared) -> _Tested:
@@ -91,8 +97,12 @@ def _firth(candidate: Candidate, given: Prepared) -> _Tested:
     return candidates.firth_refit(problem, null, g, fit), False
 
 
-def _count(bar: tqdm, chunk: _Tested) -> None:
-    bar.update(len(chunk[0].status))
+def _is_for_firth(tests: Association, log_level: float) -> Array:
+    untested = (tests.status == Status.SEPARATED) & (tests.log_pvalues != tests.log_pvalues)
+    return untested | (tests.log_pvalues <= log_level)
+
+
+_is_for_firth_there = jit(_is_for_firth, 1)
 
 
 @dataclass(frozen=True)
@@ -130,29 +140,30 @@ class Screen:
         else:
             kernel, more, size = _refit, (lr, np.True_), self._refit_size(problem)
         variants = [(given, *more) for given in responses]
-        results = run_each(kernel, self.G, variants, size, partial(_count, bar))
+        results = run_each(kernel, self.G, variants, size, lambda _, count: bar.update(count))
         if not traced:
-            for given, tested in zip(responses, results, strict=True):
-                self.finish(given, tested, bar)
+            results = [self.finish(*pair, bar) for pair in zip(responses, results, strict=True)]
         return [tests for tests, _ in results]
 
-    def finish(self, given: Prepared, results: _Tested, bar: tqdm) -> None:
-        """The slower passes of one response."""
-        (tests, again), problem, lr = results, given.null.problem, self.test == "lr"
+    def finish(self, given: Prepared, results: _Tested, bar: tqdm) -> _Tested:
+        """The slower passes of one response, which overwrite its `results`."""
+        problem, lr = given.null.problem, self.test == "lr"
         G, small = replace(self.G, check=False), self._size(problem, 4 * problem.p + 8)
 
-        def redo(
-            kernel: Callable[..., _Tested], where: ArrayLike, size: int, *more: object
-        ) -> None:
-            bar.update(-len(some := np.flatnonzero(where)))
-            count = partial(_count, bar)
-            rerun(kernel, G, results, some, given, *more, chunk_size=size, each=count)
+        def count(_: _Tested, candidates: int) -> None:
+            bar.update(candidates)
+
+        def redo(kernel: Callable[..., _Tested], where: ArrayLike, size: int, *more: object):
+            bar.update(-len(some := np.flatnonzero(jax.device_get(where))))
+            return rerun(kernel, G, results, some, given, *more, chunk_size=size, each=count)
 
         if self.test == "score":
-            redo(_score, again, max(self._size(problem, 1) // 4, 1))
-        elif given.null.estimates.status <= Status.SEPARATED:
-            redo(_refit, again, self._refit_size(problem), lr, np.False_)
-            redo(_whole_fit, tests.status == Status.NOT_CONVERGED, small, lr, careful_fit)
-        if self.firth is not None:
-            untested = (tests.status == Status.SEPARATED) & np.isnan(tests.log_pvalues)
-            redo(_firth, untested | (tests.log_pvalues <= np.log(self.firth)), small)
+            results = redo(_score, results[1], max(self._size(problem, 1) // 4, 1))
+        elif jax.device_get(given.null.estimates.status) <= Status.SEPARATED:
+            results = redo(_refit, results[1], self._refit_size(problem), lr, np.False_)
+            left = jax.device_get(results[0].status) == Status.NOT_CONVERGED
+            results = redo(_whole_fit, left, small, lr, careful_fit)
+        if self.firth is None:
+            return results
+        chosen = _is_for_firth_there if holds_jax(results) else _is_for_firth
+        return redo(_firth, chosen(results[0], math.log(self.firth)), small)

@@ -5,12 +5,11 @@ more product with it.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 from tqdm.auto import tqdm
 
 from jaxglm.estimation.problem import Problem
@@ -22,6 +21,7 @@ from jaxglm.methods.scan.screening import Prepared, Screen
 from jaxglm.numerics.products import dot
 from jaxglm.runtime.chunks import chunk_of, rounded
 from jaxglm.runtime.driver import Beside, PlacedBatch, run
+from jaxglm.runtime.transfers import put, take
 
 _TOGETHER = 256  # responses
 
@@ -58,23 +58,25 @@ def scan_together(
     scores = run(_scores, beside, chunk_size=chunk_of(one, 4 * len(one.y) * one.p))
     width = -(-count // -(-count // _TOGETHER))
     size = screen.chunk_size or chunk_of(one, len(one.y) + 8 * width, 16)
-    size, parts = rounded(size, max(len(screen.G), screen.G.fewest)), []
+    size = rounded(size, max(len(screen.G), screen.G.fewest))
+    results: PyTree = None
     for start in range(0, count, width):
         some, real = np.arange(start, start + width) % count, min(width, count - start)
-        given = jax.device_put(jax.tree.map(partial(np.take, indices=some, axis=0), (scores, fits)))
+        given = jax.device_put(take((scores, fits), some))
 
-        def each(chunk: tuple[Association, Array], real: int = real) -> None:
-            bar.update(real * len(chunk[1]))
+        def each(_: object, candidates: int, real: int = real) -> None:
+            bar.update(real * candidates)
 
-        results = run(_screen, screen.G, first, *given, chunk_size=size, each=each)
-        parts.append(jax.tree.map(lambda a, real=real: a.T[:real], results))
-    tests, again = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-    for response in np.flatnonzero(again.any(axis=1)).tolist():
-        own = Association._make(a[response] for a in tests), again[response]
-        screen.finish(prepared(response), own, bar)
-    return tests
+        part = run(_screen, screen.G, first, *given, chunk_size=size, each=each)
+        results = put(results, some[:real], jax.tree.map(lambda a: a.T, part), count)
+    for response in np.flatnonzero(jax.device_get(results[1].any(axis=1))).tolist():
+        own = screen.finish(prepared(response), take(results, response), bar)
+        own = jax.tree.map(lambda a: a.reshape(1, -1), own)
+        results = put(results, np.array([response]), own, count)
+    return results[0]
 
 
-def is_ordinary(fits: Estimates) -> Array:
+def is_ordinary(fits: Estimates) -> np.ndarray:
     """Which fits have converged, and are not exact."""
-    return (fits.status == Status.CONVERGED) & (fits.df_dispersion > 0)
+    status, df = jax.device_get((fits.status, fits.df_dispersion))
+    return (status == Status.CONVERGED) & (df > 0)

@@ -1,11 +1,11 @@
 """Which fits are made on active sets: those in which a Hessian of all the columns is the cost."""
 
-import jax
 import numpy as np
 
 from jaxglm.estimation.method import Method
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.base import Family
+from jaxglm.numerics.platforms import platform_of
 from jaxglm.runtime.arrays import Origin, Placement
 
 _MANY, _LARGE = 128, 2**22  # coefficients, and elements of X
@@ -22,7 +22,7 @@ def uses_active_sets(problem: Problem, placement: Placement) -> bool:
     plain &= problem.cluster is None and not (layout and layout.widths)
     plain &= not (isinstance(family, Family) and family.has_matrix_dispersion)
     # An accelerator forms a moderate Hessian faster than the host takes these steps.
-    suited = jax.default_backend() == "cpu" or not is_affordable(problem)
+    suited = platform_of() == "cpu" or not is_affordable(problem)
     return bool(large and plain and suited and penalty.is_lasso())
 
 

@@ -1,18 +1,20 @@
 """Which fits stream their X from the host: those in which it is on disk or sparse, or just large.
 
 On a CPU, a large X in memory is streamed too. A pass through the cache is several times faster than
-the copies that XLA would make of it.
+the copies that XLA would make of it. An accelerator takes any X that it has room for.
 """
 
-import jax
 import numpy as np
 
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.base import Family
+from jaxglm.numerics.platforms import device_of, platform_of
 from jaxglm.runtime.arrays import Origin, Placement
+from jaxglm.runtime.memory import free_bytes
 from jaxglm.runtime.sources import Source
 
 _LARGE = 2**23  # elements of an X in memory
+_COPIES = 10  # of a dense X, for which a fit may need room
 _SHORT = 12  # entries in a sparse row
 
 
@@ -35,11 +37,12 @@ def obstacle(problem: Problem, placement: Placement) -> str | None:
 
 
 def is_streamed(problem: Problem, placement: Placement) -> bool:
-    X, reason = problem.X, obstacle(problem, placement)
-    if not isinstance(X, Source):
-        large = reason is None and X.size >= _LARGE and len(X) >= 20 * problem.p
-        return large and jax.default_backend() == "cpu"
-    return reason is None
+    if obstacle(problem, placement) is not None:
+        return False
+    n, p = problem.X.shape
+    if platform_of() != "cpu":
+        return _COPIES * n * p * placement.dtype.itemsize > free_bytes(device_of())
+    return isinstance(problem.X, Source) or (n * p >= _LARGE and n >= 20 * p)
 
 
 def is_coded(problem: Problem, placement: Placement, many: bool = False) -> bool:
