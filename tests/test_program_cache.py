@@ -78,6 +78,13 @@ def test_a_fit_is_loaded_without_tracing(anew, monkeypatch):
     assert jax.tree.all(jax.tree.map(np.array_equal, first, again))
 
 
+def test_the_results_of_a_loaded_program_are_like_any_other_array(anew):
+    runs = [anew(lambda: compiling.jit(jnp.cumsum)(jnp.arange(3.0))) for _ in range(2)]
+    loaded, compiled = runs[1]
+    assert not compiled and jax.typeof(loaded) == jax.typeof(jnp.zeros(3))
+    assert jax.grad(lambda a: jnp.sum(a + jnp.ones((2, 3))))(loaded).tolist() == [2, 2, 2]
+
+
 def test_a_result_that_is_a_module_is_loaded_whole(anew):
     X, y = draw("counts")
     fit = jg.fit(X, y, jg.Poisson())

@@ -54,7 +54,7 @@ def refined_inverse(
     def invert(G: Array) -> tuple[Array, LDL, Array]:
         factors = ldl(G, 4 * eps)
         inverse = factors.inverse()
-        good = jnp.all(aliased | (factors.kept & (diagonal(G) * diagonal(inverse) < limit)))
+        good = jnp.all(aliased | (factors.kept & (diagonal(G * inverse) < limit)))
         return inverse, factors, good
 
     def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -70,7 +70,7 @@ def refined_inverse(
         return inverse, good & _is_resolved(G, inverse)
     state = (jnp.int32(0), inverse, factors.lower, good)
     _, inverse, _, good = jax.lax.while_loop(lambda s: ~s[3] & (s[0] < 2), again, state)
-    return inverse, good & (jnp.max(diagonal(G) * diagonal(inverse)) < (limit / 10) ** 2 * limit)
+    return inverse, good & (jnp.max(diagonal(G * inverse)) < (limit / 10) ** 2 * limit)
 
 
 @inverse_gram.defjvp

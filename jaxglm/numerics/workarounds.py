@@ -1,4 +1,4 @@
-"""Two faults of JAX that no public interface reaches. This is the only use of its private names.
+"""Three faults of JAX that no public interface reaches. This is the only use of its private names.
 
 If a later JAX moves those names, the package works as before without the workarounds.
 """
@@ -64,6 +64,16 @@ def _convert_numpy_arrays_by_precision() -> None:
     canonicalize_value_handlers[np.ndarray] = handler
 
 
-for _install in (_watch_for_forks, _convert_numpy_arrays_by_precision):
+def _unpickle_one_layout() -> None:
+    """JAX 0.12 compares layouts by identity, and a program that is loaded from disk has a copy.
+
+    Its results would then be of another type than any other array, and have no gradient.
+    """
+    from jax._src.layout import AutoLayout  # pyright: ignore[reportAttributeAccessIssue]
+
+    type(AutoLayout).__new__ = lambda _: AutoLayout
+
+
+for _install in (_watch_for_forks, _convert_numpy_arrays_by_precision, _unpickle_one_layout):
     with contextlib.suppress(ImportError, AttributeError):
         _install()
