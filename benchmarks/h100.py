@@ -8,7 +8,7 @@ timed. The counts are read from XLA's optimised program:
 
 - kernels: all in the text, of which `in loops` are in the body or the test of a loop;
 - temporaries: the most that a program needs, over the size of the responses that it is given;
-- traffic: the operands and results of the kernels in the costliest loop's body, in the same unit.
+- traffic: the operands and results of the kernels in one Newton step, in the same unit.
 """
 
 import argparse
@@ -62,7 +62,7 @@ gpu_device_info {
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
 }
 """
-MOST_COPIES = 8  # of a jitted job's models, which then make one chunk
+MOST_COPIES = 4  # of a jitted job's models, which then make one chunk
 
 
 class Counts(NamedTuple):
@@ -84,6 +84,7 @@ def count(program):
     text, kernels, traffic = program.as_text(), {}, {}
     inlined = set(re.findall(r"(?:calls|to_apply)=%([\w.\-]+)", text))
     loops = set(re.findall(r"(?:body|condition)=%([\w.\-]+)", text))
+    newton = re.findall(r'body=%([\w.\-]+).*op_name="[^"]*newton\)*/while"', text)
     for name, body in re.findall(r"^(?:ENTRY )?%([\w.\-]+) \(.*?\{\n(.*?)^\}", text, re.S | re.M):
         steps = re.findall(r"(%[\w.\-]+) = (.*?) ([\w\-]+)\((.*?)\)", body)
         sizes = {result: bytes_of(shapes) for result, shapes, *_ in steps}
@@ -91,13 +92,13 @@ def count(program):
         if name not in inlined:
             names = (a for step in launched for a in re.findall(r"%[\w.\-]+", step[0] + step[3]))
             kernels[name], traffic[name] = len(launched), sum(sizes.get(a, 0) for a in names)
-    if not sum(kernels.values()) or "callback" in text.split("\n\nFileNames")[0]:
+    if not sum(kernels.values()) or re.search(r'custom_call_target="\w*callback', text):
         raise RuntimeError("The program has no kernel that can be counted, or calls the host.")
     return Counts(
         sum(kernels.values()),
         sum(kernels[name] for name in loops),
         program.memory_analysis().temp_size_in_bytes,
-        max((traffic[name] for name in loops), default=0),
+        max((traffic[name] for name in newton), default=0),
     )
 
 

@@ -90,11 +90,12 @@ def report(optimum: Optimum) -> Estimates:
     if data.estimates_dispersion:
         estimable &= counted
         df_dispersion = where(certificate.exact_fit, 0, df_dispersion)
-    log_likelihood, parameters = jnp.nan + 0 * sums.deviance, 0
     if problem.method.has_likelihood:
         log_likelihood, parameters = likelihood.log_likelihood(
             data, certificate.eta, sums, dispersion
         )
+    else:
+        log_likelihood, parameters = jnp.nan + 0 * sums.deviance, 0
     alpha = None if problem.alpha_method is None else vars(problem.family)["alpha"]
 
     def reported(defined: Flag, value: Array) -> Array:
@@ -102,8 +103,10 @@ def report(optimum: Optimum) -> Estimates:
 
     errors, T = covariance(optimum), design.basis.T
     undetermined = _undetermined(optimum, aliased, errors)
-    cov, cov_slope, stderr = None, None, jnp.full_like(coef, jnp.nan)
-    if errors is not None:
+    cov = cov_slope = None
+    if errors is None:
+        stderr = jnp.full_like(coef, jnp.nan)
+    else:
         T = T if errors.basis is None else errors.basis
         factor, known = dispersion, estimable
         if errors.scaling != "dispersion":

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import ClassVar, Literal, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
@@ -109,7 +110,8 @@ class _SecondOrder(AbstractSolver):
             no,
             no,
         )
-        end = while_loop(lambda state: ~state.done, turn, _State(*first))
+        with jax.named_scope("newton"):  # by which a profile shows it
+            end = while_loop(lambda state: ~state.done, turn, _State(*first))
         return Solution(end.x, end.iterations, end.converged, end.interrupted)
 
     def _advance(
