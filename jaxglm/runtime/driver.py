@@ -29,7 +29,7 @@ from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.axes import Batch
 from jaxglm.runtime.chunks import Index, in_threads, rounded, thread_count
 from jaxglm.runtime.devices import by_model, copied, home_of, on_each, split
-from jaxglm.runtime.transfers import put, sent, take
+from jaxglm.runtime.transfers import all_sent, put, sent, take
 
 Result = TypeVar("Result")
 Kernel = Callable[..., Result]
@@ -80,7 +80,7 @@ class PlacedBatch:
         pairs = zip(self.first.leaves, batch.varies, strict=True)
         self._sent = copied(mesh, [None if own else leaf for leaf, own in pairs])
         if placement.origin == Origin.DEVICE:
-            self.first = jax.device_put(self.first)
+            self.first = all_sent(self.first)
 
     def __len__(self) -> int:
         return self.batch.size
@@ -165,8 +165,10 @@ def run_one(kernel: Kernel[Result], model: Packed, placement: Placement, *shared
     """`kernel(model, *shared)`, as NumPy if the model is host data."""
     on_host, program = placement.origin == Origin.HOST, _one_traced if placement.traced else _one
     arguments = model, Packed.of(shared) if shared else None
-    arguments = jax.device_put(arguments) if placement.origin == Origin.DEVICE else arguments
-    results = program(kernel, on_host, *arguments)
+    # What is left on the host is meant to be sent, and `device_put` would slow a small fit.
+    meant = placement.origin == Origin.DEVICE
+    with jax.transfer_guard_host_to_device("allow") if meant else nullcontext():
+        results = program(kernel, on_host, *arguments)
     return results.on_host() if on_host else results
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 
 from jaxglm.numerics.compiling import Device, jit
 from jaxglm.numerics.packing import Deferred, Tree
+from jaxglm.numerics.platforms import platform_of
 from jaxglm.numerics.precision import holds_jax
 from jaxglm.numerics.sizes import rounded_up
 
@@ -40,7 +41,9 @@ def sent(part: PyTree, dtype: np.dtype, device: Device | None = None) -> Array:
     if hasattr(part, "indptr"):
         # A few lengths serve all chunks, since each has a program of its own.
         room = rounded_up(max(part.nnz, size // 32, 1))
-        if size < 2**31 and room * (4 + stored.itemsize) < size * stored.itemsize:
+        smaller = size < 2**31 and room * (4 + stored.itemsize) < size * stored.itemsize
+        # A CPU has no bus, and SciPy scatters faster than XLA does there.
+        if smaller and platform_of() != "cpu":
             cells, values = np.full(room, size, np.int32), np.zeros(room, stored)
             starts = np.arange(0, size, part.shape[1], dtype=np.int32)
             cells[: part.nnz] = starts.repeat(np.diff(part.indptr)) + part.indices[: part.nnz]
@@ -51,10 +54,15 @@ def sent(part: PyTree, dtype: np.dtype, device: Device | None = None) -> Array:
     return there if stored == dtype else _converted(there, dtype)
 
 
+def all_sent(tree: Tree) -> Tree:
+    """`jax.device_put`, which takes time even for the leaves that are there already."""
+    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
+
+
 def sent_whole(array: PyTree, dtype: np.dtype) -> Array:
     """`sent`, for an array that may be on disk. The host holds one block of it at a time."""
     if isinstance(array, jax.Array):
-        return array.astype(dtype)
+        return array if array.dtype == dtype else array.astype(dtype)
     if not isinstance(array, Deferred):
         return sent(array, dtype)
     n, whole = len(array), None

@@ -32,7 +32,7 @@ from jaxglm.runtime.memory import refuse_bytes
 from jaxglm.runtime.padding import batch_shape, cost, padded, padded_batch, padded_estimates
 from jaxglm.runtime.progress import progress_bar
 from jaxglm.runtime.sources import Source
-from jaxglm.runtime.transfers import take
+from jaxglm.runtime.transfers import all_sent, take
 from jaxglm.solvers.base import AbstractSolver
 
 _TOGETHER = 64  # how many responses share one reading of the candidates
@@ -152,7 +152,7 @@ def scan(
         estimates = padded_estimates(fit._estimates(), shape.columns) if shape else fit._estimates()
         corrected = bool(saddlepoint) and test == "score"
         inputs = (null, estimates)
-        inputs = jax.device_put(inputs) if placement.origin == Origin.DEVICE else inputs
+        inputs = all_sent(inputs) if placement.origin == Origin.DEVICE else inputs
         given = prepare(*inputs, corrected, dispersion is not None).unpack()
         # A rare candidate's variance is a sum over a few rows, so every row's must be one.
         if test == "score" and not holds_tracer(given.convex) and not jax.device_get(given.convex):

@@ -116,9 +116,13 @@ def _is_stray(values: PyTree, code: ArrayLike) -> PyTree:
 def _may_hold_a_code(part: jax.Array) -> jax.Array:
     """False if `_apparent_code` would find none, which saves fetching the candidates."""
     values = _signed(part)
-    low = jnp.nanmin(values, axis=1)
-    suspect = (low < -2) | ((low == -1) & ((jnp.nanmax(values) > 1) | (jnp.nanmin(low) < -2)))
-    return jnp.any(suspect & ~_is_stray(values, low[:, None]).any(axis=1))
+
+    def closely() -> jax.Array:
+        low = jnp.nanmin(values, axis=1)
+        suspect = (low < -2) | ((low == -1) & ((jnp.nanmax(values) > 1) | (jnp.nanmin(low) < -2)))
+        return jnp.any(suspect & ~_is_stray(values, low[:, None]).any(axis=1))
+
+    return jax.lax.cond(jnp.nanmin(values) <= -1, closely, lambda: jnp.array(False))
 
 
 def _refuse_undeclared(part: _Values, missing: float | None) -> None:
