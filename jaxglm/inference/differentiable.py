@@ -35,9 +35,9 @@ from jaxglm.solvers.objective import Objective
 def differentiable_fit(packed: Packed[Problem]) -> Estimates:
     """A first pass with no short cuts, for use under any JAX transform."""
     if packed.unpack().kept_columns is None:
-        solve, *rule = _solve, _residual, _linear_solve, _report_at
+        solve, rule = _solve, (_residual, _linear_solve, _report_at)
     else:
-        solve, *rule = _solve_wide, _residual_wide, _linear_solve_wide, _report_wide
+        solve, rule = _solve_wide, (_residual_wide, _linear_solve_wide, _report_wide)
     return implicit(lambda packed: _diagnosed(solve(packed), packed.unpack()), *rule, packed)
 
 

@@ -71,7 +71,7 @@ def _unpickle_one_layout() -> None:
     """
     from jax._src.layout import AutoLayout  # pyright: ignore[reportAttributeAccessIssue]
 
-    type(AutoLayout).__new__ = lambda _: AutoLayout
+    type(AutoLayout).__new__ = lambda cls: AutoLayout  # pyright: ignore[reportAttributeAccessIssue]
 
 
 for _install in (_watch_for_forks, _convert_numpy_arrays_by_precision, _unpickle_one_layout):
