@@ -217,14 +217,17 @@ def main():
     parser.add_argument("--platform", default="cuda", help="as in JAX_PLATFORMS")
     parser.add_argument("--small", action="store_true", help=f"only {CHECKED} models in each job")
     options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAXGLM_CACHE_DIR": ""}
     probe = [sys.executable, "-c", "import jax; jax.devices()"]
     tried = subprocess.run(
         probe, env=os.environ | {"JAX_PLATFORMS": options.platform}, capture_output=True, text=True
     )
     if tried.returncode:
-        parser.error(f"JAX cannot use {options.platform} here. {tried.stderr.splitlines()[-1]}")
+        advice = "Without a card, try --platform cpu --small."
+        parser.error(
+            f"JAX cannot use {options.platform}: {tried.stderr.splitlines()[-1]}. {advice}"
+        )
+    options.folder.mkdir(parents=True, exist_ok=True)
 
     tasks, tested = [task for task in planned() if task[0] in options.only], "cases" in options.only
     good = timings(tasks, options, start + options.seconds * (TIMINGS if tested else 1))

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from jaxglm import nn, special, stored
+from jaxglm import exporting, nn, special, stored
 from jaxglm.estimation.status import Status
 from jaxglm.families.base import Family
 from jaxglm.families.categorical import Multinomial
@@ -19,7 +19,9 @@ from jaxglm.families.distributional import (
 from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import Link
 from jaxglm.families.multivariate_normal import MultivariateNormal
+from jaxglm.families.ordinal import Ordinal
 from jaxglm.families.quasi import Quasi
+from jaxglm.families.zeros import Hurdle, ZeroInflated
 from jaxglm.fit import fit, fit_many
 from jaxglm.frames.formula import glm
 from jaxglm.inference.hypotheses import Test
@@ -28,6 +30,7 @@ from jaxglm.methods.bootstrap import Bootstrap, bootstrap
 from jaxglm.methods.check import FamilyReport, check_family
 from jaxglm.methods.comparisons import lr_test
 from jaxglm.methods.diagnostics import (
+    alpha_stderr,
     firth_test,
     influence,
     overdispersion_test,
@@ -46,6 +49,7 @@ from jaxglm.numerics.disk_cache import clear_cache
 from jaxglm.penalties.base import Penalty
 from jaxglm.penalties.elastic_net import ElasticNet
 from jaxglm.penalties.firth import Firth
+from jaxglm.penalties.group_lasso import GroupLasso
 from jaxglm.penalties.ridge import Ridge
 from jaxglm.result import Fit
 from jaxglm.runtime.failures import FitWarning
@@ -72,6 +76,8 @@ __all__ = [
     "FitWarning",
     "Gamma",
     "GammaShapeRate",
+    "GroupLasso",
+    "Hurdle",
     "InverseGaussian",
     "Likelihood",
     "Link",
@@ -83,6 +89,7 @@ __all__ = [
     "Normal",
     "NormalMeanVariance",
     "Optax",
+    "Ordinal",
     "Path",
     "Penalty",
     "Poisson",
@@ -93,7 +100,9 @@ __all__ = [
     "Test",
     "Tweedie",
     "VonMises",
+    "ZeroInflated",
     "adjust_pvalues",
+    "alpha_stderr",
     "bootstrap",
     "check_family",
     "clear_cache",
@@ -126,6 +135,7 @@ _restore = stored.restore  # every pickle calls it by this name
 _public = {name: globals()[name] for name in __all__}
 stored.register_classes(_public | {"nn.GLMHead": nn.GLMHead, "nn.GLMLayer": nn.GLMLayer})
 stored.serve_format_1(_public)
+exporting.register_for_export()
 
 # These need pandas, matplotlib or scikit-learn, and are imported when first used.
 _ON_USE = {

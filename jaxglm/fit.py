@@ -40,7 +40,7 @@ def fit(
     frequency: ArrayLike | None = None,
     dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
     cov: Covariance | None = "expected",
-    cluster: ArrayLike | None = None,
+    cluster: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
@@ -70,6 +70,7 @@ def fit(
         cov: the expected or observed information's inverse, a sandwich ("HC0" to "HC3", or by
             cluster "CR2", "CR0" or "cluster"), or None to leave out the covariance and the errors.
         cluster: (n,) ids of any kind. Giving them selects "CR2", with Satterthwaite's t tests.
+            A tuple of two such arrays gives two-way clusters, by "cluster".
         penalty: a `Ridge`, an `ElasticNet`, `Firth()`, or your own `Penalty`.
         solver: `Newton` (the default), `IRLS` or `Optax`.
         start: coefficients to start from, if they are feasible and beat the default start.
@@ -112,7 +113,10 @@ def fit_problem(
     placement, mesh = place(problem, problem, dtype), mesh_of_rows(devices)
     if placement.traced and mesh is not None:
         raise ValueError("Under a JAX transform, shard X and y yourself in place of devices=.")
-    with running(placement), nullcontext() if mesh is None else jax.set_mesh(mesh):
+    with (
+        running(placement, *problem.rows.values()),
+        nullcontext() if mesh is None else jax.set_mesh(mesh),
+    ):
         estimates = estimate_problem(problem, placement, mesh, coarse)
     result = Fit.of(estimates, problem)
     if warn and not placement.traced and int(jax.device_get(estimates.status)) != Status.CONVERGED:
@@ -139,7 +143,7 @@ def fit_many(
     frequency: ArrayLike | None = None,
     dispersion: ArrayLike | Literal["pearson", "deviance", "ml"] | None = None,
     cov: Covariance | None = "expected",
-    cluster: ArrayLike | None = None,
+    cluster: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     penalty: Penalty | None = None,
     solver: AbstractSolver | None = None,
     start: ArrayLike | tuple[ArrayLike, ...] | None = None,
@@ -208,7 +212,7 @@ def fit_batch(
         ) from None
 
     mesh = mesh_for_batch(devices, placement)
-    with running(placement):
+    with running(placement, *batch.packed.leaves):
         estimates = estimate_batch(batch, placement, mesh, chunk_size, progress)
     return batch_result(estimates, batch, placement, warn)
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxglm.designs.layout import Layout
 from jaxglm.families.abstract import AbstractFamily
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import AbstractLink
 from jaxglm.fit import fit_as_traced
 from jaxglm.inference.heldout import Predictive
@@ -51,7 +52,7 @@ class GLMLayer(eqx.Module):
         value = as_numbers("strength", strength)
         if value.ndim or not (isinstance(value, jax.core.Tracer) or 0 < value < np.inf):
             raise ValueError(f"strength must be one positive, finite number; got {strength!r}.")
-        self.family, self.link = family, resolve_link(family, link)
+        self.family, self.link = family, resolve_link(_without_added_columns(family), link)
         self.log_strength = jnp.log(*as_floats(value))
         self.intercept, self.solver = intercept, solver
 
@@ -143,6 +144,15 @@ class GLMLayer(eqx.Module):
 
 
 @filter_jit
+def _without_added_columns(family: AbstractFamily) -> AbstractFamily:
+    if isinstance(family, Likelihood) and family.ancillary_columns() is not None:
+        raise ValueError(
+            f"A layer has one design for all its predictors, and {type(family).__name__} needs "
+            "its own. Call jaxglm.fit in your network: it has the same gradients."
+        )
+    return family
+
+
 def _plain_predictor(
     family: AbstractFamily,
     link: AbstractLink,
@@ -198,7 +208,7 @@ class GLMHead(eqx.Module):
         if family.response_type == "class" and not (family.class_count() or response_size):
             raise ValueError("A head must know how many classes there are: give num_classes.")
         nothing = np.full((1, response_size) if response_size else 1, np.nan)
-        like = resolve(np.ones((1, 1)), nothing, family, link=link)
+        like = resolve(np.ones((1, 1)), nothing, _without_added_columns(family), link=link)
         if like.alpha_method is not None:
             raise ValueError("A head does not estimate a NegativeBinomial's alpha: give it.")
         self.family, self.link, self._layout = like.family, like.link, like.layout

@@ -32,7 +32,7 @@ from jaxglm.penalties.base import Penalty
 from jaxglm.runtime.arrays import as_numbers, tail_of
 from jaxglm.runtime.heldout import HeldOut
 from jaxglm.runtime.hypotheses import wald_test
-from jaxglm.runtime.predictions import predict_rows
+from jaxglm.runtime.predictions import ancillary_parameters, predict_rows
 
 
 class Moderation(NamedTuple):
@@ -107,11 +107,15 @@ class Fit(eqx.Module):
     _cov: str | None = eqx.field(static=True, repr=False)
     _alpha_method: str | None = eqx.field(static=True, repr=False)
     _uses_t: bool = eqx.field(static=True, repr=False)
+    _ancillary: dict[str, Array] | None = eqx.field(default=None, repr=False)
+    """What `coef` and its like leave out, for the columns that a likelihood adds."""
 
     @staticmethod
     def of(estimates: Estimates, problem: Problem) -> "Fit":
         layout = problem.layout
         fields = {_PRIVATE.get(name, name): value for name, value in estimates._asdict().items()}
+        if layout is not None and layout.added:
+            fields["_ancillary"] = {name: layout.ancillary(fields[name]) for name in BY_COEFFICIENT}
         if layout is not None:
             fields |= {name: layout.shaped(fields[name]) for name in BY_COEFFICIENT}
         family, estimated = problem.family, isinstance(problem.dispersion, str)
@@ -120,7 +124,7 @@ class Fit(eqx.Module):
         # A module's constructor checks each field, which would take longer than a small fit does.
         fit = object.__new__(Fit)
         vars(fit).update(
-            fields,
+            {"_ancillary": None} | fields,
             moderation=None,
             _cov=problem.cov,
             _alpha_method=problem.alpha_method,
@@ -136,7 +140,7 @@ class Fit(eqx.Module):
             name: getattr(self, _PRIVATE.get(name, name), None) for name in Estimates._fields
         }
         fields["alpha"] = getattr(self.family, "alpha", None) if self._alpha_method else None
-        fields |= {name: self._flat(fields[name]) for name in BY_COEFFICIENT}
+        fields |= {name: self._whole(name) for name in BY_COEFFICIENT}
         return Estimates(**fields)
 
     def _as_fitted(self) -> Estimates:
@@ -146,6 +150,12 @@ class Fit(eqx.Module):
             return estimates
         ratio, mean = self.moderation.ratio, estimates.mean_response + (self.moderation.ratio == 1)
         return estimates._replace(alpha=(estimates.alpha / ratio + (1 / ratio - 1) / mean).clip(0))
+
+    def _whole(self, name: str) -> Array:
+        """A field that has a value for each coefficient, flat and with any ancillary ones."""
+        if self._ancillary is None or self._layout is None:
+            return self._flat(getattr(self, name))
+        return self._layout.whole(getattr(self, name), self._ancillary[name])
 
     def _flat(self, values: PyTree) -> Array:
         return values if self._layout is None else self._layout.flat(values)
@@ -162,6 +172,7 @@ class Fit(eqx.Module):
         if self._covariance is None or (T := self._basis) is None:
             return None
         stderr = self._flat(self.stderr)
+        T = T if self._layout is None else T[..., self._layout.given, :]
         xp = namespace(stderr)
         times, unknown = dot if xp is jnp else np.matmul, xp.isnan(stderr)
         with np.errstate(all="ignore"), unchecked():
@@ -171,7 +182,27 @@ class Fit(eqx.Module):
 
     @property
     def family(self) -> Family:
-        return self._parts.unpack()[0]
+        """With any parameter that the fit estimated."""
+        family: PyTree = self._parts.unpack()[0]
+        return family if self._ancillary is None else family.with_ancillary(self._ancillary["coef"])
+
+    @property
+    def thresholds(self) -> Float[Array, "*models classes-1"]:
+        """Those of an `Ordinal`."""
+        return self._parameter("thresholds")[0]
+
+    @property
+    def thresholds_stderr(self) -> Float[Array, "*models classes-1"]:
+        return self._parameter("thresholds")[1]
+
+    def _parameters(self) -> dict[str, tuple[Array, Array]]:
+        """Each ancillary parameter and its standard error, by name."""
+        return {} if self._ancillary is None else ancillary_parameters(self._predictor())
+
+    def _parameter(self, name: str) -> tuple[Array, Array]:
+        if name not in (parameters := self._parameters()):
+            raise AttributeError(f"This fit of a {type(self.family).__name__} estimated no {name}.")
+        return parameters[name]
 
     @property
     def link(self) -> AbstractLink:
@@ -205,11 +236,17 @@ class Fit(eqx.Module):
                 named = (
                     " An unstructured correlation may not be positive definite: try a simpler one."
                 )
-            return f"{status.name}.{named} {status.message}"
+            return f"{status.name}.{named} {self._advice(status)}"
         counts = zip(Status, np.bincount(np.ravel(codes), minlength=len(Status)), strict=True)
         return "\n".join(
-            f"{count} {status.name}. {status.message}" for status, count in counts if count
+            f"{count} {status.name}. {self._advice(status)}" for status, count in counts if count
         )
+
+    def _advice(self, status: Status) -> str:
+        family = self._parts.unpack()[0]
+        if status == Status.BOUNDARY and family.boundary_advice:
+            return family.boundary_advice
+        return status.message + family.separation_advice * (status == Status.SEPARATED)
 
     @property
     def log_pvalues(self) -> Float[Array, "*models p"]:
@@ -249,7 +286,7 @@ class Fit(eqx.Module):
     def _tested(self) -> tuple[Array, Array, Float[Array, "*models #p"] | None]:
         df = self.df_dispersion[..., None] if self._uses_t else None
         df = df if self._satterthwaite is None else self._satterthwaite.df
-        return self._flat(self.coef), self._flat(self.stderr), df
+        return self._whole("coef"), self._whole("stderr"), df
 
     def conf_int(self, level: float = 0.95) -> Float[Array, "*models p 2"]:
         """Wald intervals, from the same distribution as `pvalues`."""
@@ -264,7 +301,11 @@ class Fit(eqx.Module):
         self, X: ArrayLike, offset: ArrayLike | None = None
     ) -> Float[Array, "*models n"]:
         """η = X β + offset. For a batch, each of X and offset is shared or has the models' axis."""
-        return predict_rows(Predictor.linear, self._predictor(), X, offset)
+        if (layout := self._layout) is None or not layout.added:
+            return predict_rows(Predictor.linear, self._predictor(), X, offset)
+        own = self._predictor()._replace(coef=layout.with_added(self._flat(self.coef)))
+        eta, designs = predict_rows(Predictor.linear, own, X, offset), len(layout.given_widths)
+        return eta[..., 0] if designs == 1 else eta[..., :designs]
 
     def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> Float[Array, "*models n"]:
         """The mean at each row of X, which is (n, p). No offset means an offset of 0.
@@ -340,8 +381,8 @@ class Fit(eqx.Module):
         return self._held_out(X, offset).sample(key, weights, replicates)
 
     def _held_out(self, X: ArrayLike, offset: ArrayLike | None) -> HeldOut:
-        parts = Packed.of((self.family, self.link))
-        return HeldOut(self.linear_predictor(X, offset), self.dispersion, parts, self._layout)
+        eta = predict_rows(Predictor.linear, predictor := self._predictor(), X, offset)
+        return HeldOut(eta, self.dispersion, predictor.parts, self._layout)
 
     def wald(self, contrast: ArrayLike, value: ArrayLike = 0.0) -> Test:
         """The Wald test that contrast · coef = value: by χ², or by F where `pvalues` use t.
@@ -352,7 +393,7 @@ class Fit(eqx.Module):
             fit.wald([0, 1, -1]).pvalues
         """
         self._require_cov()
-        return wald_test(self._predictor(), self._flat(self.aliased), contrast, value)
+        return wald_test(self._predictor(), self._whole("aliased"), contrast, value)
 
     def _ignoring(self, *causes: Literal["aliasing", "separation"]) -> "Fit":
         """The fit that takes `coef` as it stands along the directions that these leave open."""
@@ -369,8 +410,8 @@ class Fit(eqx.Module):
         if all(a is None or (isinstance(a, np.ndarray) and not a.any()) for a in directions):
             undetermined = None
         covariance = (self._covariance, self._basis, undetermined, df, self._satterthwaite)
-        rest = (self.dispersion, self.mean_response, Packed.of((self.family, self.link)))
-        return Predictor(self._flat(self.coef), *covariance, *rest, self._layout)
+        rest = (self.dispersion, self.mean_response, Packed.of(self._parts.unpack()[:2]))
+        return Predictor(self._whole("coef"), *covariance, *rest, self._layout)
 
     def __repr__(self) -> str:
         return eqx.tree_pformat(self, short_arrays=False)

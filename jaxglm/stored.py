@@ -240,5 +240,7 @@ def _specification_1(study: Fields) -> Any:
         # exp10(x) was x ** 10, and booleans added up as `or`.
         factor.context = study["context"] | {"exp10": functools.partial(pow, exp=10)}
         factor.context["_number"] = identity
-    frame.encoding, frame.X = Encoding.of(parts, factors, frame.rows, frame.max_columns, all_levels)
+    frame.encoding, frame.X = Encoding.of(
+        parts, factors, frame.rows, frame.max_columns, False, all_levels
+    )
     return Specification(frame, **study["options"])

@@ -225,6 +225,15 @@ def test_what_is_sent_arrives_whole(stored, platform, monkeypatch):
         np.testing.assert_array_equal(got, values.astype(np.float32), strict=True)
 
 
+@pytest.mark.parametrize("stored", [bool, np.uint8])
+def test_entries_that_are_stored_twice_add_up_as_in_scipy(stored, platform):
+    platform("gpu")
+    given = scipy.sparse.csr_array((np.full(4, 200).astype(stored), [7, 3, 7, 3], [0, 4]), (1, 900))
+    for dtype in stored, np.float32:
+        np.testing.assert_array_equal(transfers.sent(given, np.dtype(dtype)), given.toarray())
+    assert given.nnz == 4
+
+
 # Where the work is done
 
 

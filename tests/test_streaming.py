@@ -379,6 +379,11 @@ for given, test in [(G, "score"), (jnp.asarray(G), "wald"), (csr_array(G.clip(0)
     split = jg.scan(X, given, Y[10:13], jg.Poisson(), test, missing=-9, devices=4, chunk_size=2)
     assert np.isfinite(whole.statistic).all()
     np.testing.assert_allclose(split.statistic, whole.statistic, rtol=1e-3, atol=1e-5)
+there = jax.device_put((X, Y[10:], G.clip(0), Y[10]), jax.devices()[2])
+with jax.transfer_guard("disallow"):
+    fits = jg.fit_many(*there[:2], jg.Poisson(), chunk_size=4)
+    tests = jg.scan(there[0], *there[2:], jg.Poisson(), chunk_size=8)
+assert fits.coef.devices() == tests.coef.devices() == {jax.devices()[2]}
 print("equal")
 """
 

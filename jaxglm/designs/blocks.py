@@ -18,7 +18,7 @@ from jaxglm.numerics.special import where
 
 
 class Blocks(Design):
-    """What the two arrangements share."""
+    """What the arrangements share."""
 
     unit: Vector
 
@@ -78,6 +78,45 @@ class Shared(Blocks):
         return jnp.tile(jnp.sum(sizes * self._column, axis=1), len(self.basis.Qt))
 
 
+class Separate(Blocks):
+    """Each predictor has its own block of the columns `basis.Qt`."""
+
+    layout: Layout
+
+    @property
+    def _owned(self) -> np.ndarray:
+        return self.layout.owners(0) == np.c_[: len(self.unit)]
+
+    def mv(self, x: Coefficients) -> Predictors:
+        Qt = self.basis.Qt
+        return dot(where(self._owned, self._column * x.astype(Qt.dtype), 0), Qt)
+
+    def rmv(self, score: Predictors) -> Coefficients:
+        return jnp.sum(where(self._owned, self._column * dot(score, self.basis.Qt.T), 0), axis=0)
+
+    def gram(self, w: Weights) -> Square:
+        Qt, w, blocks = self.basis.Qt, self._in_units(w), self.layout.blocks()
+        if w.ndim == 1:
+            return where(self._owned.T @ self._owned, gram(Qt, w), 0)
+        # Many predictors may have a single column, and those are taken together.
+        wide = next((a + 1 for a in reversed(range(len(w))) if len(Qt[blocks[a]]) != 1), 0)
+        parts, singles = [Qt[block] for block in blocks[:wide]], Qt[len(Qt) - len(w) + wide :]
+        upper = []
+        for a, own in enumerate(parts):
+            later = [parts[b] * w[a, b] for b in range(a + 1, wide)] + [singles * w[a, wide:]]
+            row = [gram(own, w[a, a]) / 2, *(dot(part, own.T).T for part in later if len(part))]
+            upper.append(jnp.pad(jnp.hstack(row), ((0, 0), (blocks[a].start, 0))))
+        last = jnp.sum(w[wide:, wide:] * singles * singles[:, None], axis=-1) / 2
+        H = jnp.vstack([*upper, jnp.pad(last, ((0, 0), (len(Qt) - len(last), 0)))])
+        return H + H.T
+
+    def rows(self) -> Float[Array, "p m n"]:
+        return where(self._owned.T[..., None], self.basis.Qt[:, None] * self._column, 0)
+
+    def row_gradients(self, score: Predictors) -> Float[Array, "p n"]:
+        return self.basis.Qt * (score * self._column)[self.layout.owners(0)]
+
+
 class Stacked(Blocks):
     """Any coefficient may move any predictor: `basis.Qt` is (P, m, n)."""
 
@@ -110,5 +149,4 @@ def blocks(basis: Basis, layout: Layout, unit: Vector) -> Blocks:
     basis = basis._replace(null=null, scale=scale, **each)
     if not layout.widths:
         return Shared(basis._replace(T=jnp.kron(basis.T, jnp.diag(unit))), unit)
-    Qt = where((owners[:, None] == np.arange(len(unit)))[..., None], basis.Qt[:, None], 0)
-    return Stacked(basis._replace(Qt=Qt, T=basis.T * unit[owners]), unit)
+    return Separate(basis._replace(T=basis.T * unit[owners]), unit, layout)

@@ -45,6 +45,10 @@ class ModelMatrix(NamedTuple):
     def _blocks(self) -> list[slice]:
         return self.layout.blocks() if self.layout else [slice(None)]
 
+    def with_ancillary(self, values: Columns) -> Columns:
+        """A value for each of the user's columns, with 0 for any that the likelihood adds."""
+        return values if self.layout is None else self.layout.with_added(values)
+
     def intercepts(self) -> Bool[Array, " p"]:
         """In each predictor's design, the first column of ones."""
         used = self.used_rows()

@@ -316,6 +316,12 @@ def _alpha(model: Model) -> Scalar:
     return vars(model.problem.family)["alpha"]
 
 
+def alpha_variance(model: Model, design: Design, x: Coefficients) -> Scalar:
+    """That of an estimated α, from the curvature of its profile. It is NaN at α = 0."""
+    curvature = -derivative(lambda a: _slope(model, design, x, a, False).value)(_alpha(model))
+    return where((_alpha(model) > 0) & (curvature > 0), 1 / curvature, jnp.nan)
+
+
 class _JointEquations(NamedTuple):
     """What the coefficients and α, end to end in one vector, solve. At α = 0 it stays 0."""
 

@@ -210,6 +210,8 @@ def _diagnose_by_information(model: Model) -> Optimum:
     sizes = jnp.sum(jnp.abs(basis.T), axis=1, keepdims=True) * jnp.max(jnp.abs(null), axis=0)
     directions = where(separated & (jnp.abs(directions) > eps**0.3 * sizes), directions, 0)
     certificate, design = optimum.certificate, objective.design
+    diverging = jnp.any(directions != 0, axis=1)
+    edge = model.likelihood.is_on_boundary(model.data, certificate.eta)
     if pinned is None and basis.null is not None and certificate.inverse is not None:
         design = replace(design, basis=basis._replace(null=basis.null + directions))
         certificate = certificate._replace(inverse=where(separated, inverse, certificate.inverse))
@@ -218,6 +220,6 @@ def _diagnose_by_information(model: Model) -> Optimum:
         certificate=certificate,
         regular=optimum.regular | separated,
         separated=Separated(
-            model, design.basis, design.aliased, jnp.any(directions != 0, axis=1), optimum.coef, 0.0
+            model, design.basis, design.aliased, diverging, optimum.coef, 0.0, edge
         ),
     )

@@ -48,7 +48,7 @@ def estimate(
         model, solution = profile.model, profile.solution
         objective = model.objective(design, mixed)
         # In mixed precision the search leaves x as near its optimum as the solver would.
-        last = solution if mixed else solver.minimise(objective, solution.x)
+        last = solution if mixed or profile.solved else solver.minimise(objective, solution.x)
         converged = solution.converged & last.converged & ~profile.unbounded
         solution = solution._replace(x=last.x, converged=converged)
     x = solution.x

@@ -42,6 +42,8 @@ class Profile(NamedTuple):
     solution: Solution
     unbounded: Bool[Array, ""]
     """Whether an estimate grows without limit."""
+    solved: bool = False
+    """Whether the coefficients are the solver's own, and need no more steps."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class Separated(NamedTuple):
     """With the diverging coefficients so large that the separated rows are at their limits."""
     lost_df: Scalar | float
     """The residual degrees of freedom in those rows, which say nothing of the dispersion."""
+    on_boundary: Bool[Array, ""] | bool = False
+    """Whether the limit is only a simpler model."""
 
 
 class Optimum(NamedTuple):
@@ -62,5 +64,6 @@ class Optimum(NamedTuple):
             status = where(self.on_boundary, Status.BOUNDARY, status)
         if self.separated is not None:
             settled = (status != Status.NOT_CONVERGED) | self.flat
-            status = where(settled & jnp.any(self.separated.diverging), Status.SEPARATED, status)
+            limit = where(self.separated.on_boundary, Status.BOUNDARY, Status.SEPARATED)
+            status = where(settled & jnp.any(self.separated.diverging), limit, status)
         return where(self.model.valid, status, Status.INVALID).astype(jnp.int32)

@@ -61,6 +61,8 @@ class Problem(NamedTuple):
     """The epsilon of a shorter dtype in which the data were held, if they were."""
     grouping: Grouping | None = None
     """Given with `cluster`."""
+    ways: Int[Array, "2 cells"] | None = None
+    """For two-way clusters, `cluster` numbers their intersections, and these are each one's two."""
     kept_columns: int | None = None
     """Given if the fit is made in the span of X's rows: how many columns stay as they are."""
     diagnose: bool | None = None
@@ -167,6 +169,7 @@ class Problem(NamedTuple):
         if self.offset is not None:
             faults["offset"] = used & ~jnp.all(jnp.isfinite(self.offset.reshape(len(used), -1)), 1)
         faults["y"] = used & ~jax.vmap(likelihood.is_valid)(self.y)
+        faults["classes"] = likelihood.absent_classes(self.y, used)
         if self.cluster is not None:
             faults["cluster"] = used & (self.cluster < 0)
         return faults | self.method.faults(self, used)

@@ -37,7 +37,9 @@ class AbstractFamily(eqx.Module, HoldsFunctions):
     """Whether each field is one number, so that an array in a batch holds one for each model."""
     is_self_contained: ClassVar[bool] = False
     """Whether the methods read nothing but the fields, and so need no tracing before each fit."""
-    response_type: ClassVar[Literal["number", "binary", "proportion", "class"]] = "number"
+    response_type: ClassVar[Literal["number", "binary", "proportion", "class", "ordered"]] = (
+        "number"
+    )
     """How a formula reads its response. Text may be "binary", a "proportion" or a "class", and a
     proportion may be given as successes and failures."""
     predicts_shares: ClassVar[bool] = False
@@ -46,6 +48,10 @@ class AbstractFamily(eqx.Module, HoldsFunctions):
     """The names of the elements of a vector η. A `Likelihood` that has them may take one design."""
     support_advice: ClassVar[str] = ""
     """Added to the error about a y that is refused."""
+    separation_advice: ClassVar[str] = ""
+    """Added to the message of a `SEPARATED` fit."""
+    boundary_advice: ClassVar[str] = ""
+    """The message of a `BOUNDARY` fit, if it is not the usual one."""
 
     def valid_parameters(self) -> Flag:
         """Whether the fields hold allowed values. A model whose fields do not is `INVALID`."""

@@ -3,9 +3,11 @@
 import abc
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
@@ -17,6 +19,17 @@ from jaxglm.families.rows import Data, RowTerms, Sums
 from jaxglm.numerics.convex import derivatives
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
 from jaxglm.numerics.special import where
+
+
+class Simpler(NamedTuple):
+    """A model within another, whose fit gives that one a start and a likelihood to beat."""
+
+    likelihood: "Likelihood"
+    """On the same predictors."""
+    start: Callable[[Predictors], Predictors]
+    """From its fitted predictors to a start for the larger model."""
+    limit: Callable[[Predictors], Predictors]
+    """From those to predictors at which the larger model is as good as the same."""
 
 
 class Likelihood(AbstractFamily):
@@ -72,6 +85,36 @@ class Likelihood(AbstractFamily):
             "draw(key, eta, weight, dispersion)."
         )
 
+    # What a model with more structure declares.
+
+    def linked_family(self) -> AbstractFamily | None:
+        """The family whose links it takes, if `likelihood` reads one."""
+        return None
+
+    def ancillary_columns(self) -> tuple[int, int] | None:
+        """`Layout.added`, for parameters that are the same in every row, such as thresholds."""
+        return None
+
+    def ancillary(self, coef: Array) -> dict[str, Array]:
+        """Those parameters by name, from the coefficients of those columns on the last axis."""
+        return {}
+
+    def with_ancillary(self, coef: Array) -> Self:
+        """The likelihood with those estimates in any fields that it has for them."""
+        return self
+
+    def simpler(self) -> tuple[Simpler, ...]:
+        """Models to fit first, where there may be several peaks."""
+        return ()
+
+    def absent_classes(self, y: Array, used: Bool[Array, " n"]) -> Flag:
+        """Which classes must occur and do not. Such a model is `INVALID`."""
+        return False
+
+    def is_on_boundary(self, data: Data, eta: Predictors) -> Flag:
+        """Whether diverging coefficients have only led to a simpler model."""
+        return False
+
     # What follows for one row.
 
     @property
@@ -112,18 +155,24 @@ class Likelihood(AbstractFamily):
 
     def row_terms(self, y: Array, eta: Array, expected: Flag) -> RowTerms:
         """The loss and its derivatives in η. `expected` is as in `terms`."""
-        loss, score, observed = second_order(partial(self.loss, y), eta)
-        information = None if expected is False else self.information(y, eta)
-        if information is None and not isinstance(expected, bool):
-            # A positive diagonal gives a way down where the loss is straight or concave.
-            own = jnp.diagonal(observed) if eta.ndim else observed
-            size = jnp.max(jnp.abs(y))
-            size = where(size > 0, jnp.minimum(size, 1), 1) + jnp.abs(eta)
-            own = jnp.maximum(jnp.abs(own), jnp.abs(score) / size)
-            information = jnp.diag(own) if eta.ndim else own
-        if information is None:
-            return RowTerms(loss, score, observed)
+        loss, score, observed = terms = second_order(partial(self.loss, y), eta)
+        if (information := None if expected is False else self.information(y, eta)) is None:
+            return self.positive_if(expected, jnp.max(jnp.abs(y)), eta, terms)
         return RowTerms(loss, score, where(expected, information, observed).astype(eta.dtype))
+
+    def positive_if(self, expected: Flag, size: Array, eta: Array, terms: RowTerms) -> RowTerms:
+        """Under a traced flag, the terms with a positive diagonal for a curvature. That gives a way
+        down where the loss is straight or concave. `size` is that of y, for one row or for all."""
+        if isinstance(expected, bool):
+            return terms
+        (_, score, w), vector = terms, eta.ndim > size.ndim
+        size = where(size > 0, jnp.minimum(size, 1), 1) + jnp.abs(eta)
+        own = jnp.maximum(jnp.abs(jnp.diagonal(w).T if vector else w), jnp.abs(score) / size)
+        if vector:
+            own = where(
+                np.eye(len(w), dtype=bool).reshape(w.shape[:2] + (1,) * (w.ndim - 2)), own, 0
+            )
+        return terms._replace(curvature=where(expected, own, w).astype(eta.dtype))
 
     def unit_deviance(self, y: Array, eta: Array) -> Scalar:
         """Twice the loss above that of the saturated model, for one trial."""
@@ -236,3 +285,18 @@ def second_order(fn: Callable[[Array], Scalar], eta: Array) -> RowTerms:
     one = (jnp.ones_like(eta),)
     (value, first), (_, second) = jax.jvp(lambda eta: jax.jvp(fn, (eta,), one), (eta,), one)
     return RowTerms(*(a.astype(eta.dtype) for a in (value, first, second)))
+
+
+def second_order_by_row(
+    losses: Callable[..., Rows], predictors: list[Rows]
+) -> tuple[Rows, list[Rows], list[list[Rows]]]:
+    """The same for every row, with an array for each element, which XLA computes far faster."""
+
+    def scores(*predictors: Rows) -> tuple[tuple[Rows, ...], Rows]:
+        loss, pull = jax.vjp(losses, *predictors)
+        return pull(jnp.ones_like(loss)), loss
+
+    score, change, loss = jax.linearize(scores, *predictors, has_aux=True)
+    k = range(len(predictors))
+    columns = [change(*(jnp.full_like(predictors[a], a == b) for b in k)) for a in k]
+    return loss, list(score), [[columns[min(a, b)][max(a, b)] for b in k] for a in k]

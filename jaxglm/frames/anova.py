@@ -52,6 +52,8 @@ def _by_deviance(specification: Specification, fit: Fit, kind: str, terms: list[
 
     def deviance(part: Fit) -> Array:
         """A deviance at a refit's own α is on another scale, so differences use likelihoods."""
+        if np.isnan(fit.deviance).all():
+            return -2 * part.log_likelihood
         if fit._alpha_method is None:
             return part.deviance
         return fit.deviance + 2 * (fit.log_likelihood - part.log_likelihood)
@@ -70,6 +72,7 @@ def _by_deviance(specification: Specification, fit: Fit, kind: str, terms: list[
             "deviance": deviance(smaller) - deviance(larger),
             "df_resid": reported.df_resid,
             "residual_deviance": deviance(reported),
+            **({"aic": smaller.aic} if kind == "drop" else {}),
             "chi_square" if test.df_denominator is None else "F": test.statistic,
             "pvalue": test.pvalues,
         }

@@ -42,12 +42,14 @@ class _Average(NamedTuple):
 
 
 def marginal_effects(
-    specification: Specification, fit: Fit, level: float, outcomes: list[object]
+    specification: Specification, fit: Fit, level: float, outcomes: list[object], chosen: list[str]
 ) -> pd.DataFrame:
     """A row for each variable or level, and for each element of a mean that is a vector."""
     frame, model = specification.frame, _Averages(specification, fit)
     effects: dict[str, list[_Average]] = {}
-    for name in frame.encoding.variables:
+    if unknown := [name for name in chosen if name not in frame.encoding.variables]:
+        raise ValueError(f"The formula has no variable {unknown[0]!r}: {frame.encoding.variables}.")
+    for name in chosen or frame.encoding.variables:
         if levels := compared_levels(frame, name):
             first, *others = model.at_levels(_Grid.of(frame, name, model.used), levels)
             for own, at in zip(levels[1:], others, strict=True):
@@ -128,14 +130,21 @@ class _Averages:
         frame, offset = specification.frame, specification.arrays["offset"]
         self.used = used = frame.total_weights > 0
         self.share = frame.total_weights[used] / frame.total_weights.sum()
-        self.X: Matrix = frame.X if used.all() else frame.X[used]
+        self.layout = layout = fit._layout
+        self.X = self._widened(frame.X if used.all() else frame.X[used], 1)
         self.predictor, p = fit._predictor().for_means(), self.X.shape[1]
-        layout = fit._layout
         self.shape = layout.predictor if layout else ()
         self.places = (layout.columns(p), layout.owners(p)) if layout else (np.arange(p), 0)
         self.coef = np.zeros((p, layout.predictors if layout else 1))
-        self.coef[self.places] = fit._flat(fit.coef)
+        self.coef[self.places] = fit._whole("coef")
+        offset = layout.offsets(offset) if layout else offset
         self.offset = 0 if offset is None else offset[used].reshape(len(self.share), -1)
+
+    def _widened(self, X: Matrix, fill: float = 0) -> Matrix:
+        """With any columns that the likelihood adds."""
+        if self.layout is None or not self.layout.added:
+            return X
+        return self.layout.with_added(X.toarray() if sparse.issparse(X) else X, fill)
 
     def _by_row(self, method: Callable[..., PyTree], *etas: np.ndarray) -> list[np.ndarray]:
         """A method of `Predictor`, for predictors that are on the last axis."""
@@ -151,6 +160,7 @@ class _Averages:
 
     def along(self, change: Matrix) -> _Average:
         """The mean's derivative, given that of X."""
+        change = self._widened(change)
         etas = self.X @ self.coef + self.offset, change @ self.coef
         value, *slopes = self._by_row(Predictor.mean_changes, *etas)
         first, second = (self.share[:, None] * a.reshape(len(a), -1) for a in slopes)
@@ -158,14 +168,14 @@ class _Averages:
 
     def at_levels(self, grid: _Grid, levels: list) -> Iterator[_Average]:
         """The mean, with the variable at each level in every row."""
-        own, (n, m) = grid.columns[:, None], (len(self.share), self.coef.shape[1])
+        own, (n, m) = self._widened(grid.columns)[:, None], (len(self.share), self.coef.shape[1])
         rest = self.X @ (self.coef * ~own) + self.offset
         step = int(np.clip(_CELLS // len(grid.rows), 1, 64))
         size = _CELLS // 2 // min(step, len(levels))
         spans = [slice(first, first + size) for first in range(0, n, size)]
         blocks = [(self.X[s], grid.weights[s], self.share[s], rest[s, None]) for s in spans]
         for first in range(0, len(levels), step):
-            designs = grid.designs(levels[first : first + step])
+            designs = list(map(self._widened, grid.designs(levels[first : first + step])))
             linear, count = np.hstack([D @ (self.coef * own) for D in designs]), len(designs)
             values = on_X = on_grid = 0
             for X, weights, share, eta in blocks:

@@ -83,6 +83,8 @@ class Encoding:
     terms: list[Term]
     names: list[str]
     widths: list[int]
+    implied_intercept: bool = False
+    """Whether the likelihood has an intercept of its own, so that the design leaves its one out."""
 
     @staticmethod
     def of(
@@ -90,6 +92,7 @@ class Encoding:
         factors: dict[str, Factor],
         rows: pd.DataFrame,
         max_columns: int,
+        implied_intercept: bool = False,
         find_levels: Callable[[str, pd.Series], list[object]] = levels_of,
     ) -> tuple["Encoding", Matrix]:
         """The encoding that these complete rows give, and their design."""
@@ -108,19 +111,22 @@ class Encoding:
                     f"columns, past the limit of {max_columns:,}. If it holds numbers, convert it; "
                     "if ids, use it as cluster=; or raise max_columns."
                 )
+        if implied_intercept and parts[0][:1] != [[("1", "literal")]]:
+            parts = [[[("1", "literal")], *parts[0]], *parts[1:]]
         X, specs = _model_matrix(parts, values, categories, len(rows))
-        terms, names = [], []
+        terms, names, first = [], [], int(implied_intercept)
         for part, spec in enumerate(specs):
             for term, span in spec.term_slices.items():
                 own = frozenset(f.expr for f in term.factors if f.eval_method.value != "literal")
-                columns = slice(len(names) + span.start, len(names) + span.stop)
-                terms.append(Term(str(term), part, own, columns))
+                columns = slice(len(names) + span.start - first, len(names) + span.stop - first)
+                terms += [Term(str(term), part, own, columns)] * (columns.start >= 0)
             names += map(str, spec.column_names)
             if twice := [name for name, count in Counter(spec.column_names).items() if count > 1]:
                 raise ValueError(f"Two coefficients would be named {twice[0]!r}: rename a column.")
         widths = [len(spec.column_names) for spec in specs]
-        encoding = Encoding(parts, factors, levels, categories, checks, terms, names, widths)
-        return encoding, encoding._with_missing_levels(X, values)
+        described = terms, names[first:], [widths[0] - first, *widths[1:]], implied_intercept
+        encoding = Encoding(parts, factors, levels, categories, checks, *described)
+        return encoding, encoding._with_missing_levels(X[:, 1:] if first else X, values)
 
     @property
     def variables(self) -> list[str]:
@@ -129,6 +135,13 @@ class Encoding:
     def designs(self, X: Matrix) -> Matrix | tuple[np.ndarray, ...]:
         """X as `fit` takes it."""
         return X if len(self.widths) == 1 else tuple(np.split(X, np.cumsum(self.widths)[:-1], 1))
+
+    def term_numbers(self) -> np.ndarray:
+        """For each column the number of its term, or −1 for an intercept."""
+        numbers = np.full(len(self.names), -1)
+        for number, term in enumerate(self.terms):
+            numbers[term.columns] = number if term.factors else -1
+        return numbers
 
     def without(self, terms: Iterable[Term]) -> np.ndarray:
         """A mask of the columns that are left when these terms are removed."""
@@ -154,6 +167,8 @@ class Encoding:
         values = {name: factor(rows) for name, factor in self.factors.items()}
         X, specs = _model_matrix(self.parts, values, self.categories, len(rows))
         names = [str(name) for spec in specs for name in spec.column_names]
+        if self.implied_intercept:
+            X, names = X[:, 1:], names[1:]
         if names != self.names:
             raise ValueError(
                 "These rows do not give the columns of the fit, most likely because a term has a "

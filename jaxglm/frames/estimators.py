@@ -56,12 +56,14 @@ class _GLM(BaseEstimator):
         check_is_fitted(self)
         return validate_data(self, X, reset=False, **_READING)
 
-    def _means(self, X: ArrayLike) -> np.ndarray:
+    def _means(self, X: ArrayLike, offset: ArrayLike | None = None) -> np.ndarray:
         """What `coef_` implies, estimable or not: scikit-learn's scorers cannot take NaN."""
         design = self._design(self._new_rows(X))
-        return np.asarray(self.fit_._ignoring("aliasing", "separation").predict(design))
+        return np.asarray(self.fit_._ignoring("aliasing", "separation").predict(design, offset))
 
-    def _fit(self, X: Matrix, y: np.ndarray, family: Family, weights: np.ndarray) -> None:
+    def _fit(
+        self, X: Matrix, y: np.ndarray, family: Family, weights: np.ndarray, **more: Any
+    ) -> None:
         factors = np.r_[np.zeros(int(self.fit_intercept)), np.ones(X.shape[1])]
         penalty = ElasticNet(self.strength, self.l1_ratio, factors)
         if self.firth or self.strength == 0:
@@ -73,7 +75,7 @@ class _GLM(BaseEstimator):
             options["cov"] = None
             if sparse.issparse(X) and self.l1_ratio == 0 and family.response_type != "class":
                 options["solver"] = Optax(_LBFGS)  # pyright: ignore[reportCallIssue]
-        self.fit_ = fit(self._design(X), y, family, **options)
+        self.fit_ = fit(self._design(X), y, family, **options, **more)
         coef = np.asarray(self.fit_.coef)
         self.intercept_ = coef[0] if self.fit_intercept else 0 * coef[0]
         self.coef_ = coef[int(self.fit_intercept) :].T
@@ -94,23 +96,48 @@ class GLMRegressor(RegressorMixin, _GLM):
 
     family: Family | None = None
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> Self:
         rows, response = validate_data(self, X, y, y_numeric=True, **_READING)
         family = Normal() if self.family is None else self.family
         weights = _check_sample_weight(sample_weight, rows, ensure_non_negative=True)
-        self._fit(rows, response, family, weights)
+        self._fit(rows, response, family, weights, offset=offset)
+        self.has_offset_ = offset is not None
         return self
 
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        return self._means(X)
+    def predict(self, X: ArrayLike, offset: ArrayLike | None = None) -> np.ndarray:
+        if offset is None and getattr(self, "has_offset_", False):
+            raise ValueError(
+                "The model was fitted with an offset, so new rows need one: pass offset=, with "
+                "zeros for rates. In a search, route it with set_score_request(offset=True)."
+            )
+        return self._means(X, offset)
 
-    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """D², the share of the deviance that is explained. For a Normal it is R²."""
-        mean, y = self.predict(X), np.ravel(y).astype(float)
-        weights = _check_sample_weight(sample_weight, mean)
+    def score(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> float:
+        """D², the share of the deviance that is explained. For a Normal it is R².
+
+        The null model has an intercept and any offset.
+        """
+        mean, y = self.predict(X, offset), np.ravel(y).astype(float)
+        weights, own = _check_sample_weight(sample_weight, mean), self.fit_
+        null = np.average(y, weights=weights)
+        if offset is not None:
+            ones, given = np.ones((len(y), 1)), {"offset": offset, "weights": weights}
+            null = fit(ones, y, own.family, link=own.link, **given).predict(ones, offset)
         left, whole = (
-            np.dot(weights, over_arrays(_deviance, self.fit_.family, (y, m), (0, 0)))
-            for m in (mean, np.average(y, weights=weights))
+            np.dot(weights, over_arrays(_deviance, own.family, (y, m), (0, 0)))
+            for m in (mean, null)
         )
         return float(1 - left / whole) if whole != 0 else float(left == 0)
 

@@ -178,6 +178,10 @@ _REMEDIES = {
     "offset": "Give an offset as offset= or exposure=, not in the formula.",
     "cbind": "In place of cbind(successes, failures), write successes + failures.",
     "factor": "In place of factor(...), write C(...).",
+    "relevel": "In place of relevel(g, ref='b'), write C(g, contr.treatment('b')).",
+    "ordered": "In place of ordered(...), make the column an ordered pd.Categorical.",
+    "ifelse": "In place of ifelse(...), write np.where(...).",
+    "ns": "In place of ns(x, df=4), write cr(x, df=4, constraints='center').",
 }
 
 

@@ -32,7 +32,7 @@ def glm(
     weights: Column = None,
     frequency: Column = None,
     trials: Column = None,
-    cluster: Column = None,
+    cluster: Column | list[str] | tuple[Column, Column] = None,
     groups: Column = None,
     time: Column = None,
     correlation: Literal["independence", "exchangeable", "ar1", "unstructured"] | None = None,
@@ -57,6 +57,7 @@ def glm(
             own terms. `successes + failures ~ x` is one Binomial response.
         exposure: its logarithm is added to the offset.
         trials: a Binomial's. The response is then a count of successes, or a proportion.
+        cluster: ids, or a pair of columns for two-way clusters.
         groups: makes the model a GEE, with `correlation` and `time` as in `gee`.
         responses: for many responses against one right side: a list of columns, or a frame with
             the same rows as `data`. Several terms left of the ~ do the same.
@@ -92,6 +93,9 @@ def glm(
     elif folds is not None:
         raise ValueError("folds chooses a strength: give a penalty such as ElasticNet(None).")
 
+    # Two ids for two rows would make no model, so a pair is of columns.
+    clusters = cluster if isinstance(cluster, list | tuple) and len(cluster) == 2 else [cluster]
+
     caller = sys._getframe(1)
     frame = ModelFrame.of(
         formula,
@@ -105,11 +109,12 @@ def glm(
         weights=weights,
         frequency=frequency,
         trials=trials,
-        cluster=cluster,
         groups=groups,
         time=time,
         folds=folds,
+        **dict(zip(("cluster", "second cluster"), clusters, strict=False)),
     )
+    penalty = penalty and penalty.for_terms(frame.encoding.term_numbers())
     specification = Specification(
         frame, link, dispersion, cov, penalty, solver, start, dtype, correlation, fold_count
     )

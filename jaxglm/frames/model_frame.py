@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from jaxglm.families.abstract import AbstractFamily
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.frames.encoding import Encoding, Matrix, in_rows, named_terms, variables
 from jaxglm.frames.factors import Factor
 from jaxglm.frames.response import Response, is_one_response, left_columns, read_response
@@ -61,6 +62,9 @@ class ModelFrame:
         parsed.refuse_arithmetic(table.names)
         designs = parsed.designs(name for name in table.names if name not in taken)
         parts, factors = named_terms(designs, set(table.names))
+        added = family.ancillary_columns() if isinstance(family, Likelihood) else None
+        if added is not None and len(parts) == 1:
+            parts *= len(family.predictor_names or [0])
         for factor in (*outcomes, *factors.values()):
             factor.capture(table, scope)
         if responses is None:
@@ -85,7 +89,8 @@ class ModelFrame:
             responses is not None or not is_one_response(family, left.shape[1]),
             max_columns,
         )
-        frame.encoding, frame.X = Encoding.of(parts, factors, frame.rows, max_columns)
+        implied = bool(added and added[0])
+        frame.encoding, frame.X = Encoding.of(parts, factors, frame.rows, max_columns, implied)
         return frame
 
     def __getstate__(self) -> dict[str, object]:
@@ -109,7 +114,9 @@ class ModelFrame:
             return frame
         parts, factors = self.encoding.parts, self.encoding.factors
         factors = {name: dataclasses.replace(own, states={}) for name, own in factors.items()}
-        frame.encoding, frame.X = Encoding.of(parts, factors, frame.rows, self.max_columns)
+        frame.encoding, frame.X = Encoding.of(
+            parts, factors, frame.rows, self.max_columns, self.encoding.implied_intercept
+        )
         return frame
 
     @cached_property
@@ -166,13 +173,18 @@ class ModelFrame:
         if not self.many:
             return read_response(self.family, complete(self.left, self.kept), trials)
         left, label = self.left[self.kept], f"{self.left.shape[1]:,} responses"
-        if trials is None and all(dtype.kind in "bif" for dtype in set(left.dtypes)):
+        ordered = self.family.response_type == "ordered"
+        if (
+            trials is None
+            and not ordered
+            and all(dtype.kind in "bif" for dtype in set(left.dtypes))
+        ):
             return Response(left.to_numpy(float).T, None, label)
         Y = np.full(left.shape[::-1], np.nan)
         for y, name in zip(Y, left, strict=True):
             present = left[name].notna().to_numpy()
             own = None if trials is None else trials[present]
-            y[present] = read_response(self.family, complete(left[[name]], present), own).y
+            y[present] = read_response(self.family, complete(left[[name]], present), own, False).y
         return Response(Y, trials, label)
 
     @cached_property

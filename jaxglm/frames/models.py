@@ -1,6 +1,8 @@
 """What `glm` returns: one model with its names and its data, or one for each of many responses."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -9,10 +11,11 @@ from jax.typing import ArrayLike
 from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxglm.estimation.status import Status
+from jaxglm.frames import means
 from jaxglm.frames.constraints import contrast_of
 from jaxglm.frames.effects import marginal_effects
 from jaxglm.frames.formula import Column
-from jaxglm.frames.named import NamedFit, Pandas, by_row, label_text
+from jaxglm.frames.named import NamedFit, Pandas, by_row, exponentiated, label_text
 from jaxglm.frames.summary import Summary, summarise
 from jaxglm.frames.tables import Table
 from jaxglm.inference.hypotheses import Test
@@ -23,6 +26,10 @@ from jaxglm.stored import stored_as
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 @stored_as("jaxglm.Model")
@@ -39,27 +46,47 @@ class Model(NamedFit):
         status, names = Status(int(self.fit.status)), self._names_where(self.fit.diverging)
         if status != Status.SEPARATED:
             return self.fit.message
-        return f"{status.name}. Diverging: {', '.join(names)}. {status.message}"
+        return f"{status.name}. Diverging: {', '.join(names)}. {self.fit._advice(status)}"
 
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """A row for each coefficient, with its test and its interval."""
-        return pd.DataFrame(self._columns(level), self._labels)
+    @property
+    def thresholds(self) -> pd.Series:
+        """Those of an `Ordinal`, each named by the classes on its two sides."""
+        pairs = itertools.pairwise(self._frame.response.levels or [])
+        return pd.Series(self.fit.thresholds, pd.Index([f"{a}|{b}" for a, b in pairs]))
+
+    @cached_property
+    def alpha_stderr(self) -> np.ndarray:
+        """The standard error of an estimated α; see `jaxglm.alpha_stderr`."""
+        return np.asarray(diagnostics.alpha_stderr(self.fit, **self._specification.arrays))[()]
+
+    def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> pd.DataFrame:
+        """A row for each coefficient, with its test and its interval.
+
+        To `exponentiate` gives odds ratios under the logit, and rate ratios under the log link.
+        """
+        return pd.DataFrame(self._columns(level, exponentiate), self._labels)
 
     def conf_int(
-        self, level: float = 0.95, method: Literal["wald", "profile"] = "wald"
+        self,
+        level: float = 0.95,
+        method: Literal["wald", "profile"] = "wald",
+        *,
+        exponentiate: bool = False,
     ) -> pd.DataFrame:
         """Wald intervals, or profile-likelihood ones as R's `confint` gives."""
         if method not in ("wald", "profile"):
             raise ValueError(f"method must be 'wald' or 'profile'; got {method!r}.")
         if method == "wald":
-            return self.to_frame(level).loc[:, ["low", "high"]]
+            return self.to_frame(level, exponentiate=exponentiate).loc[:, ["low", "high"]]
         ends = diagnostics.profile_interval(self.fit, level=level, **self._specification.arrays)
         ends = np.concatenate(ends) if isinstance(ends, tuple) else np.reshape(ends, (-1, 2))
+        with np.errstate(over="ignore"):
+            ends = np.exp(ends) if exponentiate else ends
         return pd.DataFrame(ends, self._labels, pd.Index(["low", "high"]))
 
-    def summary(self, level: float = 0.95) -> Summary:
+    def summary(self, level: float = 0.95, *, exponentiate: bool = False) -> Summary:
         """A report that prints in a terminal and renders in a notebook."""
-        return summarise(self, level)
+        return summarise(self, level, exponentiate)
 
     def __repr__(self) -> str:
         family, status = type(self.fit.family).__name__, Status(int(self.fit.status)).name
@@ -134,16 +161,57 @@ class Model(NamedFit):
         L, target = contrast_of(hypothesis, {label_text(label): label for label in self._labels})
         return self.fit.wald(L, target + value)
 
-    def marginal_effects(self, level: float = 0.95) -> pd.DataFrame:
+    def marginal_effects(
+        self, level: float = 0.95, *, variables: str | Sequence[str] | None = None
+    ) -> pd.DataFrame:
         """The mean's derivative in each numeric variable, averaged over the rows by their weights.
 
         For a factor or a boolean it is the mean change from the first level. Every term that
         holds the variable counts, and the standard errors are by the delta method.
+        `variables` names those that are wanted; by default all are.
         """
         first: PyTree = self._frame.encoding.designs(self._frame.X[:1])
-        means = by_row(self.fit.predict(first), pd.RangeIndex(1), self._frame.response.levels)
-        outcomes = list(means.columns) if isinstance(means, pd.DataFrame) else []
-        return marginal_effects(self._specification, self.fit, level, outcomes)
+        mean = by_row(self.fit.predict(first), pd.RangeIndex(1), self._frame.response.levels)
+        outcomes = list(mean.columns) if isinstance(mean, pd.DataFrame) else []
+        return marginal_effects(self._specification, self.fit, level, outcomes, _listed(variables))
+
+    def marginal_means(
+        self,
+        factor: str,
+        level: float = 0.95,
+        *,
+        by: str | Sequence[str] | None = None,
+        at: Mapping[str, object] | None = None,
+        offset: float | None = None,
+        scale: Literal["response", "link"] = "response",
+    ) -> pd.DataFrame:
+        """The mean at each level of a factor, within each level of any factors `by`, as by emmeans.
+
+        η is averaged equally over the levels of the other factors. Each number is at its mean, or
+        at the values that `at` gives it, and so is the offset: `offset=0` gives rates.
+        """
+        rows = means.reference_rows(self._frame, [*_listed(by), factor], at or {})
+        if offset is None and (own := self._specification.arrays["offset"]) is not None:
+            offset = np.mean(own[self._frame.total_weights > 0])
+        return means.marginal_means(self.fit, *rows, offset or 0.0, level, scale)
+
+    def pairwise(
+        self,
+        factor: str,
+        level: float = 0.95,
+        *,
+        by: str | Sequence[str] | None = None,
+        at: Mapping[str, object] | None = None,
+        adjust: means.Adjustment = "tukey",
+        exponentiate: bool = False,
+    ) -> pd.DataFrame:
+        """The difference in η of each pair of `marginal_means`, the first less the second.
+
+        The p-values and intervals are adjusted for the number of pairs, within each level of `by`.
+        """
+        rows = means.reference_rows(self._frame, [*_listed(by), factor], at or {})
+        table = means.pairwise(self.fit, *rows, adjust, level)
+        return exponentiated(table, "estimate") if exponentiate else table
 
     def plot_diagnostics(self) -> "Figure":
         """Residuals against predictions, their normal Q-Q plot, their spread, and leverage."""
@@ -174,9 +242,9 @@ class Models(NamedFit):
     def responses(self) -> pd.Index:
         return pd.Index(self._frame.left.columns, name="response")
 
-    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+    def to_frame(self, level: float = 0.95, *, exponentiate: bool = False) -> pd.DataFrame:
         """A row for each response and term. `qvalue` bounds the false discovery rate of a term."""
-        columns, size = self._columns(level), len(self._labels)
+        columns, size = self._columns(level, exponentiate), len(self._labels)
         columns["qvalue"] = np.asarray(adjust_pvalues(columns["pvalue"]))
         labels = self._labels.to_frame(index=False)
         names = {name: np.tile(labels[name].to_numpy(), len(self)) for name in labels}

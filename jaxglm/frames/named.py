@@ -1,8 +1,9 @@
 """A fit with the names of its terms: what one model and many have in common."""
 
+import copy
 import dataclasses
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,11 +21,22 @@ from jaxglm.result import Fit
 from jaxglm.runtime.hypotheses import wald_table
 
 Pandas: TypeAlias = pd.Series | pd.DataFrame
+Columns = TypeVar("Columns", dict[str, np.ndarray], pd.DataFrame)
 
 
 def label_text(label: object) -> str:
     """A term's name, or "predictor: term"."""
     return ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def exponentiated(table: Columns, name: str) -> Columns:
+    """A table of estimates as ratios, whose standard errors are by the delta method."""
+    ratios = copy.copy(table)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for column in (name, "low", "high"):
+            ratios[column] = np.exp(table[column])
+        ratios["stderr"] = table["stderr"] * ratios[name]
+    return ratios
 
 
 class NamedFit:
@@ -83,6 +95,8 @@ class NamedFit:
         layout, family = self.fit._layout, self.fit.family
         if layout is None or not layout.predictor:
             return []
+        if layout.added:
+            return list(family.predictor_names or [])
         names = list(family.predictor_names or self._frame.response.levels or [])
         names = names[1:] if family.response_type == "class" else names
         return names if len(names) == layout.predictors else list(range(layout.predictors))
@@ -93,19 +107,22 @@ class NamedFit:
         names, layout = self._frame.encoding.names, self.fit._layout
         if not self._predictors or layout is None:
             return pd.Index(names, name="term")
-        pairs = zip(layout.owners(len(names)), layout.columns(len(names)), strict=True)
+        pairs = zip(
+            layout.owners(len(names))[layout.given], layout.columns(len(names)), strict=True
+        )
         labels = [(self._predictors[owner], names[column]) for owner, column in pairs]
         return pd.MultiIndex.from_tuples(labels, names=["predictor", "term"])
 
     def _names_where(self, flags: ArrayLike) -> list[str]:
         return [label_text(label) for label in self._labels[np.asarray(self.fit._flat(flags))]]
 
-    def _columns(self, level: float) -> dict[str, np.ndarray]:
+    def _columns(self, level: float, exponentiate: bool = False) -> dict[str, np.ndarray]:
         """The table of coefficients, flat, with any models' axis first."""
-        fit = self.fit
-        flags = {"aliased": fit._flat(fit.aliased), "diverging": fit._flat(fit.diverging)}
+        fit, given = self.fit, slice(None) if self.fit._layout is None else self.fit._layout.given
+        flags = {name: fit._whole(name) for name in ("aliased", "diverging")}
         table = wald_table(*fit._tested, level, "coef") | flags
-        return {name: np.asarray(values) for name, values in table.items()}
+        table = {name: np.asarray(values)[..., given] for name, values in table.items()}
+        return exponentiated(table, "coef") if exponentiate else table
 
     @cached_property
     def null_deviance(self) -> np.ndarray:

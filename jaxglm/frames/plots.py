@@ -54,7 +54,7 @@ def _dots(ax: Axes, x: np.ndarray, y: np.ndarray, color: str = _INK, **options) 
 
 def _trend(ax: Axes, x: np.ndarray, y: np.ndarray, color: str) -> None:
     """The means of y in bins of x that hold equal numbers of rows."""
-    bins = np.array_split(np.argsort(x), int(np.clip(len(x) // 25, 2, 20)))
+    bins = np.array_split(np.argsort(x), int(np.clip(len(x) // 25, min(len(x) // 12, 5) or 1, 20)))
     if len(x) >= 20:
         ax.plot(*np.array([[x[b].mean(), y[b].mean()] for b in bins]).T, color=color)
 
@@ -76,6 +76,8 @@ def diagnostics(model: Model) -> Figure:
     fit = model.fit
     has_density = fit.family.has_dispersion or np.all(fit.dispersion == 1)
     kind = "quantile" if has_density and has_quantiles(fit.family, fit._layout) else "pearson"
+    if fit._layout is not None and fit._layout.added:
+        kind = "response"
     residuals, influence = pd.DataFrame(model.residuals(kind)), model.influence()
     if kind == "pearson":
         residuals /= np.sqrt(np.diag(fit.dispersion) if np.ndim(fit.dispersion) else fit.dispersion)
@@ -84,7 +86,7 @@ def diagnostics(model: Model) -> Figure:
     fitted = model.predict().to_numpy() if by_mean else fitted.to_numpy()[:, :1]
     fitted = np.broadcast_to(fitted, residuals.shape)
     shown = np.isfinite(residuals.to_numpy() + fitted).all(axis=1)
-    shown &= influence["leverage"].to_numpy() > 0
+    shown &= np.abs(influence["leverage"].to_numpy()) > 0
     residuals, fitted, influence = residuals[shown], fitted[shown], influence[shown]
 
     figure, grid = plt.subplots(2, 2, figsize=(9, 6.8), layout="constrained")
@@ -143,20 +145,25 @@ def effect(model: Model, variable: str, level: float = 0.95, *, ax: Axes | None 
     exposure = 1 if "exposure" in own.by_row else None
     intervals = model.predict_interval(frame, level, offset=offset, exposure=exposure)
 
-    ax = _axes(ax)
+    many = levels is not None and len(levels) > 12
+    ax = _axes(ax, (float(np.clip(1 + 0.17 * len(grid), 5.5, 16)), 4.6) if many else (5.5, 4))
     mean, low, high = (pd.DataFrame(intervals[name]) for name in ("mean", "low", "high"))
-    several = mean.shape[1] > 1
+    several, marks = mean.shape[1] > 1, {"ms": 3.5} if many else {"capsize": 3}
     for k, outcome in enumerate(mean):
         m, a, b = (table.iloc[:, k].to_numpy() for table in (mean, low, high))
         color, label = f"C{k}" if several else _INK, f" {_text(outcome)}"
         if levels:
             places = np.arange(len(grid)) + 0.12 * (k - (mean.shape[1] - 1) / 2)
-            ax.errorbar(places, m, (m - a, b - m), fmt="o", capsize=3, color=color, label=label)
+            ax.errorbar(places, m, (m - a, b - m), fmt="o", color=color, label=label, **marks)
         else:
             ax.plot(grid, m, color=color, label=label)
             ax.fill_between(grid, a, b, color=color, alpha=0.2, linewidth=0)
     if levels:
-        ax.set_xticks(range(len(grid)), map(_text, grid), rotation=45 * (len(grid) > 6))
+        shown = range(0, len(grid), len(grid) // 100 + 1)
+        crowded = sum(len(_text(level)) + 2 for level in grid) > 55
+        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+        style = {"rotation": 90, "size": 8} if many else slant
+        ax.set_xticks(shown, [_text(grid[k]) for k in shown], **style)
         ax.set_xlim(-0.5, len(grid) - 0.5)
     else:
         rug = np.unique(x.to_numpy(float))
@@ -174,15 +181,20 @@ def coefficients(model: Model, level: float = 0.95, *, ax: Axes | None = None) -
     table = by_predictor(model.to_frame(level))
     slopes = table.index.get_level_values("term") != "Intercept"
     table = table[slopes] if slopes.any() else table
-    ax, places = _axes(ax, (6, 1.2 + 0.3 * len(table))), np.arange(len(table))
+    ax, places = (
+        _axes(ax, (6, 1.2 + min(0.3 * len(table), 2.2 + 0.15 * len(table)))),
+        np.arange(len(table)),
+    )
     coef = table["coef"].mask(table["aliased"] | table["diverging"])
     ax.axvline(0, color=_FAINT, linewidth=1)
     ax.hlines(places, table["low"], table["high"], color=_INK)
-    ax.plot(coef, places, "o", color=_INK)
+    ax.plot(coef, places, "o", color=_INK, ms=4 if len(table) > 20 else 6)
+    if len(table) > 20:
+        ax.grid(axis="y", color=_FAINT, alpha=0.25, linewidth=0.5)
     for place in np.flatnonzero(coef.isna()):
         word = "aliased" if table["aliased"].iloc[place] else "diverges"
         ax.annotate(word, (0, place), (4, -3), textcoords="offset points", color=_ACCENT, size=9)
-    ax.set_yticks(places, map(_text, table.index))
+    ax.set_yticks(places, map(_text, table.index), size=8 if len(table) > 20 else None)
     ax.set(ylim=(len(table) - 0.5, -0.5), xlabel=f"Coefficient, with its {100 * level:g}% interval")
     return _figure(ax)
 

@@ -51,9 +51,9 @@ def is_one_response(family: AbstractFamily, columns: int) -> bool:
 
 
 def read_response(
-    family: AbstractFamily, left: pd.DataFrame, trials: np.ndarray | None
+    family: AbstractFamily, left: pd.DataFrame, trials: np.ndarray | None, alone: bool = True
 ) -> Response:
-    """One response, from columns with no missing values."""
+    """One response, from columns with no missing values. It is `alone`, or one of many."""
     names = [str(name) for name in left]
     if len(names) > 1:
         y = np.column_stack([numbers(f"The response {name!r}", left[name]) for name in left])
@@ -65,6 +65,8 @@ def read_response(
         return Response(_proportion(y[:, 0], total), total, f"{names[0]} against {names[1]}")
 
     name, series = names[0], plain(left.iloc[:, 0])
+    if family.response_type == "ordered":
+        return _ordered(name, left.iloc[:, 0], alone)
     binary = family.response_type in ("binary", "proportion")
     if family.response_type == "class" or (binary and is_text(series)):
         classes = pd.Categorical(series).remove_unused_categories()
@@ -86,6 +88,28 @@ def read_response(
     proportions = trials is None or (np.all(y <= 1) and np.any(y % 1 != 0))
     label = f"{name} = True" if series.dtype.kind == "b" else name
     return Response(y if proportions or trials is None else _proportion(y, trials), trials, label)
+
+
+def _ordered(name: str, series: pd.Series, alone: bool) -> Response:
+    """Classes in the order of an ordered categorical, or of numbers."""
+    if is_text(series) and not getattr(series.dtype, "ordered", False):
+        raise ValueError(
+            f"The response {name!r} has no order: its levels would be sorted as text. Give it one, "
+            f"as with pd.Categorical(df[{name!r}], ['low', 'middle', 'high'], ordered=True)."
+        )
+    classes = pd.Categorical(series)
+    levels = classes.categories.tolist()
+    absent = [levels[k] for k in np.setdiff1d(np.arange(len(levels)), classes.codes)]
+    if alone and absent:
+        raise ValueError(
+            f"The class {absent[0]!r} of the response {name!r} never occurs in the rows used, so "
+            "it has no thresholds. Leave it out, with .cat.remove_unused_categories()."
+        )
+    if alone and not 2 <= len(levels) <= max(len(series) // 2, 20):
+        raise ValueError(
+            f"The response {name!r} has {len(levels):,} classes in {len(series):,} rows."
+        )
+    return Response(np.asarray(classes.codes, float), None, name, levels)
 
 
 def _proportion(successes: np.ndarray, trials: np.ndarray) -> np.ndarray:

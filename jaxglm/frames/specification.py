@@ -64,12 +64,13 @@ class Specification:
     def fit(self, columns: np.ndarray | None = None, **changes: object) -> Fit:
         """The fit, without a warning; with the mask `columns`, that of those columns alone."""
         frame = self.frame
+        first, second = frame.ids("cluster"), frame.ids("second cluster")
         given = self.arrays | {
             "family": frame.family,
             "link": self.link,
             "dispersion": self.dispersion,
             "cov": self.cov,
-            "cluster": frame.ids("cluster"),
+            "cluster": first if second is None else (first, second),
             "penalty": self.penalty,
             "solver": self.solver,
             "start": self.start,
@@ -130,7 +131,7 @@ def total_offset(
     if exposure is not None:
         with np.errstate(all="ignore"):
             offset = np.log(exposure) + (0 if offset is None else offset)
-    if offset is None or layout is None or not layout.predictor:
+    if offset is None or layout is None or not layout.predictor or layout.added:
         return offset
     if layout.response or family.response_type == "class":
         raise ValueError(f"One offset for each row has no meaning for a {type(family).__name__}.")

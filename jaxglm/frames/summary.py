@@ -11,7 +11,9 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from jaxglm.estimation.status import Status
+from jaxglm.families.links import is_identity_on_theta
 from jaxglm.frames.named import label_text
+from jaxglm.methods.diagnostics import firth_test
 from jaxglm.numerics.packing import is_numeric
 from jaxglm.stored import stored_as
 
@@ -77,6 +79,7 @@ def _described(part: object) -> str:
     """A family or a penalty, with those of its parameters that are single numbers."""
     scalars = {k: np.asarray(v) for k, v in vars(part).items() if is_numeric(v) and not np.ndim(v)}
     listed = [f"{name}={v:.4g}" for name, v in scalars.items() if v.dtype.kind == "f"]
+    listed += [_described(inner)] if (inner := getattr(part, "family", None)) else []
     return type(part).__name__ + (f"({', '.join(listed)})" if listed else "")
 
 
@@ -88,8 +91,13 @@ def _facts(model: "Model") -> dict[str, str]:
         facts["Family"] = f"{family}, {fit.link.name} link"
     else:
         facts["Likelihood"] = family
-    if fit._alpha_method is not None:
-        facts["Alpha"] = f"estimated by {'Cox-Reid' if fit._uses_t else 'maximum likelihood'}"
+        facts["Likelihood"] += f", {fit.link.name} link" * (not is_identity_on_theta(fit.link))
+    if fit._alpha_method is not None or "alpha" in fit._parameters():
+        alpha = getattr(fit.family, "family", fit.family).alpha
+        facts["Alpha"] = (
+            f"{_number(alpha)} (stderr {_number(model.alpha_stderr)}), "
+            f"estimated by {'Cox-Reid' if fit._uses_t else 'maximum likelihood'}"
+        )
     facts |= {name.capitalize(): frame.sources.get(name, "given") for name in frame.by_row}
     facts["Rows"] = f"{_count(fit.nobs)} used, {model.rows_dropped:,} dropped as missing"
     if unweighted := np.sum(frame.total_weights == 0):
@@ -123,6 +131,10 @@ def _facts(model: "Model") -> dict[str, str]:
     return facts
 
 
+_FIRTH = (
+    "The tests are penalised likelihood ratios. The intervals are Wald's; those of "
+    "conf_int(method='profile') agree with the tests."
+)
 _COVARIANCES = {
     "expected": "expected information",
     "observed": "observed information",
@@ -136,24 +148,45 @@ def by_predictor(table: pd.DataFrame) -> pd.DataFrame:
     return table.iloc[np.argsort(predictors, kind="stable")]
 
 
-def summarise(model: "Model", level: float) -> Summary:
+def summarise(model: "Model", level: float, exponentiate: bool) -> Summary:
     fit, own_df = model.fit, model.fit._satterthwaite is not None
     tests: dict[str, tuple[str, Callable[[float], str]]] = {}
-    tests["t" if fit._uses_t or own_df else "z"] = ("statistic", "{:.2f}".format)
+    frame = model.to_frame(level, exponentiate=exponentiate)
+    frame["df"], notes = np.asarray(fit._flat(fit.df_coef)), []
+    name = "t" if fit._uses_t or own_df else "z"
+    if fit.penalty is not None and not fit.penalty.shrinks and not fit._robust:
+        test = firth_test(fit, **model._specification.arrays)
+        frame["statistic"], frame["pvalue"] = fit._flat(test.statistic), fit._flat(test.pvalues)
+        name, notes = "chi2", [_FIRTH]
+    tests[name] = ("statistic", "{:.2f}".format)
     tests |= {"df": ("df", _count)} if own_df else {}
     tests["p"] = ("pvalue", _pvalue)
     ends = [f"{100 * end:g}%" for end in ((1 - level) / 2, (1 + level) / 2)]
-    table = [["", "coef", "stderr", *tests, *ends]]
-    frame = by_predictor(model.to_frame(level).assign(df=np.asarray(fit._flat(fit.df_coef))))
+    table, frame = (
+        [["", "exp(coef)" if exponentiate else "coef", "stderr", *tests, *ends]],
+        by_predictor(frame),
+    )
     for label, row in frame.iterrows():
         tested = ["-" if np.isnan(row.pvalue) else text(row[key]) for key, text in tests.values()]
         cells = [_number(row.coef), _number(row.stderr), *tested]
         cells += [_number(row.low), _number(row.high)]
         if row.aliased or row.diverging:
-            word = "aliased" if row.aliased else f"diverges ({'+' if row.coef > 0 else '-'})"
+            word = (
+                "aliased"
+                if row.aliased
+                else f"diverges ({'+' if row.coef > exponentiate else '-'})"
+            )
             cells = [word, *[""] * (len(cells) - 1)]
         table.append([label_text(label), *cells])
-    notes = [] if fit.converged else [model.message]
+    if "thresholds" in fit._parameters():
+        for (label, value), error in zip(
+            model.thresholds.items(), fit.thresholds_stderr, strict=True
+        ):
+            table.append(
+                [f"threshold {label}", _number(value), _number(error), *[""] * (len(tests) + 2)]
+            )
+        notes += ["The thresholds are not exponentiated."] * exponentiate
+    notes += [] if fit.converged else [model.message]
     if aliased := model._names_where(fit.aliased):
         notes.insert(0, f"Aliased with the terms before them, and left out: {', '.join(aliased)}.")
     return Summary(model.formula, list(_facts(model).items()), table, notes)

@@ -47,6 +47,9 @@ class Parsed(NamedTuple):
     def of(formula: str) -> "Parsed":
         if not isinstance(formula, str):
             raise TypeError(f"formula must be text, such as 'y ~ x'; got {type(formula).__name__}.")
+        if call := re.search(r"\bas\.(factor|numeric|integer)\(", formula):
+            ours = "C" if call[1] == "factor" else "I"
+            raise ValueError(f"In place of {call[0]}...), write {ours}(...).")
         with _reading():
             tokens = [text for token in tokenize(formula) for text in _texts(token)]
         if tokens.count("~") > 1:

@@ -76,6 +76,25 @@ def likelihood_ratio(
     return test, faults | {"usable": usable}
 
 
+@numpy_in_numpy_out
+@filter_jit
+def ratio_at_boundary(
+    full: Estimates, reduced: Estimates, counted: bool
+) -> tuple[Test, dict[str, Array]]:
+    """The test where one parameter of the full fit, which its `df_model` may have `counted`, is on
+    its boundary in the reduced. The statistic is χ² on df or on df − 1, with equal chances."""
+    full = full._replace(df_model=full.df_model + (not counted))
+    # An α that Cox and Reid's adjustment has raised can have a lower likelihood than α = 0.
+    same = full.df_model - reduced.df_model < 1.5
+    best = jnp.maximum(full.log_likelihood, jnp.where(same, reduced.log_likelihood, -jnp.inf))
+    test, faults = likelihood_ratio(full._replace(log_likelihood=best), reduced, 1, 0, "ml", False)
+    fewer = test_of(test.statistic, jnp.maximum(test.df - 1, 1), None).log_pvalues
+    log = jnp.logaddexp(test.log_pvalues, jnp.where(same, -jnp.inf, fewer)) - jnp.log(2)
+    rounding = 100 * epsilon(best) * jnp.abs(best)
+    log = jnp.where(same & (test.statistic <= rounding), 0, log)
+    return Test(test.statistic, test.df, None, log), faults
+
+
 def _rao(log_ratio: Array, k: int, df: Array, df_resid: Array) -> tuple[Array, Array]:
     """Rao's F for Wilks' Λ = exp(−log_ratio) with k responses, and its denominator df."""
     q = df / k

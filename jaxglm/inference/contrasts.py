@@ -19,6 +19,8 @@ def stderr_of(L: Contrasts, cov: Float[Array, "p p"]) -> Float[Array, " q"]:
     unknown = jnp.isnan(diagonal(cov))
     variance = jnp.sum(dot(L, jnp.where(jnp.isnan(cov), 0, cov)) * L, axis=1)
     known = ~jnp.any((L != 0) & unknown, axis=1) & jnp.isfinite(variance)
+    # Beyond rounding, only two-way clusters give a negative one.
+    known &= ~(variance < -(epsilon(L) ** 0.5) * dot(L**2, jnp.nan_to_num(jnp.abs(diagonal(cov)))))
     return jnp.where(known, root(variance), jnp.nan)
 
 

@@ -128,13 +128,26 @@ def by_cluster(
     def sums(score: Predictors) -> Float[Array, "clusters p"]:
         return design.rmv_by(score, ids, count)
 
-    present = jnp.sum(jax.ops.segment_sum(used.astype(jnp.int32), ids, count) > 0)
-    plain = plain._replace(scaling="none", known=(present > 1) & plain.known)
-    if problem.cov != "CR2":
+    sizes = jax.ops.segment_sum(used.astype(jnp.int32), ids, count)
+    plain = plain._replace(scaling="none", known=(jnp.sum(sizes > 0) > 1) & plain.known)
+
+    def sandwich(sums: Float[Array, "clusters p"], sizes: Array) -> Square:
+        present = jnp.sum(sizes > 0)
         factor = present / jnp.maximum(present - 1, 1) if problem.cov == "cluster" else 1
-        return plain._replace(
-            matrix=inner_products(dot(bread, sums(score).T)) * jnp.asarray(factor, bread.dtype)
+        return inner_products(dot(bread, sums.T)) * jnp.asarray(factor, bread.dtype)
+
+    if problem.ways is not None:
+        # Cameron, Gelbach and Miller's: the two one-way sandwiches, less that of the intersections.
+        cells, ways = (
+            (sums(score), sizes),
+            jnp.pad(problem.ways, ((0, 0), (0, count - problem.ways.shape[1]))),
         )
+        both = [[jax.ops.segment_sum(a, way, count) for a in cells] for way in ways]
+        matrix = sandwich(*both[0]) + sandwich(*both[1]) - sandwich(*cells)
+        several = (jnp.sum(both[0][1] > 0) > 1) & (jnp.sum(both[1][1] > 0) > 1)
+        return plain._replace(matrix=matrix, known=plain.known & several)
+    if problem.cov != "CR2":
+        return plain._replace(matrix=sandwich(sums(score), sizes))
 
     def times(V: Float[Array, "clusters p"]) -> Float[Array, "clusters p"]:
         return sums(design.weigh(w, design.mv_by(V, ids, score)))

@@ -156,6 +156,33 @@ class Predictor(NamedTuple):
         J = jax.vmap(change, out_axes=-1)(jnp.eye(len(self.coef), dtype=self.coef.dtype))
         return value, J.reshape(value.size, len(self.coef))
 
+    def linear_functions(
+        self, L: Float[Array, "q P"], offset: Rows | None
+    ) -> tuple[Array, Array, Array]:
+        """L · coef where it is estimable, its standard errors and their df. With an offset, the
+        first two are those of the mean at that predictor."""
+        L, open_ = L.astype(self.coef.dtype), self.undetermined
+        value, errors, df = dot(L, self.coef), self.errors(L), self.degrees(L)
+        if offset is None:
+            value = value if open_ is None else jnp.where(open_.has_estimate(L), value, jnp.nan)
+        else:
+            slopes = jax.jvp(self.means, (value + offset,), (jnp.ones_like(value),))[1]
+            value, errors = self.mean(L, offset), errors * jnp.abs(slopes)
+        return value, errors, jnp.broadcast_to(jnp.inf if df is None else df, errors.shape)
+
+    def ancillary(self) -> dict[str, tuple[Array, Array]]:
+        """The likelihood's ancillary parameters, each with its error by the delta method."""
+        family, layout, results = self.parts.unpack()[0], self.layout, {}
+        assert isinstance(family, Likelihood) and layout is not None
+        for name in family.ancillary(layout.ancillary(self.coef)):
+            value, J = self._linearised(
+                lambda a, k=name: family.ancillary(layout.ancillary(a.coef))[k]
+            )
+            errors = jnp.full(len(J), jnp.nan, J.dtype) if self.cov is None else self.errors(J)
+            # A parameter that no coefficient moves is on its boundary.
+            results[name] = value, jnp.where(errors > 0, errors, jnp.nan).reshape(value.shape)
+        return results
+
     def interval(
         self, X: Float[Array, "n p"], offset: Array | None, tail: Scalar, noise: Rows | None
     ) -> Float[Array, "n *k 2"]:

@@ -124,6 +124,8 @@ def report(optimum: Optimum) -> Estimates:
         variances = jnp.sum(small_dot(scaled, errors.matrix) * scaled, axis=1)
         cov = reported(known, errors.matrix * factor)
         known &= ~(aliased | diverging)
+        if problem.cluster is not None:
+            known &= variances >= 0  # or it is all rounding, or a difference of two sandwiches
         if undetermined.variance is not None:
             known &= ~undetermined.moves(jnp.eye(len(T), dtype=T.dtype), undetermined.variance)
         stderr = reported(known, root(variances) * root(factor) / scale)

@@ -35,7 +35,7 @@ class Bootstrap(eqx.Module):
 
     @property
     def _flat(self) -> Array:
-        return _draws(self.fits._estimates(), self.fit._flat(self.fit.aliased))
+        return _draws(self.fits._estimates(), self.fit._whole("aliased"))
 
     @property
     def stderr(self) -> Float[Array, " p"]:
@@ -133,6 +133,8 @@ def bootstrap(
         )
     dtype, devices = options.pop("dtype", None), options.pop("devices", None)
     problem = resolve(X, y, family, cluster=cluster, **options)
+    if problem.ways is not None:
+        raise ValueError("The bootstrap resamples the clusters of one clustering, not of two.")
     whole = fit_problem(problem, dtype)
 
     n, weights, given = len(problem.X), concrete(problem.weights), concrete(problem.frequency)
@@ -152,7 +154,7 @@ def bootstrap(
     refits = fit_batch(batch, dtype, chunk_size, progress, warn=False, devices=devices)
     result = Bootstrap(whole, refits)
     if (draws := concrete(result._flat)) is not None:
-        missing = np.isnan(draws) & ~np.asarray(whole._flat(whole.aliased))
+        missing = np.isnan(draws) & ~np.asarray(whole._whole("aliased"))
         if gone := int(missing.any(axis=1).sum()):
             warn_user(
                 f"{gone} of {replicates} refits failed or lost a column. They are left out for the "

@@ -1,10 +1,10 @@
 """`lr_test`: two nested fits compared."""
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxglm.inference.comparisons import likelihood_ratio
+from jaxglm.families.discrete import Poisson
+from jaxglm.inference.comparisons import likelihood_ratio, ratio_at_boundary
 from jaxglm.inference.hypotheses import Test
 from jaxglm.inference.report import BY_BASIS, BY_COEFFICIENT
 from jaxglm.numerics.packing import Packed
@@ -27,7 +27,8 @@ def lr_test(full: Fit | HasFit, reduced: Fit | HasFit) -> Test:
     """The likelihood-ratio test of a model against one nested in it; batches go pair by pair.
 
     The statistic is χ², or F where the full fit estimated a dispersion. Separated fits have a
-    test too. It is NaN for a pair of which either fit has failed.
+    test too. It is NaN for a pair of which either fit has failed. A negative binomial whose α
+    was estimated may be tested against a Poisson, with the p-value that α = 0 as a boundary needs.
 
         jg.lr_test(jg.fit(X, y, family), jg.fit(X[:, :2], y, family)).pvalues
 
@@ -38,8 +39,14 @@ def lr_test(full: Fit | HasFit, reduced: Fit | HasFit) -> Test:
     full, reduced = (getattr(a, "fit", a) for a in (full, reduced))
     if not (isinstance(full, Fit) and isinstance(reduced, Fit)):
         raise TypeError("lr_test compares two results of jaxglm.fit, fit_many or glm.")
-    _check(full, reduced)
-    test, faults = compare(full, reduced, full)
+    at_zero = _tests_alpha(full, reduced)
+    _check(full, reduced, at_zero)
+    if at_zero:
+        pair = (fit._as_fitted()._replace(**_UNUSED, alpha=None) for fit in (full, reduced))
+        counted = full._alpha_method is None
+        test, faults = in_blocks(ratio_at_boundary, full.status.shape, *pair, counted)
+    else:
+        test, faults = compare(full, reduced, full)
     faults = {name: concrete(fault) for name, fault in faults.items()}
     if (usable := faults.pop("usable")) is not None and usable.any():
         for name, reason in _REFUSALS.items():
@@ -62,7 +69,15 @@ def compare(full: Fit, reduced: Fit, largest: Fit) -> tuple[Test, dict[str, Arra
     return in_blocks(likelihood_ratio, full.status.shape, *pair, ratio, extra, *_statistic_of(full))
 
 
-def _check(full: Fit, reduced: Fit) -> None:
+def _tests_alpha(full: Fit, reduced: Fit) -> bool:
+    """Whether the full fit estimated an α, and the reduced one is the same model of Poissons."""
+    families = [fit._parts.unpack()[0] for fit in (full, reduced)]
+    if type(families[0]) is type(families[1]):
+        families = [getattr(family, "family", family) for family in families]
+    return bool(full._alpha_method or families[0].alpha_method) and type(families[1]) is Poisson
+
+
+def _check(full: Fit, reduced: Fit, at_zero: bool) -> None:
     if full.status.shape != reduced.status.shape:
         raise ValueError(
             f"The batches differ in shape: {full.status.shape} and {reduced.status.shape}."
@@ -75,12 +90,14 @@ def _check(full: Fit, reduced: Fit) -> None:
         raise ValueError("Two Firth fits have different penalties. Use jaxglm.firth_test.")
     if full.penalty is not None or reduced.penalty is not None:
         raise ValueError("The deviances of penalised fits do not give a test. Fit them without.")
+    if at_zero and type(full.link) is type(reduced.link) and full.moderation is None:
+        return
     if full._alpha_method != reduced._alpha_method:
         raise ValueError("Estimate alpha in both fits by the same method, or give both the same.")
-    for name in ("family", "link"):
-        pair = [jax.tree.flatten(Packed.of(getattr(fit, name))) for fit in (full, reduced)]
-        values = zip(*([concrete(a) for a in leaves] for leaves, _ in pair), strict=False)
-        kinds = {type(getattr(fit, name)) for fit in (full, reduced)}
+    for k, name in enumerate(("family", "link")):
+        parts = [fit._parts.unpack()[k] for fit in (full, reduced)]
+        values = zip(*(map(concrete, Packed.of(part).leaves) for part in parts), strict=False)
+        kinds = {(type(part), type(getattr(part, "family", None))) for part in parts}
         differs = any(
             a is not None and b is not None and not np.allclose(a, b, equal_nan=True)
             for a, b in values

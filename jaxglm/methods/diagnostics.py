@@ -1,6 +1,7 @@
 """Tests and diagnostics that need a fit's rows. Each takes one fit or a batch."""
 
 import contextlib
+from dataclasses import replace
 from typing import Literal
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from jaxglm.estimation.alpha import ProfileAlpha, alpha_variance
 from jaxglm.inference import residuals as rows
 from jaxglm.inference.fitted import Fitted, dispersion_score, score_statistic, why_no_score_test
 from jaxglm.inference.hypotheses import Test, test_of
@@ -18,6 +20,7 @@ from jaxglm.inference.quantiles import derives_tails, why_no_quantiles
 from jaxglm.inference.residuals import Influence
 from jaxglm.inference.restricted import penalised_drop
 from jaxglm.methods.revisit import Data, Designs, check_fit, revisit
+from jaxglm.numerics.ldl import back_substitute
 from jaxglm.numerics.precision import holds_tracer
 from jaxglm.numerics.tails import critical_value, log_gamma_tails
 from jaxglm.result import Fit
@@ -74,6 +77,38 @@ def _overdispersion(fitted: Fitted, alternative: str) -> Test:
         jnp.where(known, a, jnp.nan) for a in (statistic, df, log, total / mean)
     )
     return Test(statistic, df, None, log, ratio)
+
+
+def alpha_stderr(
+    fit: Fit,
+    X: Designs,
+    y: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    frequency: ArrayLike | None = None,
+) -> Float[Array, "*models"]:
+    """The standard error of a negative binomial's estimated α, from the curvature of its profile.
+
+    It is NaN where α is 0. That of a zero-inflated or hurdle model is from the fit's covariance.
+    """
+    check_fit(fit)
+    if "alpha" in (ancillary := fit._parameters()):
+        return ancillary["alpha"][1]
+    if fit._alpha_method is None or fit.moderation is not None:
+        raise ValueError("alpha_stderr is for a fit that estimated alpha, before any `moderate`.")
+    data = Data(X, y, offset, weights, frequency)
+    return revisit(_alpha_stderr, fit, data, fit._alpha_method)
+
+
+def _alpha_stderr(fitted: Fitted, criterion: str) -> Array:
+    problem = fitted.model.problem._replace(method=ProfileAlpha(criterion))
+    design = fitted.information()[0].design
+    x = back_substitute(design.basis.T, fitted.estimates.coef)
+    # The offset holds what the coefficients of a separated fit's basis cannot.
+    data = fitted.model.data._replace(offset=fitted.eta - design.mv(x))
+    variance = alpha_variance(replace(fitted.model, problem=problem, data=data), design, x)
+    return jnp.where(fitted.regular, jnp.sqrt(variance), jnp.nan)
 
 
 def residuals(
@@ -168,6 +203,9 @@ def score_test(
     if len(parts) != len(designs):
         raise ValueError(f"added must have columns, or None, for each of {len(designs)} designs.")
     columns = [_added_columns(part, np.shape(designs[0])[-2]) for part in parts]
+    if (layout := fit._layout) is not None and layout.added:
+        columns *= len(layout.given_widths) // len(columns)
+        columns += [columns[0][:, :0]] * layout.added[1]
     if not any(part.size for part in columns):
         raise ValueError("added has no columns to test.")
     data = Data(X, y, offset, weights, frequency)
@@ -195,7 +233,8 @@ def _score(fitted: Fitted, added: list[Array]) -> tuple[Test, Array]:
 
 def _coefficients(fit: Fit, columns: ArrayLike | None) -> np.ndarray:
     """The positions of some columns' coefficients: a row of them where predictors share X."""
-    every, layout = np.arange(fit._flat(fit.coef).shape[-1]), fit._layout
+    every, layout = np.arange(fit._whole("coef").shape[-1]), fit._layout
+    every = every[layout.given] if layout and columns is not None else every
     every = layout.shaped(every) if layout and not layout.widths else every
     return every if columns is None else every[np.atleast_1d(np.asarray(columns))]
 

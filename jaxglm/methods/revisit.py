@@ -62,10 +62,11 @@ def revisit(
     kernel that `reads` it. On concrete data it raises unless the rows give the fit's statistics.
     """
     many, parts = fit.status.ndim == 1, {"family": 0, "link": 0, "penalty": 0}
-    given = data._asdict() | {name: getattr(fit, name) for name in parts}
+    given = data._asdict() | dict(zip(parts, fit._parts.unpack(), strict=True))
     # A number only scales the loss, but a matrix that is estimated changes it.
     given["dispersion"] = "pearson" if fit.dispersion.ndim > fit.status.ndim else 1.0
     problem = resolve(**given, start=fit.coef, in_axes=parts if many else None)
+    problem = problem._replace(start=fit._whole("coef"))
     batch = find_axes(problem, parts).in_memory() if many else None
     one = problem if batch is None else batch.one()
     placement, own = place(problem, one, fit.deviance.dtype), Packed.of((fit._as_fitted(), each))

@@ -86,6 +86,10 @@ class Penalty(eqx.Module, HoldsFunctions):
         none. `intercept` marks X's first column of ones."""
         return None
 
+    def for_terms(self, terms: np.ndarray) -> "Penalty":
+        """The penalty for a formula, given each column's term by number: −1 for an intercept."""
+        return self
+
     @property
     def is_streamable(self) -> bool:
         """Whether it is a quadratic that, after `for_columns`, needs nothing more of X."""
@@ -186,7 +190,9 @@ class Penalty(eqx.Module, HoldsFunctions):
     def _flat_prox(self, matrix: ModelMatrix, coef: Coefficients, step: Scalar) -> Coefficients:
         if matrix.layout is None:
             return jnp.asarray(self.prox(coef, step), coef.dtype)
-        return matrix.layout.flat(self.prox(matrix.layout.shaped(coef), step)).astype(coef.dtype)
+        layout = matrix.layout
+        moved = self.prox(layout.shaped(coef), step)
+        return layout.whole(moved, layout.ancillary(coef)).astype(coef.dtype)
 
     def _typical_hessian(self, matrix: ModelMatrix) -> Square:
         """A positive semi-definite matrix that is 0 only along directions the value ignores."""

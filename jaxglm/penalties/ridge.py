@@ -75,7 +75,8 @@ class Shrinkage(Penalty):
     def _factors(self, matrix: ModelMatrix) -> Square | Columns:
         if self.factors is None:
             return (~matrix.intercepts()).astype(matrix.X.dtype)
-        return (self.factors + self.factors.T) / 2
+        factors = matrix.with_ancillary((self.factors + self.factors.T) / 2)
+        return factors if factors.ndim == 1 else matrix.with_ancillary(factors.T)
 
     def _scales(self, matrix: ModelMatrix) -> Columns | float:
         return matrix.standard_deviations() if self.standardize else 1.0

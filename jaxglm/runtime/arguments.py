@@ -11,13 +11,16 @@ from jax.typing import DTypeLike
 
 from jaxglm.estimation.alpha import ProfileAlpha
 from jaxglm.estimation.method import Method
+from jaxglm.estimation.nested import FromSimpler
 from jaxglm.estimation.problem import ROW_FIELDS, Grouping, Problem
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.base import Family
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import LINKS, AbstractLink, NaturalLink, is_identity_on_theta
 from jaxglm.inference.clusters import grouping
 from jaxglm.inference.covariance import CLUSTERED, KINDS
 from jaxglm.numerics.packing import Packed, is_numeric
+from jaxglm.numerics.precision import holds_tracer
 from jaxglm.penalties.base import Penalty
 from jaxglm.runtime.arrays import Placement, as_codes, as_numbers
 from jaxglm.runtime.layouts import with_layout
@@ -69,12 +72,11 @@ def resolve(
             "A GEE needs one mean and its variance, so it is for families of one statistic, "
             f"not {type(given.family).__name__}."
         )
-    cluster = None if given.cluster is None else as_codes(_cluster_name(given), given.cluster)
+    given = _with_codes(given)
     return given._replace(
         dispersion=_dispersion(given),
         cov=_cov(given),
-        cluster=cluster,
-        grouping=None if cluster is None else _grouping(given, cluster),
+        grouping=None if given.cluster is None else _grouping(given, given.cluster),
         method=_method(given),
     )
 
@@ -108,6 +110,23 @@ def in_row_space(problem: Problem) -> Problem:
 
 def _cluster_name(problem: Problem) -> str:
     return "cluster" if problem.method.has_likelihood else "groups"
+
+
+def _with_codes(given: Problem) -> Problem:
+    """The problem with its clusters numbered. A tuple of two arrays of ids is a two-way one."""
+    ids: Any = given.cluster
+    if not (isinstance(ids, tuple) and len(ids) and np.ndim(ids[0])):
+        return given if ids is None else given._replace(cluster=as_codes(_cluster_name(given), ids))
+    pair = [as_codes("cluster", one) for one in ids]
+    alike = len(pair) == 2 and pair[0].ndim == 1 and pair[0].shape == pair[1].shape
+    if not alike or holds_tracer(pair) or not given.method.has_likelihood:
+        raise ValueError(
+            "Two-way clusters are a tuple of two arrays, each with an id for every row. The models "
+            "of a batch share them, they cannot be traced, and a GEE has none."
+        )
+    ways, cells = np.unique(pair, axis=1, return_inverse=True)
+    cells = np.where(np.min(pair, axis=0) < 0, -1, cells.ravel()).astype(np.int32)
+    return given._replace(cluster=cells, ways=np.maximum(ways, 0))
 
 
 def _grouping(given: Problem, codes: Any) -> Grouping:
@@ -166,6 +185,9 @@ def check_penalty(given: Problem) -> None:
 
 
 def _method(given: Problem) -> Method:
+    if isinstance(family := given.family, Likelihood) and family.ancillary_columns() is not None:
+        rows = family.likelihood(given.link, given.layout, np.float32)
+        return FromSimpler() if rows.simpler() else given.method
     if (criterion := given.family.alpha_method) is None:
         return given.method
     for unsuited, reason in (
@@ -197,7 +219,11 @@ def _cov(given: Problem) -> str | None:
             f"{_cluster_name(given)}= asks for a clustered covariance ({', '.join(CLUSTERED)}), "
             f"but cov is {cov!r}."
         )
-    return "CR2" if cov == "expected" else cov
+    if given.ways is None:
+        return "CR2" if cov == "expected" else cov
+    if cov == "CR2":
+        raise ValueError("CR2 is for one clustering. With two, use cov='cluster' or 'CR0'.")
+    return "cluster" if cov == "expected" else cov
 
 
 def resolve_link(family: object, link: object) -> AbstractLink:
@@ -211,6 +237,8 @@ def resolve_link(family: object, link: object) -> AbstractLink:
             f"jaxglm.Likelihood. {advice}"
         )
     if not isinstance(family, Family):
+        if isinstance(family, Likelihood) and (linked := family.linked_family()) is not None:
+            return resolve_link(linked, link)
         if not (link is None or (isinstance(link, AbstractLink) and is_identity_on_theta(link))):
             raise ValueError(f"{type(family).__name__} takes no link: its loss is written in η.")
         return LINKS["canonical"]
@@ -260,7 +288,7 @@ def check_shapes(one: Problem) -> None:
         fields = vars(one.family).items()
         scalars |= {f"family's {name}": value for name, value in fields if is_numeric(value)}
     if one.penalty is not None:
-        one.penalty.check_shapes(p)
+        one.penalty.check_shapes(p - sum((one.layout and one.layout.added) or ()))
     for name, value in scalars.items():
         if value is None or np.shape(value) != ():
             got = "None" if value is None else f"shape {np.shape(value)}"

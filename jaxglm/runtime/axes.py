@@ -196,4 +196,4 @@ def _infer(
         return problem.penalty.model_axis(part, shape)
     if name == "family" and problem.family.has_scalar_parameters:
         return (0 if shape else None), False
-    return None, bool(shape)
+    return None, bool(shape) and name in _OBJECTS

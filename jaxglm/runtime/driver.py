@@ -9,8 +9,8 @@ JAX arrays. A method looks like this:
     return delivered(results, placement)
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -21,8 +21,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
 from jaxglm.estimation.problem import Problem
-from jaxglm.numerics.compiling import default_device, host_jit, jit
+from jaxglm.numerics.compiling import Device, default_device, host_jit, jit
 from jaxglm.numerics.packing import Deferred, Joined, Packed
+from jaxglm.numerics.platforms import device_of
 from jaxglm.numerics.precision import evaluating, is_resident
 from jaxglm.runtime.arguments import cast
 from jaxglm.runtime.arrays import Origin, Placement
@@ -148,9 +149,18 @@ def read_chunk(
     return list(map(read, arrays, dtypes))
 
 
-def running(placement: Placement) -> AbstractContextManager[None]:
-    """The context for all the functions below, in which concrete data are computed at once."""
+def running(placement: Placement, *inputs: object) -> AbstractContextManager[None]:
+    """The context for all the functions below, in which concrete data are computed at once, and
+    whatever is sent goes to the device of the `inputs`."""
+    if placement.origin == Origin.DEVICE and (device := device_of(*inputs)) != default_device():
+        return _evaluating_on(device, placement.dtype)
     return nullcontext() if placement.traced else evaluating(placement.dtype)
+
+
+@contextmanager
+def _evaluating_on(device: Device, dtype: np.dtype) -> Iterator[None]:
+    with evaluating(dtype), jax.default_device(device):
+        yield
 
 
 def delivered(results: Result, placement: Placement, *inputs: object) -> Result:

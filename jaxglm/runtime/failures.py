@@ -53,6 +53,10 @@ _RULES = {
         "y must be finite and in the range of the {family} family, "
         "but row {row} is {value}.{advice}"
     ),
+    "classes": (
+        "y must have every class from 0 to the last, but class {row} never occurs, so its "
+        "thresholds would coincide. Merge it with a neighbour, and number the classes from 0."
+    ),
     "cluster": "{ids} must not be missing, but row {row} is. A weight of 0 removes a row.",
     "time": "time must be finite and differ within a group, but that of row {row} does not.",
 }

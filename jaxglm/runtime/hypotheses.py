@@ -33,18 +33,30 @@ def wald_test(predictor: Predictor, aliased: Array, contrast: ArrayLike, value: 
     layout, size = predictor.layout, predictor.coef.shape[-1]
     if layout and layout.predictor and not layout.widths and L.ndim > 1 and L.shape[-1] != size:
         L = layout.flat(L)
+    size -= sum((layout and layout.added) or ())
     if L.ndim not in (1, 2) or L.shape[-1] != size or target.shape not in ((), L.shape[:-1]):
         raise ValueError(
             f"contrast must have shape ({size},) or (hypotheses, {size}), and value one "
             f"number for each hypothesis; got {np.shape(contrast)} and {target.shape}."
         )
-    return _wald(predictor, aliased, L, target)
+    return _wald(predictor, aliased, layout.with_added(L) if layout else L, target)
 
 
 @numpy_in_numpy_out
 @jit
 def _wald(predictor: Predictor, aliased: Array, L: Array, value: Array) -> Test:
     return over_axes(lambda one, a: one.wald(a, L, value), aliased.ndim - 1)(predictor, aliased)
+
+
+@numpy_in_numpy_out
+@jit
+def linear_functions(
+    predictor: Predictor, L: ArrayLike, offset: ArrayLike | None = None
+) -> tuple[Array, Array, Array]:
+    """`Predictor.linear_functions`."""
+    return predictor.linear_functions(
+        jnp.asarray(L), None if offset is None else jnp.asarray(offset)
+    )
 
 
 def adjust_pvalues(

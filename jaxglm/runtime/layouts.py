@@ -13,9 +13,11 @@ from jaxglm.designs.layout import Layout
 from jaxglm.estimation.problem import Problem
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.base import Family
+from jaxglm.families.likelihood import Likelihood
 from jaxglm.families.links import AbstractLink
 from jaxglm.families.ranks import Shape, has_scalar_response, shape_of, takes_vectors
 from jaxglm.numerics.compiling import jit
+from jaxglm.numerics.packing import Deferred
 from jaxglm.numerics.precision import holds_tracer, namespace
 from jaxglm.runtime.arrays import as_numbers
 
@@ -44,8 +46,13 @@ def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
     given = given if holds_designs(X) or given.design else given._replace(X=as_numbers("X", X))
     rows = np.shape(X[0] if holds_designs(X) else given.X)[-2:-1]
     response = _response(given.family, given.y.shape, rows, in_axes)
-    if not isinstance(given.family, Family):
+    if given.family.response_type in ("class", "ordered"):
+        count = _classes(given.family.class_count(), given, response or ())
+        given = given._replace(family=given.family.with_classes(count))
+    if isinstance(given.family, Likelihood):
         assert response is not None
+        if (added := given.family.ancillary_columns()) is not None:
+            return _with_added_columns(given, response, added)
         X, widths = joined(X) if holds_designs(X) else (given.X, None)
         if not (m := len(widths or given.family.predictor_names or ())):
             return given._replace(layout=Layout(response, 1, ()) if response else None)
@@ -58,8 +65,6 @@ def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
             )
         return given
     family = given.family
-    if family.response_type == "class":
-        family = family.with_classes(_classes(family.class_count(), given, response))
     assert isinstance(family, Family)
     k = _statistics(family, response)
     if not holds_designs(X):
@@ -77,10 +82,42 @@ def with_layout(given: Problem, in_axes: Mapping[str, Any] | None) -> Problem:
     return given._replace(X=X, family=family, layout=layout, start=_start(given.start, layout))
 
 
+def designs_of(X: Any, count: int) -> tuple[Any, ...]:
+    """A tuple of designs as it is, and one design for each of `count` predictors."""
+    return X if holds_designs(X) else (np.asarray(X) if isinstance(X, Deferred) else X,) * count
+
+
+def _with_added_columns(given: Problem, response: Shape, added: tuple[int, int]) -> Problem:
+    family, (before, after) = given.family, added
+    count = len(family.predictor_names or [0])
+    X, (first, *others) = joined(designs_of(given.X, count))
+    if len(others) + 1 != count or X.ndim < 2:
+        raise ValueError(
+            f"{type(family).__name__} takes {count} design(s) of shape (rows, columns) as X; got "
+            f"{len(others) + 1}, which together have shape {X.shape}."
+        )
+    widths = (before + first, *others, *[1] * after)
+    layout = Layout(response, len(widths), (len(widths),), widths, added)
+    offset: Any = given.offset
+    if offset is not None:
+        offset = np.asarray(offset) if isinstance(offset, Deferred) else offset
+        if X.shape[-2] not in offset.shape[-2:]:
+            raise ValueError(f"offset must have a value for each row of X; got {offset.shape}.")
+    if (start := _start(given.start, layout)) is not None:
+        start = layout.with_added(start, 1).astype(float)
+    X, offset = layout.with_added(X, 1), layout.offsets(offset)
+    return given._replace(X=X, layout=layout, offset=offset, start=start)
+
+
 def _start(start: Any, layout: Layout) -> Any:
     if start is None:
         return None
-    if layout.widths and isinstance(start, tuple | list) and np.ndim(start[0]):
+    if (
+        len(layout.given_widths) > bool(layout.added)
+        and layout.widths
+        and isinstance(start, tuple | list)
+        and np.ndim(start[0])
+    ):
         return layout.flat([as_numbers("start", part) for part in start])
     start = as_numbers("start", start)
     if not layout.widths and layout.predictor:
@@ -113,7 +150,10 @@ def _response(
                 f"y has shape {shape}, which could be each model's labels or shared counts. Say "
                 "which, with in_axes={'y': 0} or in_axes={'y': None}."
             )
-        return shape[-1:] if within else ()
+        vector = family.response_type == "class" or (
+            within and family.takes_vector_response(shape[-1])
+        )
+        return shape[-1:] if within and vector else ()
     vector = takes_vectors(family, shape[-1] if len(shape) > 1 else None)
     if not (vector or (vector is None and within)):
         return None

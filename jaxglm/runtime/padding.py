@@ -160,7 +160,8 @@ def padded(problem: Problem, shape: Shape | None, keep_columns: bool = False) ->
             own = value.ndim > len(each)
             changes[name] = _Padded(value, each) if own else pad(value, each, dtype)
     if (grouping := problem.grouping) is not None:
-        changes["grouping"] = grouping._replace(size=max(rounded_up(grouping.size), 16))
+        changes["grouping"] = grouping._replace(size=(count := max(rounded_up(grouping.size), 16)))
+        changes["ways"] = None if problem.ways is None else pad(problem.ways, (2, count), np.int32)
     return problem._replace(penalty=penalty, **changes)
 
 

@@ -192,7 +192,7 @@ def with_common_rows(
 def raise_if_shared(models: PlacedBatch) -> None:
     """Raise for bad data that all the models share."""
     common = with_common_rows(models.batch, models.first.unpack(), np.all)
-    needs = {"rows": ("weights", "frequency")}
+    needs = {"rows": ("weights", "frequency"), "classes": ("y", "weights", "frequency")}
     faults = find_faults(Packed.of(common))
     shared = {k: bad for k, bad in faults.items() if models.batch.shares(*needs.get(k, (k,)))}
     raise_first(common, common.y.dtype, shared)

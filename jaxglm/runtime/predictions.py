@@ -9,7 +9,7 @@ from jaxglm.inference.predictions import Predictor
 from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import holds_jax, numpy_in_numpy_out, over_axes
 from jaxglm.runtime.arrays import as_numbers
-from jaxglm.runtime.layouts import holds_designs, joined
+from jaxglm.runtime.layouts import designs_of, holds_designs, joined
 from jaxglm.runtime.padding import padded_rows
 from jaxglm.runtime.sources import Source, codes_of, is_sliceable
 
@@ -37,6 +37,13 @@ def predict_rows(
     return predict(method, predictor, padded_rows(X), padded_rows(offset), *more)[: len(X)]
 
 
+@numpy_in_numpy_out
+@filter_jit
+def ancillary_parameters(predictor: Predictor) -> dict[str, tuple[Array, Array]]:
+    """`Predictor.ancillary` for each model."""
+    return over_axes(Predictor.ancillary, predictor.coef.ndim - 1)(predictor)
+
+
 def _suits_codes(X: Source, predictor: Predictor) -> bool:
     return X.sparse and X.ndim == 2 and predictor.layout is None and 4 * X.widest_row <= X.shape[1]
 
@@ -46,12 +53,17 @@ def _checked(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     (*models, p), layout = predictor.coef.shape, predictor.layout
     if layout is not None and layout.widths:
+        wanted = layout.given_widths
+        X = designs_of(X, len(wanted)) if layout.added else X
         X, widths = joined(X) if holds_designs(X) else (X, None)
-        if widths != layout.widths:
-            raise ValueError(f"X must be a tuple of designs with {layout.widths} columns.")
+        if widths != wanted and layout.added and len(wanted) == 1:
+            raise ValueError(f"X must have {wanted[0]} columns; got shape {np.shape(X)}.")
+        if widths != wanted:
+            raise ValueError(f"X must be a tuple of designs with {wanted} columns.")
+        X = layout.with_added(X, 1)
     elif layout is not None:
         p //= layout.predictors
-    X, each = as_numbers("X", X), layout.predictor if layout else ()
+    X, each = as_numbers("X", X), layout.predictor if layout and not layout.added else ()
     if X.ndim < 2 or X.shape[-1] != p or list(X.shape[:-2]) not in ([], models):
         either = f" or {(*models, 'rows', p)}" if models else ""
         raise ValueError(
@@ -64,7 +76,7 @@ def _checked(
                 f"offset must have shape {(n, *each)}, for each of X's {n} rows; "
                 f"got shape {offset.shape}."
             )
-    return X, offset
+    return X, layout.offsets(offset) if layout else offset
 
 
 @numpy_in_numpy_out

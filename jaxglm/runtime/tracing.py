@@ -39,7 +39,8 @@ def closed_over(one: Problem) -> list[jax.core.Tracer]:
                         f"their shape {wanted}; it gave shape {got}."
                     )
         if not isinstance(family, Family):
-            values.append(_probe_likelihood(family, y, eta))
+            rows = family.likelihood(link, layout, x.dtype)
+            values.append(_probe_likelihood(rows, y, eta) if rows is family else rows.loss(y, eta))
         elif not (family.is_self_contained and link.is_self_contained):
             values.append(_probe_family(family, link, y, eta, layout is None))
         return values

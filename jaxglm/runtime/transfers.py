@@ -29,11 +29,13 @@ def _converted(array: Array, dtype: np.dtype) -> Array:
 @partial(jit, static_argnums=(2, 3))
 def _dense(cells: Array, values: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     flat = jnp.zeros(math.prod(shape), dtype)
-    return flat.at[cells].add(values.astype(dtype), mode="drop").reshape(shape)
+    return flat.at[cells].set(values.astype(dtype), mode="drop").reshape(shape)
 
 
 def sent(part: PyTree, dtype: np.dtype, device: Device | None = None) -> Array:
     """A NumPy array, or a SciPy matrix in rows, as a dense array of `dtype` on a device."""
+    if not getattr(part, "has_canonical_format", True):
+        (part := part.copy()).sum_duplicates()
     stored, size = part.dtype, math.prod(part.shape)
     if stored.itemsize > dtype.itemsize or jax.dtypes.canonicalize_dtype(stored) != stored:
         with np.errstate(over="ignore"):

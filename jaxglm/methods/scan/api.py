@@ -165,7 +165,10 @@ def scan(
         candidates = replace(candidates, rows=shape.rows, fewest=fewest)
     screen = Screen(candidates, test, chunk_size, firth)
     responses, rows = range(nulls.status.size), []
-    with running(placement), progress_bar(tests, "test", progress, placement) as bar:
+    with (
+        running(placement, values, nulls.status),
+        progress_bar(tests, "test", progress, placement) as bar,
+    ):
         same_rows = batch is not None and batch.shares("X", "weights", "frequency")
         if batch and linear and same_rows and is_ordinary(fits := nulls._estimates()).any():
             fits = padded_estimates(fits, shape.columns) if shape else fits

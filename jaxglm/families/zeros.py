@@ -1,0 +1,282 @@
+"""Counts with a part of their own for the zeros: zero-inflated and hurdle models.
+
+The predictors are the count's, the zero part's and, if α is estimated, an s with α = sinh² s. Then
+α = 0 is an ordinary optimum at s = 0, and a large α grows exponentially, as the mean does.
+"""
+
+import abc
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxglm.designs.layout import Layout
+from jaxglm.families.base import Family
+from jaxglm.families.domain import Domain, NullPredictor
+from jaxglm.families.likelihood import Likelihood, Simpler, second_order_by_row
+from jaxglm.families.links import AbstractLink
+from jaxglm.families.rows import Data, RowTerms
+from jaxglm.families.scalar import ScalarLikelihood
+from jaxglm.numerics.precision import namespace
+from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
+from jaxglm.numerics.special import epsilon, log1mexp, sigmoids, softpluses, where
+
+_FIRST_S = 0.5
+_TRIES = 2000  # at a count above 0
+
+
+class _ZeroModel(Likelihood):
+    """What a user passes as the family."""
+
+    family: Family
+
+    predictor_names = ("count", "zero")
+    has_scalar_parameters = property(lambda self: self.family.has_scalar_parameters)  # pyright: ignore[reportAssignmentType]
+    is_self_contained = property(lambda self: self.family.is_self_contained)  # pyright: ignore[reportAssignmentType]
+    support_advice = " A count is a whole number of at least 0."
+    _rows: ClassVar[type["_TwoParts"]]
+
+    def __check_init__(self) -> None:
+        family = self.family
+        counts = isinstance(family, Family) and family.response_type == "number"
+        if not counts or family.has_dispersion or family.is_vector or not family.has_log_partition:
+            raise TypeError(
+                f"{type(self).__name__} takes a family of counts, such as jaxglm.Poisson() or "
+                f"jaxglm.NegativeBinomial(); got {family!r}."
+            )
+
+    def loss(self, y: Array, eta: Array) -> Scalar:
+        return self._by_default().loss(y, jnp.asarray(eta))
+
+    def mean(self, eta: Array) -> Scalar:
+        return self._by_default().mean(eta)
+
+    def _by_default(self) -> "_TwoParts":
+        return self._rows(self.family, self.family.named_link(self.family.default_link or "log"))
+
+    def likelihood(
+        self, link: AbstractLink, layout: Layout | None, dtype: DTypeLike, y: Array | None = None
+    ) -> Likelihood:
+        return self._rows(self.family, link)
+
+    def linked_family(self) -> Family:
+        return self.family
+
+    def valid_parameters(self) -> Flag:
+        return self.family.valid_parameters()
+
+    def takes_vector_response(self, size: int) -> bool:
+        return False
+
+    def ancillary_columns(self) -> tuple[int, int]:
+        return 0, int(self.family.alpha_method is not None)
+
+    def ancillary(self, coef: Array) -> dict[str, Array]:
+        alpha = namespace(coef).sinh(coef) ** 2
+        return {"alpha": (alpha * (alpha > epsilon(coef)))[..., 0]} if coef.shape[-1] else {}
+
+    def with_ancillary(self, coef: Array) -> Self:
+        estimates = self.ancillary(coef)
+        return replace(self, family=self.family.with_alpha(**estimates)) if estimates else self
+
+
+class _TwoParts(Likelihood):
+    """The row likelihood of either model."""
+
+    family: Family
+    link: AbstractLink
+
+    @property
+    def _has_alpha(self) -> bool:
+        return self.family.alpha_method is not None
+
+    def _count(self, eta: Array, s: Scalar | float = _FIRST_S) -> ScalarLikelihood:
+        alpha = jnp.sinh(jnp.asarray(s, eta.dtype)) ** 2
+        family = self.family.with_alpha(alpha) if self._has_alpha else self.family
+        return ScalarLikelihood(family, self.link, eta.dtype)
+
+    def _count_loss(self, count: ScalarLikelihood, y: Scalar, eta: Scalar) -> Scalar:
+        """−log f(y), but for a term that depends on y alone."""
+        return (
+            -count.log_density(y, eta, jnp.ones_like(y)) if self._has_alpha else count.loss(y, eta)
+        )
+
+    def _zero_loss(self, count: ScalarLikelihood, eta: Scalar) -> Scalar:
+        """−log f(0), exactly and from A alone, since a mean of 0 makes a 0 certain."""
+        return count.unit_deviance(jnp.zeros((), eta.dtype), eta) / 2
+
+    @abc.abstractmethod
+    def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar: ...
+
+    def loss(self, y: Array, eta: Array) -> Scalar:
+        return self._loss(y, *eta)
+
+    def terms(self, data: Data, eta: Predictors, expected: Flag) -> RowTerms:
+        y = data.y.astype(eta.dtype)
+        loss, score, w = second_order_by_row(lambda *a: jax.vmap(self._loss)(y, *a), list(eta))
+        terms = RowTerms(loss, jnp.stack(score), jnp.stack(list(map(jnp.stack, w))))
+        return RowTerms(*map(data.weigh, self.positive_if(expected, y, eta, terms)))
+
+    def is_valid(self, y: Array) -> Bool[Array, ""]:
+        return (y >= 0) & (y == jnp.round(y)) & self._count(y).is_valid(y)
+
+    def log_prob(self, y: Array, eta: Array, weight: Scalar, dispersion: Array) -> Scalar:
+        count, one = self._count(y, *eta[2:]), jnp.ones_like(y)
+        left_out = count.log_density(y, eta[0], one) + self._count_loss(count, y, eta[0])
+        whole = where(y > 0, left_out, 0) - self.loss(y, eta)
+        return where(dispersion == 1, weight * whole, jnp.nan)
+
+    def domain(
+        self, y: Array, weight: Rows, shape: tuple[int, ...], null: NullPredictor | None
+    ) -> Domain:
+        y = self.placeholders(y, weight != 0)
+        counts = self._count(y).domain(y, weight, (), None)
+        eta = jnp.array([counts.null.eta, 0, _FIRST_S][: shape[0]], y.dtype)
+        unit = jnp.array([counts.null.unit, 1, 0.5][: shape[0]], y.dtype)
+        return _Counts(null or NullPredictor.of(eta, unit), y, counts=counts)
+
+    def _without_alpha(self) -> tuple[Simpler, ...]:
+        """The model at α = 0, which is a saddle if the counts are overdispersed."""
+        if not self._has_alpha:
+            return ()
+        start, limit = (lambda eta, s=s: eta.at[2].set(s) for s in (_FIRST_S / 2, 1e-4))
+        return (Simpler(_AtZeroAlpha(self.family, self.link, type(self)), start, limit),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Counts(Domain):
+    """Only the count's predictor can be infeasible."""
+
+    counts: Domain
+
+    @property
+    def unconstrained(self) -> Flag:
+        return self.counts.unconstrained
+
+    @property
+    def holds_in_single(self) -> bool:
+        return self.counts.holds_in_single
+
+
+class _AtZeroAlpha(_TwoParts):
+    """A model whose count family has α = 0. The last term only holds the idle predictor."""
+
+    rows: type[_TwoParts] = eqx.field(static=True)
+
+    def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
+        plain = self.rows(self.family.with_alpha(0.0), self.link)
+        return plain._loss(y, count, zero) + (s[0] - _FIRST_S) ** 2
+
+
+class _Apart(_TwoParts):
+    """The count family's own model of all the rows, beside a logistic regression in which half the
+    zeros are structural."""
+
+    @property
+    def is_canonical(self) -> bool:
+        return not self._has_alpha and self.family.is_canonical(self.link)
+
+    def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
+        logistic = softpluses(zero)[0] - where(y == 0, 0.5, 0.01) * zero
+        return self._count_loss(self._count(y, *s), y, count) + logistic
+
+
+class _Inflated(_TwoParts):
+    def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
+        counts = self._count(y, *s)
+        # The odds of a zero's being structural decide which of the two terms can be neglected.
+        none = self._zero_loss(counts, count)
+        not_structural, structural = softpluses(zero)
+        by_chance, by_structure = softpluses(odds := zero + none)
+        either = where(odds > 0, structural - by_structure, not_structural + none - by_chance)
+        return where(y == 0, either, not_structural + self._count_loss(counts, y, count))
+
+    def mean(self, eta: Array) -> Scalar:
+        return sigmoids(eta[1])[1] * self._count(eta, *eta[2:]).mean(eta[0])
+
+    def draw(self, key: PRNGKeyArray, eta: Array, weight: Scalar, dispersion: Array) -> Array:
+        first, second = jax.random.split(key)
+        count = self._count(eta, *eta[2:]).draw(first, eta[0], weight, dispersion)
+        return count * ~jax.random.bernoulli(second, sigmoids(eta[1])[0], mode="high")
+
+    def simpler(self) -> tuple[Simpler, ...]:
+        def limit(eta: Predictors) -> Predictors:
+            return eta.at[1].set(0.75 * math.log(epsilon(eta)))
+
+        def start(eta: Predictors) -> Predictors:
+            return eta.at[2:].set(jnp.maximum(jnp.abs(eta[2:]), _FIRST_S / 2))
+
+        return Simpler(_Apart(self.family, self.link), start, limit), *self._without_alpha()
+
+    def is_on_boundary(self, data: Data, eta: Predictors) -> Flag:
+        return jnp.all(~data.used | (eta[1] < 0.4 * math.log(epsilon(eta))))
+
+
+class _Hurdle(_TwoParts):
+    @property
+    def is_canonical(self) -> bool:
+        """A truncated family has the same θ."""
+        return not self._has_alpha and self.family.is_canonical(self.link)
+
+    def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
+        counts, (below, above) = self._count(y, *s), softpluses(zero)
+        positive = self._count_loss(counts, y, count) + log1mexp(-self._zero_loss(counts, count))
+        return where(y == 0, below, above + positive)
+
+    def _truncated_mean(self, eta: Array) -> Scalar:
+        counts = self._count(eta, *eta[2:])
+        return counts.mean(eta[0]) / -jnp.expm1(-self._zero_loss(counts, eta[0]))
+
+    def mean(self, eta: Array) -> Scalar:
+        return sigmoids(eta[1])[0] * self._truncated_mean(eta)
+
+    def draw(self, key: PRNGKeyArray, eta: Array, weight: Scalar, dispersion: Array) -> Array:
+        counts, (first, second) = self._count(eta, *eta[2:]), jax.random.split(key)
+
+        def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            own = jax.random.fold_in(first, state[0])
+            return state[0] + 1, counts.draw(own, eta[0], weight, dispersion)
+
+        state = (jnp.int32(0), jnp.zeros((), eta.dtype))
+        count = jax.lax.while_loop(lambda s: (s[1] == 0) & (s[0] < _TRIES), again, state)[1]
+        # Where a count above 0 is that rare, it is nearly always 1.
+        count = where(count == 0, where(self._truncated_mean(eta) < 1.01, 1, jnp.nan), count)
+        return where(
+            jax.random.bernoulli(second, sigmoids(eta[1])[0], mode="high"), count, 0 * eta[1]
+        )
+
+    def simpler(self) -> tuple[Simpler, ...]:
+        return self._without_alpha()
+
+
+class ZeroInflated(_ZeroModel):
+    """A count from `family` or, with a probability of its own, a structural zero.
+
+    X is (count design, zero design), or one design for both. The zero part is the logit of that
+    probability, as in `pscl::zeroinfl`. A link and an offset are the count's.
+
+        fit = jg.fit((X, Z), y, jg.ZeroInflated(jg.NegativeBinomial()))
+        count, zero = fit.coef
+    """
+
+    _rows = _Inflated
+    boundary_advice = (
+        "y has no more zeros than the count family explains, so the probability of a structural "
+        "zero is 0. The count part is the fit without inflation, and its errors hold."
+    )
+
+
+class Hurdle(_ZeroModel):
+    """A zero or, with a probability of its own, a count from `family` given that it is above 0.
+
+    X is (count design, zero design), or one design for both. The zero part is the logit of
+    P(y > 0), as in `pscl::hurdle`. A link and an offset are the count's.
+    """
+
+    _rows = _Hurdle
+    separation_advice = " The zero part diverges where y has no zeros, or only zeros."
