@@ -22,7 +22,7 @@ from jaxglm.families.links import AbstractLink, Cauchit, Logit, MeanLink, NamedL
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.numerics.precision import namespace
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import log1mexp, where
+from jaxglm.numerics.special import expm1, where
 
 
 class Ordinal(Likelihood):
@@ -116,7 +116,8 @@ class _Cumulative(Likelihood):
         upper = last | (~first & (low + high > 0))
         large = where(upper, link.log_complement(low), link.log_mean(high))
         small = where(upper, link.log_complement(high), link.log_mean(low))
-        return -large - where(first | last, 0, log1mexp(where(first | last, -1, small - large)))
+        share = -expm1(where(first | last, -1, small - large))
+        return -large - where(first | last, 0, jnp.log(share))
 
     def loss(self, y: Array, eta: Array) -> Scalar:
         return self._between(y, *(jnp.sum(slope * eta) for slope in self._slopes(y)))

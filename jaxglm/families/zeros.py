@@ -7,6 +7,7 @@ The predictors are the count's, the zero part's and, if α is estimated, an s wi
 import abc
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 import equinox as eqx
@@ -18,7 +19,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from jaxglm.designs.layout import Layout
 from jaxglm.families.base import Family
 from jaxglm.families.domain import Domain, NullPredictor
-from jaxglm.families.likelihood import Likelihood, Simpler, second_order_by_row
+from jaxglm.families.likelihood import Likelihood, Simpler, second_order, second_order_by_row
 from jaxglm.families.links import AbstractLink
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.families.scalar import ScalarLikelihood
@@ -100,34 +101,44 @@ class _TwoParts(Likelihood):
         family = self.family.with_alpha(alpha) if self._has_alpha else self.family
         return ScalarLikelihood(family, self.link, eta.dtype)
 
-    def _count_loss(self, count: ScalarLikelihood, y: Scalar, eta: Scalar) -> Scalar:
-        """−log f(y), but for a term that depends on y alone."""
-        return (
-            -count.log_density(y, eta, jnp.ones_like(y)) if self._has_alpha else count.loss(y, eta)
-        )
+    def _measure(self, y: Scalar, *s: Scalar) -> Scalar | float:
+        """What the count family's loss lacks of log f(y), if that depends on an estimate."""
+        return self._count(y, *s).family.log_base_measure(y, jnp.ones_like(y)) if s else 0.0
 
-    def _zero_loss(self, count: ScalarLikelihood, eta: Scalar) -> Scalar:
-        """−log f(0), exactly and from A alone, since a mean of 0 makes a 0 certain."""
-        return count.unit_deviance(jnp.zeros((), eta.dtype), eta) / 2
+    def _zero_loss(self, eta: Scalar, *s: Scalar) -> Scalar:
+        """−log f(0). From A alone it is half the deviance, since a mean of 0 makes a 0 certain."""
+        count, zero = self._count(eta, *s), jnp.zeros((), eta.dtype)
+        return count.loss(zero, eta) if s else count.unit_deviance(zero, eta) / 2
 
     @abc.abstractmethod
-    def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar: ...
+    def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
+        """The loss without `_measure`."""
 
     def loss(self, y: Array, eta: Array) -> Scalar:
-        return self._loss(y, *eta)
+        return self._loss(y, *eta) - self._measure(y, *eta[2:])
 
     def terms(self, data: Data, eta: Predictors, expected: Flag) -> RowTerms:
         y = data.y.astype(eta.dtype)
         loss, score, w = second_order_by_row(lambda *a: jax.vmap(self._loss)(y, *a), list(eta))
+        if len(eta) > 2:
+            # It is costly, and XLA would repeat it in every derivative of the whole.
+            c = jax.vmap(lambda y, s: second_order(partial(self._measure, y), s))(y, eta[2])
+            loss, score[2], w[2][2] = loss - c.loss, score[2] - c.score, w[2][2] - c.curvature
         terms = RowTerms(loss, jnp.stack(score), jnp.stack(list(map(jnp.stack, w))))
         return RowTerms(*map(data.weigh, self.positive_if(expected, y, eta, terms)))
 
     def is_valid(self, y: Array) -> Bool[Array, ""]:
-        return (y >= 0) & (y == jnp.round(y)) & self._count(y).is_valid(y)
+        valid = (y >= 0) & (y == jnp.round(y)) & self._count(y).is_valid(y)
+        # `_zero_loss` relies on this, which holds for any A that vanishes with the mean.
+        return valid & (
+            not self._has_alpha or jnp.abs(self._measure(0 * y, 0 * y + _FIRST_S)) < 1e-5
+        )
 
     def log_prob(self, y: Array, eta: Array, weight: Scalar, dispersion: Array) -> Scalar:
         count, one = self._count(y, *eta[2:]), jnp.ones_like(y)
-        left_out = count.log_density(y, eta[0], one) + self._count_loss(count, y, eta[0])
+        left_out = (
+            count.log_density(y, eta[0], one) + count.loss(y, eta[0]) - self._measure(y, *eta[2:])
+        )
         whole = where(y > 0, left_out, 0) - self.loss(y, eta)
         return where(dispersion == 1, weight * whole, jnp.nan)
 
@@ -164,13 +175,15 @@ class _Counts(Domain):
 
 
 class _AtZeroAlpha(_TwoParts):
-    """A model whose count family has α = 0. The last term only holds the idle predictor."""
+    """A model whose count family has α = 0. Its measure only holds the idle predictor."""
 
     rows: type[_TwoParts] = eqx.field(static=True)
 
+    def _measure(self, y: Scalar, *s: Scalar) -> Scalar:
+        return -((s[0] - _FIRST_S) ** 2)
+
     def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
-        plain = self.rows(self.family.with_alpha(0.0), self.link)
-        return plain._loss(y, count, zero) + (s[0] - _FIRST_S) ** 2
+        return self.rows(self.family.with_alpha(0.0), self.link)._loss(y, count, zero)
 
 
 class _Apart(_TwoParts):
@@ -183,18 +196,17 @@ class _Apart(_TwoParts):
 
     def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
         logistic = softpluses(zero)[0] - where(y == 0, 0.5, 0.01) * zero
-        return self._count_loss(self._count(y, *s), y, count) + logistic
+        return self._count(y, *s).loss(y, count) + logistic
 
 
 class _Inflated(_TwoParts):
     def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
-        counts = self._count(y, *s)
+        own, none = self._count(y, *s).loss(y, count), self._zero_loss(count, *s)
         # The odds of a zero's being structural decide which of the two terms can be neglected.
-        none = self._zero_loss(counts, count)
         not_structural, structural = softpluses(zero)
         by_chance, by_structure = softpluses(odds := zero + none)
         either = where(odds > 0, structural - by_structure, not_structural + none - by_chance)
-        return where(y == 0, either, not_structural + self._count_loss(counts, y, count))
+        return where(y == 0, either, not_structural + own)
 
     def mean(self, eta: Array) -> Scalar:
         return sigmoids(eta[1])[1] * self._count(eta, *eta[2:]).mean(eta[0])
@@ -224,13 +236,13 @@ class _Hurdle(_TwoParts):
         return not self._has_alpha and self.family.is_canonical(self.link)
 
     def _loss(self, y: Scalar, count: Scalar, zero: Scalar, *s: Scalar) -> Scalar:
-        counts, (below, above) = self._count(y, *s), softpluses(zero)
-        positive = self._count_loss(counts, y, count) + log1mexp(-self._zero_loss(counts, count))
-        return where(y == 0, below, above + positive)
+        own, (below, above) = self._count(y, *s).loss(y, count), softpluses(zero)
+        return where(y == 0, below, above + own + log1mexp(-self._zero_loss(count, *s)))
 
     def _truncated_mean(self, eta: Array) -> Scalar:
-        counts = self._count(eta, *eta[2:])
-        return counts.mean(eta[0]) / -jnp.expm1(-self._zero_loss(counts, eta[0]))
+        return self._count(eta, *eta[2:]).mean(eta[0]) / -jnp.expm1(
+            -self._zero_loss(eta[0], *eta[2:])
+        )
 
     def mean(self, eta: Array) -> Scalar:
         return sigmoids(eta[1])[0] * self._truncated_mean(eta)

@@ -122,6 +122,10 @@ class Penalty(eqx.Module, HoldsFunctions):
         |β| by which a path's grid is chosen."""
         raise NotImplementedError
 
+    def lasso_groups(self) -> np.ndarray | None:
+        """If the weights of |β| are those of the norms of groups, each column's group, from 0."""
+        return None
+
     def basis_field(self) -> str | None:
         """In a batch of concrete penalties, the one field on which a basis depends, if only one."""
         return None

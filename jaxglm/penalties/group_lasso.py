@@ -98,6 +98,22 @@ class GroupLasso(Penalty):
     def for_terms(self, terms: np.ndarray) -> "GroupLasso":
         return GroupLasso(self.strength, terms) if self.groups is None else self
 
+    def is_lasso(self) -> bool:
+        strength, shared = np.asarray(self.strength, float), np.ndim(self.groups) == 1
+        return bool(
+            shared and np.all((strength > 0) & (strength < np.inf)) and np.any(self.groups != -1)
+        )
+
+    def lasso_groups(self) -> np.ndarray:
+        labels = np.asarray(self.groups)
+        alone = labels.max() + 1 + np.arange(len(labels))
+        return np.unique(np.where(labels == -1, alone, labels), return_inverse=True)[1]
+
+    def lasso_weights(self, matrix: ModelMatrix) -> tuple[PyTree, PyTree, PyTree]:
+        codes = self.lasso_groups()
+        weights = np.sqrt(np.bincount(codes)[codes]) * (np.asarray(self.groups) != -1)
+        return weights, 0 * weights, 0 * weights
+
     def basis_field(self) -> str | None:
         # The basis is the same at every strength above 0.
         return "groups" if np.all(np.asarray(self.strength) > 0) else None

@@ -8,7 +8,7 @@ from jaxglm.families.base import Family
 from jaxglm.numerics.platforms import platform_of
 from jaxglm.runtime.arrays import Origin, Placement
 
-_MANY, _LARGE = 128, 2**22  # coefficients, and elements of X
+_MANY, _MANY_IN_GROUPS, _LARGE = 128, 24, 2**22  # coefficients, and elements of X
 _AFFORDABLE = 2048  # coefficients
 
 
@@ -17,13 +17,16 @@ def uses_active_sets(problem: Problem, placement: Placement) -> bool:
     penalty, family, layout = problem.penalty, problem.family, problem.layout
     if penalty is None or placement != (Origin.HOST, np.float64) or problem.design is not None:
         return False
-    large = len(problem.coefficient_columns) >= _MANY or problem.X.shape[-2] * problem.p >= _LARGE
+    if not penalty.is_lasso():
+        return False
+    many = _MANY if penalty.lasso_groups() is None else _MANY_IN_GROUPS
+    large = len(problem.coefficient_columns) >= many or problem.X.shape[-2] * problem.p >= _LARGE
     plain = type(problem.method) is Method and problem.solver.has_default_tolerance
     plain &= problem.cluster is None and not (layout and layout.widths)
     plain &= not (isinstance(family, Family) and family.has_matrix_dispersion)
     # An accelerator forms a moderate Hessian faster than the host takes these steps.
     suited = platform_of() == "cpu" or not is_affordable(problem)
-    return bool(large and plain and suited and penalty.is_lasso())
+    return bool(large and plain and suited)
 
 
 def is_affordable(problem: Problem) -> bool:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg.lapack import dpocon, dpotrf, dpstrf
+from scipy.linalg.lapack import dpocon, dpotrf, dpotri, dpstrf
 
 from jaxglm.runtime.active_sets.columns import WorkingSet, transposed_product
-from jaxglm.runtime.active_sets.quadratic import proximal_point
+from jaxglm.runtime.active_sets.norms import Norm
 from jaxglm.runtime.memory import refuse_bytes
 
 _CHEAP = 2**26  # multiply-adds in a Hessian that is formed for every step
@@ -46,7 +46,7 @@ class Point(NamedTuple):
 class _Iterate:
     """The state at one strength, on a working set."""
 
-    l1: np.ndarray
+    norm: Norm
     l2: np.ndarray
     x: np.ndarray
     gradient: np.ndarray
@@ -63,15 +63,16 @@ class _Iterate:
     done: bool = False
 
     def penalty(self, x: np.ndarray) -> float:
-        return float(self.l1 @ np.abs(x) + self.l2 @ x**2 / 2)
+        return self.norm.value(x) + float(self.l2 @ x**2 / 2)
 
     def find_step(self) -> None:
         H = self.H + np.diag(self.l2) if self.l2.any() else self.H
-        z = proximal_point(H, self.gradient + self.l2 * self.x, self.l1, self.x)
+        z = self.norm.minimum(H, self.gradient + self.l2 * self.x, self.x)
         self.done, self.length = z is None, 1.0
         self.step = 0 * self.x if z is None else z - self.x
         self.decrement = abs(float(self.step @ (change := H @ self.step)))
-        self.gap = np.max(np.abs(change) / self.l1, where=self.l1 > 0, initial=0)
+        l1 = self.norm.weights
+        self.gap = np.max(self.norm.sizes(change) / l1, where=l1 > 0, initial=0)
 
     def correct(self, gradient: np.ndarray) -> None:
         """The BFGS update, for the step that has just been taken."""
@@ -82,16 +83,20 @@ class _Iterate:
 
 @dataclass(frozen=True)
 class Descent:
-    """The loss plus strength · Σ (l1 |β| + l2 β² / 2), in the coefficients that are `free`."""
+    """The loss plus strength · (norm(β) + Σ l2 β² / 2), in the coefficients that are `free`."""
 
     X: Any
     loadings: np.ndarray
     terms: Callable[..., Terms]
     """From X β at several strengths, and optionally whether to take the expected information."""
     block: int
-    l1: np.ndarray
+    norm: Norm
     l2: np.ndarray
     free: np.ndarray
+
+    @property
+    def l1(self) -> np.ndarray:
+        return self.norm.weights
 
     def linear(self, coef: np.ndarray) -> np.ndarray:
         """X β, as (strengths, m, n), for each row of `coef`."""
@@ -117,7 +122,9 @@ class Descent:
         for first in range(0, len(grid), self.block):
             block, asked = grid[first : first + self.block], wanted[first : first + self.block]
             floor = max(2 * block[-1] - max(last, block[0]), block[-1] / 2)
-            members = self._grown(self.free & ((coef != 0) | (self.l1 == 0)), gradient, floor)
+            members = self._grown(
+                self.free & ((coef != 0) | (self.l1 == 0)), self._pressures(gradient), floor
+            )
             coefs, iterations = np.tile(coef, (len(block), 1)), np.zeros(len(block), int)
             while True:
                 working = WorkingSet(self.X, self.loadings, np.flatnonzero(members))
@@ -129,7 +136,7 @@ class Descent:
                 worst = np.where(members, 0, pressures.max(axis=0))
                 if not (np.any(worst > 1) and all(state.converged for state in states)):
                     break
-                members = self._grown(members, worst * self.l1, 1.0)
+                members = self._grown(members, worst, 1.0)
                 coef, gradient, at = coefs[0].copy(), gradients[0], ends[0]
             for k in np.flatnonzero(asked):
                 # The last step is too short to need a line search. The next strengths start before
@@ -144,15 +151,16 @@ class Descent:
     def _pressures(self, gradient: np.ndarray) -> np.ndarray:
         """The strength below which each coefficient would leave 0."""
         penalised = self.free & (self.l1 > 0)
-        return np.abs(gradient) * (penalised / np.where(penalised, self.l1, 1))
+        return self.norm.sizes(gradient * self.free) * (penalised / np.where(penalised, self.l1, 1))
 
-    def _grown(self, members: np.ndarray, gradient: np.ndarray, floor: float) -> np.ndarray:
+    def _grown(self, members: np.ndarray, pressures: np.ndarray, floor: float) -> np.ndarray:
         """With the coefficients whose pressure is above a floor, or the first of them."""
-        pressures = np.where(members, 0, self._pressures(gradient))
+        pressures = np.where(members, 0, pressures)
         most = max(members.sum() // 2, 64 * self.block)
         entering = np.flatnonzero(pressures > floor)
         members = members.copy()
         members[entering[np.argsort(-pressures[entering])[:most]]] = True
+        members = self.free & (self.norm.sizes(members) > 0)
         return self.free if 2 * members.sum() > self.free.sum() and self.block > 1 else members
 
     def _whole_gradients(
@@ -194,8 +202,8 @@ class Descent:
         G, single = self._hessian(working, at.curvature, self.block > 1 and not cheap)
         x, states, ends = coef[members], [], [at] * len(strengths)
         for strength in strengths:
-            l1, l2 = strength * self.l1[members], strength * self.l2[members]
-            states.append(state := _Iterate(l1, l2, x, gradient[members], G, 0.0, x))
+            norm, l2 = self.norm.of(members, strength), strength * self.l2[members]
+            states.append(state := _Iterate(norm, l2, x, gradient[members], G, 0.0, x))
             state.value = at.loss + state.penalty(x)
             state.find_step()
         for _ in range(_MOST_STEPS):
@@ -237,24 +245,28 @@ class Descent:
         return states, G, ends
 
     def _df(self, working: WorkingSet, state: _Iterate, G: np.ndarray) -> float:
-        """The number of independent penalised coefficients that are not 0, less what an L2 part
-        takes. Any weights give the rank, but that trace needs the optimum's own."""
-        active = np.flatnonzero((state.x != 0) | (state.l1 == 0))
-        l2, others = state.l2[active], np.sum(state.l1 == 0)
-        if len(active) == others:
+        """The number of independent penalised coefficients that are not 0, less what the penalty's
+        curvature takes. Any weights give the rank, but that trace needs the optimum's own."""
+        l1 = state.norm.weights
+        active = np.flatnonzero((state.norm.sizes(state.x) > 0) | (l1 == 0))
+        if len(active) == (others := np.sum(l1 == 0)):
             return 0.0
         H = G[active][:, active]
-        if l2.any():
+        P = np.diag(state.l2[active]) + state.norm.of(active).curvature(state.x[active])
+        if P.any():
             own = WorkingSet(self.X, self.loadings, working.members[active])
             H = own.gram(self.terms(own.mv(state.x[None, active]), True).curvature[0])
-        H = H + np.diag(l2)
+        H = H + P
         sizes = np.sqrt(H.diagonal())
-        H /= np.outer(sizes := np.where(sizes > 0, sizes, 1), sizes)
+        H /= (scales := np.outer(sizes := np.where(sizes > 0, sizes, 1), sizes))
         # An unpenalised coefficient that diverges has no information left, and counts all the same.
-        H[np.diag_indices_from(H)] += (state.l1[active] == 0) * 1e-11
-        if not l2.any():
-            return dpstrf(H, tol=2e-13)[2] - others
-        return len(active) - others - np.linalg.inv(H).diagonal() @ (l2 / sizes**2)
+        H[np.diag_indices_from(H)] += (l1[active] == 0) * 1e-11
+        factor, order, rank, _ = dpstrf(H, tol=2e-13)
+        if not P.any():
+            return rank - others
+        kept, upper = order[:rank] - 1, np.triu(dpotri(factor[:rank, :rank])[0])
+        P = (P / scales)[kept][:, kept]
+        return rank - others - 2 * np.sum(upper * P) + upper.diagonal() @ P.diagonal()
 
 
 def _filled_in(strengths: np.ndarray, largest: float) -> tuple[np.ndarray, np.ndarray]:

@@ -35,6 +35,7 @@ from jaxglm.runtime.active_sets.columns import (
     weighted_squares,
 )
 from jaxglm.runtime.active_sets.descent import Descent, Point, Terms
+from jaxglm.runtime.active_sets.norms import GroupNorm, Norm
 from jaxglm.runtime.arguments import cast
 from jaxglm.runtime.arrays import Origin, Placement
 from jaxglm.runtime.axes import Batch
@@ -88,7 +89,9 @@ class Lasso:
         with np.errstate(all="ignore"):
             self.l1, self.l2, self.least = problem.penalty.lasso_weights(matrix)
         self.m = problem.layout.predictors if problem.layout else 1
-        self.loadings = np.c_[-np.ones((self.m, int(problem.has_logits))), np.eye(self.m)]
+        self.groups = problem.penalty.lasso_groups()
+        symmetric = problem.has_logits and self.groups is None
+        self.loadings = np.c_[-np.ones((self.m, int(symmetric))), np.eye(self.m)]
         self.unpenalised = np.flatnonzero(self.l1 == 0)
         self.U = np.zeros((n, max(len(self.unpenalised), 1)))
         self.U[:, : len(self.unpenalised)] = dense(columns.X[:, self.unpenalised])
@@ -172,7 +175,8 @@ class Lasso:
         l1, l2 = (np.repeat(total * a, classes) for a in (self.l1, self.l2))
         free = self._by_class(self._spread(~self.null.aliased, False))
         free |= np.repeat(self._residuals[1] > 0, classes)
-        return Descent(self._centred[0], self.loadings, self._terms, self.block, l1, l2, free)
+        norm = Norm(l1) if self.groups is None else GroupNorm(l1, self.groups.repeat(classes))
+        return Descent(self._centred[0], self.loadings, self._terms, self.block, norm, l2, free)
 
     @cached_property
     def _centred(self) -> tuple[PyTree, np.ndarray]:
@@ -198,7 +202,7 @@ class Lasso:
         descent, classes = self.descent, self.loadings.shape[1]
         penalised = descent.free & (descent.l1 > 0)
         ratios = np.repeat(np.maximum(self.least / np.where(self.l1 > 0, self.l1, 1), 1), classes)
-        gradient = np.abs(descent.gradients(self._start[None])[0][0])
+        gradient = descent.norm.sizes(descent.gradients(self._start[None])[0][0] * descent.free)
         return (
             np.max(gradient[penalised] / (descent.l1 * ratios)[penalised], initial=0) * (1 + 1e-6)
             or 1.0
@@ -255,13 +259,16 @@ class Lasso:
         score -= np.dot(score @ Q, Q.T)
         gradient = transposed_product(descent.X, self.loadings, at.score)
         l1, l2 = (strengths[:, None] * a for a in (descent.l1, descent.l2))
-        gaps = np.abs(gradient + l2 * coef + l1 * np.sign(coef)) - l1 * (coef == 0)
+        norm = descent.norm
+        gaps = norm.sizes(descent.free * (gradient + l2 * coef + l1 * norm.directions(coef)))
+        gaps -= l1 * (norm.sizes(coef) == 0)
         curvature = (
             np.array([np.einsum("aan->", w) for w in at.curvature]) / self.m / self.used.sum()
         )
         sizes = np.sqrt(np.abs(at.mass * curvature))[:, None] * np.repeat(
             norms, self.loadings.shape[1]
         )
+        sizes = norm.sizes(sizes)
         checked = descent.free & (descent.l1 > 0)
         return np.all(
             (gaps <= np.minimum(_OPTIMAL * sizes, 1e-2 * l1) + 1e-9 * l1)[:, checked], axis=1

@@ -10,7 +10,8 @@ from scipy.linalg.lapack import dposv
 _DAMPING = 1e-13  # makes a step along dependent columns finite. It ends where one of them is 0.
 
 
-def _solve(H: np.ndarray, b: np.ndarray) -> np.ndarray:
+def damped_solve(H: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """H⁻¹ b, for a positive semi-definite H, whose diagonal it overwrites."""
     diagonal = H.diagonal().copy()
     for damping in (_DAMPING, 1e-9, 1e-5, 1.0):
         np.fill_diagonal(H, diagonal * (1 + damping) + (diagonal <= 0))
@@ -29,7 +30,7 @@ def proximal_point(
         active = np.flatnonzero((signs != 0) | (l1 == 0))
         held, weights, at = signs[active], l1[active], z[active]
         block = H[active][:, active]
-        step = -_solve(block, slope[active] + weights * held) if len(active) else at
+        step = -damped_solve(block, slope[active] + weights * held) if len(active) else at
         if not np.isfinite(step).all():
             return None
         flips = (weights > 0) & (held * (at + step) < 0)
