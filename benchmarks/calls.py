@@ -234,6 +234,7 @@ X, times = np.asfortranarray(X[:, 1:]), []
 for _ in range(2):
     start = time.perf_counter()
     state = adelie.grpnet(X, adelie.glm.poisson(y), lmda_path=strengths, early_exit=False,
+                          groups=np.arange(0, X.shape[1], int(sys.argv[4])),
                           n_threads=int(sys.argv[3]), progress_bar=False)
     times.append(time.perf_counter() - start)
 np.save(sys.argv[2], np.c_[state.intercepts, state.betas.toarray()])
@@ -246,24 +247,29 @@ def _as_low(work, X, y, strengths, *coefs):
     return np.all((ours < theirs + 1e-12) & (theirs < ours + 1e-4))
 
 
-def tall_path(scale):
+def _adelie(X, y, strengths, group_size=1):
     """adelie needs NumPy 1, so `ADELIE_PYTHON` may name an interpreter that has it."""
+    python = os.environ.get("ADELIE_PYTHON", sys.executable)
+    if subprocess.run([python, "-c", "import adelie"], capture_output=True).returncode:
+        return {}
+    folder = tempfile.TemporaryDirectory()
+    np.savez(Path(folder.name) / "data.npz", X, y, strengths)
+
+    def adelie():
+        command = [python, "-c", _ADELIE, "data.npz", "coef.npy", str(CORES), str(group_size)]
+        seconds = float(subprocess.check_output(command, cwd=folder.name))
+        return OwnTime(np.load(Path(folder.name) / "coef.npy"), seconds)
+
+    return {"adelie": adelie}
+
+
+def tall_path(scale):
     import jaxglm as jg
 
     work = OnePath(max(round(100_000 * scale), 1000))
     X, (y,) = work.data()
     strengths = work.strengths(X, y[None])
-    python, calls = os.environ.get("ADELIE_PYTHON", sys.executable), {}
-    if not subprocess.run([python, "-c", "import adelie"], capture_output=True).returncode:
-        folder = tempfile.TemporaryDirectory()
-        np.savez(Path(folder.name) / "data.npz", X, y, strengths)
-
-        def adelie():
-            command = [python, "-c", _ADELIE, "data.npz", "coef.npy", str(CORES)]
-            seconds = float(subprocess.check_output(command, cwd=folder.name))
-            return OwnTime(np.load(Path(folder.name) / "coef.npy"), seconds)
-
-        calls["adelie"] = adelie
+    calls = _adelie(X, y, strengths)
     calls["path"] = lambda: jg.path(X, y, jg.Poisson(), strengths=strengths, progress=False).coef
     return str(work), calls, partial(_as_low, work, X, y, strengths)
 
@@ -285,6 +291,71 @@ def wide_path(scale):
     calls["path"] = lambda: jg.path(X, Y[0], jg.Poisson(), strengths=strengths, progress=False).coef
     title = f"Poisson lasso, one path of 50 strengths on 500 x {X.shape[1]:,}"
     return title, calls, partial(_as_low, work, X, Y[0], strengths)
+
+
+def _beside_r(package, code, X, Y, ours):
+    """A batch, and a loop of R's `fit` on every core, which gives one model's coefficients."""
+    calls, stack = {}, contextlib.ExitStack()
+    if in_r_library(package):
+        run = in_r(f"{code}\none <- function(Y) t(apply(Y, 1, fit))", X, Y, stack)
+        calls[package] = lambda _=stack: OwnTime((done := run())[0], done[2])
+    # R's optim stops within about a hundredth of a standard error.
+    return calls | {"fit_many": ours}, partial(np.allclose, rtol=0, atol=0.01)
+
+
+def ordinal(scale):
+    import jaxglm as jg
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 5))
+    eta = rng.normal(0, 0.3, (_size(2000, scale), 5)) @ X.T
+    Y = np.digitize(eta + rng.logistic(size=eta.shape), [-1, 0, 1])
+    code = "fit <- function(y) coef(MASS::polr(factor(y) ~ X, Hess = TRUE))"
+    pair = _beside_r("MASS", code, X, Y, lambda: jg.fit_many(X, Y, jg.Ordinal()).coef)
+    return f"Ordinal of 4 classes, {len(Y):,} x (500 x 5)", *pair
+
+
+def zero_inflated(scale):
+    import jaxglm as jg
+
+    rng, family = np.random.default_rng(0), jg.ZeroInflated(jg.Poisson())
+    X = np.c_[np.ones(500), rng.normal(size=(500, 4))]
+    count, zero = rng.normal(0, 0.3, (2, _size(2000, scale), 5)) @ X.T
+    Y = rng.poisson(np.exp(1 + count)) * (rng.logistic(size=zero.shape) > zero - 1)
+    code = """suppressMessages(library(pscl)); Z <- X[, -1]
+    fit <- function(y) coef(zeroinfl(y ~ Z))"""
+    pair = _beside_r("pscl", code, X, Y, lambda: np.hstack(jg.fit_many(X, Y, family).coef))
+    return f"Zero-inflated Poisson, {len(Y):,} x (500 x 5), one design for both parts", *pair
+
+
+def group_path(rows, groups, scale):
+    import jaxglm as jg
+
+    rng, rows = np.random.default_rng(0), max(round(rows * scale), 200)
+    X = rng.normal(size=(rows, 5 * groups)) + rng.normal(0, 0.5, (rows, groups)).repeat(5, axis=1)
+    y = rng.poisson(np.exp(0.5 + X[:, :25] @ rng.normal(0, 0.1, 25))).astype(float)
+    largest = np.linalg.norm(((y - y.mean()) @ X).reshape(groups, 5), axis=1).max() / rows / 5**0.5
+    X, strengths = np.c_[np.ones(rows), X], largest * np.geomspace(1, 0.01, 50)
+    penalty = jg.GroupLasso(None, np.arange(-1, 5 * groups) // 5)
+    calls = _adelie(X, y, strengths, 5) | {
+        "path": lambda: (
+            jg.path(X, y, jg.Poisson(), penalty=penalty, strengths=strengths, progress=False).coef
+        )
+    }
+
+    def objective(coef):
+        eta, norms = coef @ X.T, np.linalg.norm(coef[:, 1:].reshape(-1, groups, 5), axis=2)
+        return np.mean(np.exp(eta) - y * eta, axis=1) + strengths * 5**0.5 * norms.sum(axis=1)
+
+    def as_low(theirs, ours):
+        gap = objective(theirs) - objective(ours)
+        return np.all((gap > -1e-12) & (gap < 1e-4))
+
+    return (
+        f"Poisson group lasso, 50 strengths on {rows:,} x ({groups:,} groups of 5)",
+        calls,
+        as_low,
+    )
 
 
 def marginal_effects(scale):
@@ -311,5 +382,10 @@ JOBS = {
     "wald-scan": wald_scan,
     "tall-path": tall_path,
     "wide-path": wide_path,
+    "ordinal": ordinal,
+    "zero-inflated": zero_inflated,
+    "tall-group-path": partial(group_path, 100_000, 40),
+    "group-path": partial(group_path, 5000, 20),
+    "wide-group-path": partial(group_path, 500, 400),
     "marginal-effects": marginal_effects,
 }

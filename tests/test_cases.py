@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +21,7 @@ HARD = read(ROOT / "tests/cases/hard.jsonl") + read(DATA / "published.jsonl")
 
 MORE = [
     case
-    for name in ("general", "inference", "shape", "shape-hard", "penalties")
+    for name in ("general", "inference", "shape", "shape-hard", "penalties", "models")
     for case in read(ROOT / f"tests/cases/{name}.jsonl")
 ]
 VARIANCES = {
@@ -34,8 +33,18 @@ VARIANCES = {
 
 
 def build(spec):
+    if "tuple" in spec:
+        return tuple(map(np.array, spec["tuple"]))
     given = {k: VARIANCES[v] if k == "variance" else v for k, v in spec["args"].items()}
-    return getattr(jg, spec["name"])(**given)
+    return getattr(jg, spec["name"])(
+        **{k: build(v) if k == "family" else v for k, v in given.items()}
+    )
+
+
+def attribute(result, name):
+    for step in name.split("."):
+        result = result[int(step)] if step.isdigit() else getattr(result, step)
+    return result
 
 
 def family_of(case):
@@ -54,7 +63,7 @@ def check(fit, case):
         if name == "status":
             continue
         given = np.not_equal(np.array(listed, object), None)
-        got, want = np.asarray(attrgetter(name)(fit), float)[given], np.array(listed, float)[given]
+        got, want = np.asarray(attribute(fit, name), float)[given], np.array(listed, float)[given]
         if case.get("elementwise"):
             allowed = np.where(want == 0, 1e-9, case["rtol"] * np.abs(want))
         else:

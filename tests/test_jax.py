@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import OwnGamma, assert_same, compilations, draw
+from support import OwnGamma, assert_same, compilations, draw, exhaustive
 
 import jaxglm as jg
 
@@ -109,3 +109,15 @@ def test_lowering_for_accelerators(platform, family, link):
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     assert "callback" not in text
     assert "xf64>" not in text
+
+
+@pytest.mark.parametrize("family", [jg.Poisson(), exhaustive(jg.Ordinal(3))])
+def test_a_function_that_returns_a_fit_survives_export(family):
+    def f(X, Y):
+        return jg.fit_many(X, Y % 3, family, penalty=jg.Ridge(0.1))
+
+    arrays = jnp.asarray(X), jnp.asarray(Y)
+    loaded = jax.export.deserialize(jax.export.export(jax.jit(f))(*arrays).serialize())
+    got, want = loaded.call(*arrays), jax.jit(f)(*arrays)
+    assert jax.tree.structure(got) == jax.tree.structure(want) and got.converged.all()
+    np.testing.assert_allclose(got.predict(X), want.predict(X), rtol=1e-5)

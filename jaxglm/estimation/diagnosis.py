@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
@@ -29,7 +30,7 @@ from jaxglm.families.domain import Recession
 from jaxglm.numerics.basis import Basis, orthogonalise
 from jaxglm.numerics.ldl import diagonal, ldl
 from jaxglm.numerics.packing import floats_as
-from jaxglm.numerics.products import apply, dot
+from jaxglm.numerics.products import apply, dot, inner_products
 from jaxglm.numerics.shapes import Coefficients
 from jaxglm.numerics.special import epsilon, where
 
@@ -142,9 +143,9 @@ def _diagnose_contrasts(model: Model, recession: Recession) -> Optimum:
 
     Those are the rows of the linear programme. A separated one stays in the fit, at its limit.
     """
-    (sides, limit, contrasts, y), problem, data = recession, model.problem, model.data
-    assert problem.layout is not None and contrasts is not None and y is not None
-    (k, n), unit = sides.shape, model.domain.null.unit
+    (sides, limit, contrasts, y, without), problem, data = recession, model.problem, model.data
+    assert problem.layout is not None and contrasts is not None
+    (k, n), unit = sides.shape, jnp.ones_like(sides[:, 0])
     Z = (
         contrasts[..., problem.layout.owners(problem.p)]
         * problem.matrix.cleaned()[:, problem.coefficient_columns]
@@ -158,12 +159,21 @@ def _diagnose_contrasts(model: Model, recession: Recession) -> Optimum:
     Z = where(whole.aliased, 0, Z)
     rows, direction = find_separation(Z, jnp.pad(sides.ravel() * model.valid, (0, len(Z) - k * n)))
     basis = orthogonalise(where(rows[:, None], 0, Z)).first_rows(k * n)
-    design, rows = (
-        Stacked(basis._replace(Qt=basis.Qt.reshape(-1, k, n)), unit),
-        rows[: k * n].reshape(k, n),
-    )
-    rest = replace(model, data=data._replace(y=y, offset=where(rows, -1e3, offset)))
-    optimum = fit_rest(rest, design, jnp.zeros_like(direction))
+    rows = rows[: k * n].reshape(k, n)
+    if without is None:
+        assert y is not None
+        design = Stacked(basis._replace(Qt=basis.Qt.reshape(-1, k, n)), unit)
+        rest = replace(model, data=data._replace(y=y, offset=where(rows, -1e3, offset)))
+        start = jnp.zeros_like(direction)
+    else:
+        Qt = jax.vmap(problem.matrix.mv, 1)(basis.T)
+        design = Stacked(basis._replace(Qt=Qt), jnp.ones_like(model.domain.null.unit))
+        likelihood, y = without(rows)
+        rest = replace(model, likelihood=likelihood, data=data._replace(y=y))
+        # The contrasts that are left start from the null predictor's, which are feasible.
+        null = jnp.sum(contrasts * model.domain.null.eta, axis=-1).ravel()
+        start = ldl(inner_products(basis.Qt), 4 * epsilon(Z)).solve(dot(basis.Qt, null))
+    optimum = fit_rest(rest, design, start)
     matrix = Stacked(whole._replace(Qt=Z[: k * n].T.reshape(-1, k, n)), unit)
     diverging, coef = _to_limit(
         optimum, Reduction(matrix, whole, design, Separation(rows, direction)), offset, limit

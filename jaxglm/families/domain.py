@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from jaxglm.families.rows import Data, RowTerms
 from jaxglm.numerics.convex import descend
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
 from jaxglm.numerics.special import derivative, epsilon, where, with_derivative
+
+if TYPE_CHECKING:
+    from jaxglm.families.likelihood import Likelihood
 
 NEAR = 1e-3
 """The Newton decrement of a null predictor. A smaller would chase a class that never occurs."""
@@ -53,6 +56,9 @@ class Recession(NamedTuple):
     """If the predictors meant are not η itself, each as a combination of η's elements."""
     y: Array | None = None
     """The responses, as the likelihood takes them with those predictors."""
+    without: Callable[[Bool[Array, "k n"]], tuple["Likelihood", Array]] | None = None
+    """If it cannot take them: from the separated ones, a likelihood of η that has those at their
+    limits, and its responses."""
 
 
 @dataclass(frozen=True)

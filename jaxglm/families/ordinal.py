@@ -16,13 +16,13 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from jaxglm.designs.layout import Layout
 from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.discrete import Bernoulli
-from jaxglm.families.domain import Domain, NullPredictor
+from jaxglm.families.domain import Domain, NullPredictor, Recession
 from jaxglm.families.likelihood import Likelihood, second_order_by_row
 from jaxglm.families.links import AbstractLink, Cauchit, Logit, MeanLink, NamedLink
 from jaxglm.families.rows import Data, RowTerms
 from jaxglm.numerics.precision import namespace
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
-from jaxglm.numerics.special import expm1, where
+from jaxglm.numerics.special import epsilon, expm1, where
 
 
 class Ordinal(Likelihood):
@@ -104,35 +104,39 @@ class _Cumulative(Likelihood):
     def _labels(self, y: Array) -> Array:
         return np.arange(self.classes, dtype=y.dtype).reshape(-1, *[1] * y.ndim)  # pyright: ignore[reportReturnType]
 
-    def _slopes(self, y: Array) -> tuple[Array, Array]:
+    def _read(self, y: Array) -> tuple[Array, Array, Array]:
+        """The label, and whether its class has no lower end and no upper."""
+        return y, y == 0, y == self.classes - 1
+
+    def slopes(self, y: Array) -> tuple[Array, Array]:
         """The derivatives in η of the lower end and of the upper, which are linear in it."""
-        k = self._labels(y)[:-1]
+        k = self._labels(y := self._read(y)[0])[:-1]
         low, high = (where(k == 0, -1, (k == end).astype(y.dtype)) for end in (y - 1, y))
         return low, high
 
     def _between(self, y: Array, low: Array, high: Array) -> Array:
         """−log(F(high) − F(low)), from the tail in which the two do not cancel."""
-        link, first, last = self.link, y == 0, y == self.classes - 1
+        link, (_, first, last) = self.link, self._read(y)
         upper = last | (~first & (low + high > 0))
         large = where(upper, link.log_complement(low), link.log_mean(high))
         small = where(upper, link.log_complement(high), link.log_mean(low))
         share = -expm1(where(first | last, -1, small - large))
-        return -large - where(first | last, 0, jnp.log(share))
+        return where(first & last, 0, -large - where(first | last, 0, jnp.log(share)))
 
     def loss(self, y: Array, eta: Array) -> Scalar:
-        return self._between(y, *(jnp.sum(slope * eta) for slope in self._slopes(y)))
+        return self._between(y, *(jnp.sum(slope * eta) for slope in self.slopes(y)))
 
     def saturated(self, y: Array) -> Scalar:
-        return jnp.zeros_like(y)
+        return jnp.zeros((), y.dtype)
 
     def terms(self, data: Data, eta: Predictors, expected: Flag) -> RowTerms:
         if not (self.is_canonical or isinstance(expected, bool)):
             return super().terms(data, eta, expected)
         y = data.y.astype(eta.dtype)
-        low, high = self._slopes(y)
+        low, high = self.slopes(y)
         ends = [sum(slope[k] * eta[k] for k in range(len(eta))) for slope in (low, high)]
         loss, (down, up), ((a, b), (_, c)) = second_order_by_row(
-            lambda *ends: data.weigh(jax.vmap(self._between)(y, *ends)), ends
+            lambda *ends: data.weigh(jax.vmap(self._between, -1)(y, *ends)), ends
         )
         curvature = low[:, None] * (a * low + b * high) + high[:, None] * (b * low + c * high)
         return RowTerms(loss, down * low + up * high, curvature)
@@ -159,14 +163,41 @@ class _Cumulative(Likelihood):
             cuts = jax.vmap(quantile)(jnp.cumsum(counts)[:-1] / jnp.sum(counts))
             units = jnp.minimum(jnp.diff(cuts, prepend=-jnp.inf), 1)
             null = NullPredictor.of(jnp.append(-cuts[0], cuts[1:] - cuts[0]), units)
-        return _InOrder(null, y)
+        return _InOrder(null, y, likelihood=self)
 
 
-@dataclass(frozen=True)
+class _Censored(_Cumulative):
+    """A response is a label, and two flags for the ends of its class that are at infinity."""
+
+    def _read(self, y: Array) -> tuple[Array, Array, Array]:
+        label, first, last = super()._read(y[0])
+        return label, first | (y[1] > 0), last | (y[2] > 0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class _InOrder(Domain):
     """Thresholds that cross have no loss. But since each class occurs, the loss rises without limit
     before they meet, so no optimum is near that edge."""
 
+    likelihood: _Cumulative
+
     @property
     def unconstrained(self) -> Flag:
         return True
+
+    def recession(self, data: Data) -> Recession | None:
+        """A row gains as the lower end of its class falls, and as the upper rises."""
+        own, y = self.likelihood, data.y
+        if not (own.is_canonical and isinstance(own.link, NamedLink)):
+            return None
+        exist = jnp.stack([y > 0, y < own.classes - 1]) & data.used
+        sides = (exist * np.c_[[-1, 1]]).astype(y.dtype)
+        limits = jax.vmap(own.link.predictor)(jnp.array([epsilon(y), 1 - epsilon(y)], y.dtype))
+        contrasts = where(exist[..., None], jnp.stack(own.slopes(y)).mT, 0)
+
+        def without(ends: Bool[Array, "2 n"]) -> tuple[Likelihood, Array]:
+            return _Censored(own.link, own.classes), jnp.vstack([y, ends])
+
+        return Recession(
+            sides, jnp.broadcast_to(limits[:, None], sides.shape), contrasts, None, without
+        )
