@@ -1,7 +1,8 @@
-"""Poisson encoding models for a simulated population, each neuron with its own lasso strength.
+"""Poisson encoding models for a simulated population, each neuron with its own group lasso.
 
-Each neuron filters a stimulus over the last 25 time bins, and may follow running speed. Some are
-strongly driven and some hardly at all, so no one strength suits them all.
+Each neuron filters a stimulus over the last 25 time bins, and the recent spikes of 6 recorded
+inputs. Few of those inputs reach it, so each coupling filter is a group that is kept or dropped
+whole. Some neurons are strongly driven and some hardly at all, so no one strength suits them all.
 """
 
 import argparse
@@ -12,7 +13,14 @@ import numpy as np
 
 import jaxglm as jg
 
-BINS, LAGS, FOLDS = 3000, 25, 5
+BINS, LAGS, INPUTS, DELAYS, FOLDS = 3000, 25, 6, 4, 5
+# The intercept, the stimulus filter, and a coupling filter for each input.
+GROUPS = np.r_[-1, np.zeros(LAGS, int), 1 + np.arange(INPUTS).repeat(DELAYS)]
+
+
+def history(signal, lags):
+    """A column for each lag, the latest first."""
+    return np.lib.stride_tricks.sliding_window_view(signal, lags)[-BINS:, ::-1]
 
 
 def simulate(neurons):
@@ -21,28 +29,30 @@ def simulate(neurons):
     lags = np.arange(LAGS)
     delay, gain = rng.uniform(3, 12, (neurons, 1)), rng.exponential(0.12, (neurons, 1))
     filters = gain * np.cos((lags - delay) / 1.5) * np.exp(-((lags - delay) ** 2) / 8)
-    speed = rng.normal(0, 0.3, neurons) * (rng.random(neurons) < 0.3)
-    coef = np.column_stack([rng.normal(-1, 0.5, neurons), filters, speed])
+    synapses = rng.normal(0, 0.25, (neurons, INPUTS)) * (rng.random((neurons, INPUTS)) < 0.25)
+    coupling = np.kron(synapses, 0.6 ** np.arange(DELAYS))
+    coef = np.column_stack([rng.normal(-1, 0.5, neurons), filters, coupling])
 
-    def session():
-        stimulus = np.lib.stride_tricks.sliding_window_view(rng.normal(size=BINS + LAGS - 1), LAGS)
-        running = np.convolve(rng.normal(size=BINS), np.ones(50) / 50**0.5, "same")
-        X = np.column_stack([np.ones(BINS), stimulus[:, ::-1], running])
+    def recording():
+        stimulus = history(rng.normal(size=BINS + LAGS), LAGS)
+        inputs = [history(spikes, DELAYS) for spikes in rng.poisson(1, (INPUTS, BINS + DELAYS))]
+        X = np.column_stack([np.ones(BINS), stimulus, *inputs])
         return X, rng.poisson(np.exp(coef @ X.T))
 
-    return session(), session(), coef
+    return recording(), recording(), coef
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--neurons", type=int, default=200)
+    parser.add_argument("--neurons", type=int, default=50)
     parser.add_argument("--plot", metavar="PNG", help="where to save the plots of one neuron")
     options = parser.parse_args()
     (X, spikes), (X_test, spikes_test), truth = simulate(options.neurons)
 
     # Neighbouring bins are alike, so a fold is a block of time.
     start, blocks = time.perf_counter(), np.arange(BINS) * FOLDS // BINS
-    cv = jg.cross_validate(X, spikes, jg.Poisson(), folds=blocks, strengths=30)
+    grid = {"penalty": jg.GroupLasso(None, GROUPS), "strengths": 30}
+    cv = jg.cross_validate(X, spikes, jg.Poisson(), folds=blocks, **grid)
     low, middle, high = np.quantile(cv.best_strength, [0.05, 0.5, 0.95])
     print(
         f"{len(spikes) * FOLDS * 30:,} fits in {time.perf_counter() - start:.1f} s, "
@@ -52,17 +62,24 @@ def main():
 
     for name, fits in {
         "its own strength": cv.fit,
-        "the median strength": jg.fit_many(X, spikes, jg.Poisson(), penalty=jg.ElasticNet(middle)),
+        "the median strength": jg.fit_many(
+            X, spikes, jg.Poisson(), penalty=jg.GroupLasso(middle, GROUPS)
+        ),
         "no penalty": jg.fit_many(X, spikes, jg.Poisson()),
     }.items():
         deviance = fits.unit_deviance(X_test, spikes_test).mean()
         error = np.sqrt(np.mean((fits.coef - truth)[:, 1:] ** 2))
         print(f"{name:>20}: test deviance {deviance:.4f}, error in the coefficients {error:.4f}")
 
+    found, real = (coef[:, 1 + LAGS :: DELAYS] != 0 for coef in (cv.fit.coef, truth))
+    print(
+        f"\nKept: {found[real].mean():.0%} of real couplings, and {found[~real].mean():.0%} of others."
+    )
+
     if options.plot:
         figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-        neuron = int(np.argmax(np.abs(truth[:, 1:-1]).sum(axis=1)))
-        jg.plots.path(jg.path(X, spikes[neuron], jg.Poisson(), strengths=30), ax=left)
+        neuron = int(np.argmax(np.abs(truth[:, 1:]).sum(axis=1)))
+        jg.plots.path(jg.path(X, spikes[neuron], jg.Poisson(), **grid), ax=left)
         jg.plots.cross_validation(cv, neuron, ax=right)
         figure.savefig(options.plot, dpi=100)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxglm.designs.base import Design, Weights
 from jaxglm.designs.layout import Layout
 from jaxglm.numerics.basis import Basis
-from jaxglm.numerics.products import dot, gram
+from jaxglm.numerics.products import dot, fused_sum, gram
 from jaxglm.numerics.shapes import Coefficients, Predictors, Scalar, Square, Vector
 from jaxglm.numerics.special import where
 
@@ -106,7 +106,7 @@ class Separate(Blocks):
             later = [parts[b] * w[a, b] for b in range(a + 1, wide)] + [singles * w[a, wide:]]
             row = [gram(own, w[a, a]) / 2, *(dot(part, own.T).T for part in later if len(part))]
             upper.append(jnp.pad(jnp.hstack(row), ((0, 0), (blocks[a].start, 0))))
-        last = jnp.sum(w[wide:, wide:] * singles * singles[:, None], axis=-1) / 2
+        last = jax.vmap(jax.vmap(fused_sum))(w[wide:, wide:] * (singles * singles[:, None])) / 2
         H = jnp.vstack([*upper, jnp.pad(last, ((0, 0), (len(Qt) - len(last), 0)))])
         return H + H.T
 

@@ -19,8 +19,9 @@ from jaxglm.families.discrete import Bernoulli
 from jaxglm.families.domain import Domain, NullPredictor, Recession
 from jaxglm.families.likelihood import Likelihood, second_order_by_row
 from jaxglm.families.links import AbstractLink, Cauchit, Logit, MeanLink, NamedLink
-from jaxglm.families.rows import Data, RowTerms
+from jaxglm.families.rows import Data, RowTerms, Sums
 from jaxglm.numerics.precision import namespace
+from jaxglm.numerics.products import fused_sum
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
 from jaxglm.numerics.special import epsilon, expm1, where
 
@@ -140,6 +141,15 @@ class _Cumulative(Likelihood):
         )
         curvature = low[:, None] * (a * low + b * high) + high[:, None] * (b * low + c * high)
         return RowTerms(loss, down * low + up * high, curvature)
+
+    def sums(self, data: Data, eta: Predictors, terms: RowTerms) -> Sums:
+        deviance = 2 * fused_sum(terms.loss)
+        return Sums(deviance, jnp.full_like(deviance, jnp.nan))
+
+    def log_likelihood(
+        self, data: Data, eta: Predictors, sums: Sums, dispersion: Array
+    ) -> tuple[Scalar, int]:
+        return where(dispersion == 1, -sums.deviance / 2, jnp.nan), 0
 
     def mean(self, eta: Array) -> Vector:
         labels = jnp.arange(self.classes, dtype=eta.dtype)
