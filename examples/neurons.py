@@ -2,7 +2,7 @@
 
 Each neuron filters a stimulus over the last 25 time bins, and the recent spikes of 6 recorded
 inputs. Few of those inputs reach it, so each coupling filter is a group that is kept or dropped
-whole. Some neurons are strongly driven and some hardly at all, so no one strength suits them all.
+whole. Some neurons are strongly driven and some not at all, so no one strength suits them all.
 """
 
 import argparse
@@ -28,6 +28,7 @@ def simulate(neurons):
     rng = np.random.default_rng(0)
     lags = np.arange(LAGS)
     delay, gain = rng.uniform(3, 12, (neurons, 1)), rng.exponential(0.12, (neurons, 1))
+    gain *= rng.random((neurons, 1)) < 0.5
     filters = gain * np.cos((lags - delay) / 1.5) * np.exp(-((lags - delay) ** 2) / 8)
     synapses = rng.normal(0, 0.25, (neurons, INPUTS)) * (rng.random((neurons, INPUTS)) < 0.25)
     coupling = np.kron(synapses, 0.6 ** np.arange(DELAYS))
@@ -52,7 +53,7 @@ def main():
     # Neighbouring bins are alike, so a fold is a block of time.
     start, blocks = time.perf_counter(), np.arange(BINS) * FOLDS // BINS
     grid = {"penalty": jg.GroupLasso(None, GROUPS), "strengths": 30}
-    cv = jg.cross_validate(X, spikes, jg.Poisson(), folds=blocks, **grid)
+    cv = jg.cross_validate(X, spikes, jg.Poisson(), folds=blocks, progress=False, **grid)
     low, middle, high = np.quantile(cv.best_strength, [0.05, 0.5, 0.95])
     print(
         f"{len(spikes) * FOLDS * 30:,} fits in {time.perf_counter() - start:.1f} s, "
@@ -72,9 +73,8 @@ def main():
         print(f"{name:>20}: test deviance {deviance:.4f}, error in the coefficients {error:.4f}")
 
     found, real = (coef[:, 1 + LAGS :: DELAYS] != 0 for coef in (cv.fit.coef, truth))
-    print(
-        f"\nKept: {found[real].mean():.0%} of real couplings, and {found[~real].mean():.0%} of others."
-    )
+    hits, others = found[real].mean(), found[~real].mean()
+    print(f"\nIt keeps {hits:.0%} of the real couplings, and {others:.0%} of the others.")
 
     if options.plot:
         figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
