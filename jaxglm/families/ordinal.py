@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from jaxglm.designs.layout import Layout
 from jaxglm.families.abstract import AbstractFamily
@@ -135,7 +135,7 @@ class _Cumulative(Likelihood):
             return super().terms(data, eta, expected)
         y = data.y.astype(eta.dtype)
         low, high = self.slopes(y)
-        ends = [sum(slope[k] * eta[k] for k in range(len(eta))) for slope in (low, high)]
+        ends: PyTree = [sum(slope[k] * eta[k] for k in range(len(eta))) for slope in (low, high)]
         loss, (down, up), ((a, b), (_, c)) = second_order_by_row(
             lambda *ends: data.weigh(jax.vmap(self._between, -1)(y, *ends)), ends
         )

@@ -101,9 +101,13 @@ class _TwoParts(Likelihood):
         family = self.family.with_alpha(alpha) if self._has_alpha else self.family
         return ScalarLikelihood(family, self.link, eta.dtype)
 
-    def _measure(self, y: Scalar, *s: Scalar) -> Scalar | float:
+    def _measure(self, y: Scalar, *s: Scalar) -> Scalar:
         """What the count family's loss lacks of log f(y), if that depends on an estimate."""
-        return self._count(y, *s).family.log_base_measure(y, jnp.ones_like(y)) if s else 0.0
+        return (
+            self._count(y, *s).family.log_base_measure(y, jnp.ones_like(y))
+            if s
+            else jnp.zeros_like(y)
+        )
 
     def _zero_loss(self, eta: Scalar, *s: Scalar) -> Scalar:
         """−log f(0). From A alone it is half the deviance, since a mean of 0 makes a 0 certain."""

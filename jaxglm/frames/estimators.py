@@ -56,7 +56,7 @@ class _GLM(BaseEstimator):
         check_is_fitted(self)
         return validate_data(self, X, reset=False, **_READING)
 
-    def _means(self, X: ArrayLike, offset: ArrayLike | None = None) -> np.ndarray:
+    def _means(self, X: ArrayLike, offset: Any = None) -> np.ndarray:
         """What `coef_` implies, estimable or not: scikit-learn's scorers cannot take NaN."""
         design = self._design(self._new_rows(X))
         return np.asarray(self.fit_._ignoring("aliasing", "separation").predict(design, offset))
@@ -134,7 +134,9 @@ class GLMRegressor(RegressorMixin, _GLM):
         null = np.average(y, weights=weights)
         if offset is not None:
             ones, given = np.ones((len(y), 1)), {"offset": offset, "weights": weights}
-            null = fit(ones, y, own.family, link=own.link, **given).predict(ones, offset)
+            null = fit(ones, y, own.family, link=own.link, **given).predict(
+                ones, np.asarray(offset)
+            )
         left, whole = (
             np.dot(weights, over_arrays(_deviance, own.family, (y, m), (0, 0)))
             for m in (mean, null)

@@ -52,7 +52,10 @@ def reference_rows(
         combinations = itertools.product(*(values[name] for name in varied))
         grid = dict(zip(varied, zip(*combinations, strict=True), strict=True))
         size = len(grid[varied[0]])
-        columns = {k: as_column(list(grid.get(k, own[:1] * size))) for k, own in values.items()}
+        columns = {
+            k: as_column(list(grid[k]) if k in grid else own[:1] * size)
+            for k, own in values.items()
+        }
         X = encoding.encode(pd.DataFrame(columns), rows)
         each = size // len(cells)
         means = sparse.kron(sparse.eye_array(len(cells)), np.ones((1, each)) / each) @ X
@@ -107,11 +110,9 @@ def pairwise(
     k = labels.iloc[:, -1].nunique()
     first, second = (np.add.outer(np.r_[: len(L) : k], a).ravel() for a in np.triu_indices(k, 1))
     contrasts = L[first] - L[second]
-    columns = linear_functions(
-        fit._predictor(), layout.with_added(contrasts) if layout else contrasts
-    )
-    table = _table(fit, *columns, level, "estimate")
-    table = pd.DataFrame(table).astype(float)
+    contrasts = layout.with_added(contrasts) if layout else contrasts
+    value, stderr, df = linear_functions(fit._predictor(), contrasts)
+    table = pd.DataFrame(_table(fit, value, stderr, df, level, "estimate")).astype(float)
     for _, family in table.groupby(first // k):
         table.loc[family.index] = _adjusted(family, adjust, k, level)
     within = {name: labels[name].to_numpy()[first] for name in labels.columns[:-1]}

@@ -1,7 +1,7 @@
 """Plots, as `jaxglm.plots`. Each returns a matplotlib figure, and draws on `ax` if one is given."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import matplotlib.pyplot as plt
@@ -148,7 +148,8 @@ def effect(model: Model, variable: str, level: float = 0.95, *, ax: Axes | None 
     many = levels is not None and len(levels) > 12
     ax = _axes(ax, (float(np.clip(1 + 0.17 * len(grid), 5.5, 16)), 4.6) if many else (5.5, 4))
     mean, low, high = (pd.DataFrame(intervals[name]) for name in ("mean", "low", "high"))
-    several, marks = mean.shape[1] > 1, {"ms": 3.5} if many else {"capsize": 3}
+    several = mean.shape[1] > 1
+    marks: dict[str, Any] = {"ms": 3.5} if many else {"capsize": 3}
     for k, outcome in enumerate(mean):
         m, a, b = (table.iloc[:, k].to_numpy() for table in (mean, low, high))
         color, label = f"C{k}" if several else _INK, f" {_text(outcome)}"
@@ -162,7 +163,7 @@ def effect(model: Model, variable: str, level: float = 0.95, *, ax: Axes | None 
         shown = range(0, len(grid), len(grid) // 100 + 1)
         crowded = sum(len(_text(level)) + 2 for level in grid) > 55
         slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-        style = {"rotation": 90, "size": 8} if many else slant
+        style: dict[str, Any] = {"rotation": 90, "size": 8} if many else slant
         ax.set_xticks(shown, [_text(grid[k]) for k in shown], **style)
         ax.set_xlim(-0.5, len(grid) - 0.5)
     else:

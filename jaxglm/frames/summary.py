@@ -93,7 +93,7 @@ def _facts(model: "Model") -> dict[str, str]:
         facts["Likelihood"] = family
         facts["Likelihood"] += f", {fit.link.name} link" * (not is_identity_on_theta(fit.link))
     if fit._alpha_method is not None or "alpha" in fit._parameters():
-        alpha = getattr(fit.family, "family", fit.family).alpha
+        alpha = vars(getattr(fit.family, "family", fit.family))["alpha"]
         facts["Alpha"] = (
             f"{_number(alpha)} (stderr {_number(model.alpha_stderr)}), "
             f"estimated by {'Cox-Reid' if fit._uses_t else 'maximum likelihood'}"

@@ -98,7 +98,7 @@ def alpha_stderr(
     if fit._alpha_method is None or fit.moderation is not None:
         raise ValueError("alpha_stderr is for a fit that estimated alpha, before any `moderate`.")
     data = Data(X, y, offset, weights, frequency)
-    return revisit(_alpha_stderr, fit, data, fit._alpha_method)
+    return revisit(_alpha_stderr, fit, data, fit._alpha_method, reads="information")
 
 
 def _alpha_stderr(fitted: Fitted, criterion: str) -> Array:

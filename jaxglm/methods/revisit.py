@@ -62,7 +62,7 @@ def revisit(
     kernel that `reads` it. On concrete data it raises unless the rows give the fit's statistics.
     """
     many, parts = fit.status.ndim == 1, {"family": 0, "link": 0, "penalty": 0}
-    given = data._asdict() | dict(zip(parts, fit._parts.unpack(), strict=True))
+    given: dict[str, PyTree] = data._asdict() | dict(zip(parts, fit._parts.unpack(), strict=True))
     # A number only scales the loss, but a matrix that is estimated changes it.
     given["dispersion"] = "pearson" if fit.dispersion.ndim > fit.status.ndim else 1.0
     problem = resolve(**given, start=fit.coef, in_axes=parts if many else None)

@@ -99,7 +99,7 @@ class GroupLasso(Penalty):
         return GroupLasso(self.strength, terms) if self.groups is None else self
 
     def is_lasso(self) -> bool:
-        strength, shared = np.asarray(self.strength, float), np.ndim(self.groups) == 1
+        strength, shared = np.asarray(self.strength, float), np.asarray(self.groups).ndim == 1
         return bool(
             shared and np.all((strength > 0) & (strength < np.inf)) and np.any(self.groups != -1)
         )

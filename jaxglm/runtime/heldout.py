@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxglm.designs.layout import Layout
-from jaxglm.families.base import Family
+from jaxglm.families.abstract import AbstractFamily
 from jaxglm.families.links import AbstractLink
 from jaxglm.inference.heldout import Predictive, draw_rows, score_rows
 from jaxglm.numerics.compiling import filter_jit, jit
@@ -25,7 +25,7 @@ class HeldOut(NamedTuple):
     eta: Float[Array, "..."]
     """Its axes are the models', the rows', and any of a vector family's predictors."""
     dispersion: Array
-    parts: Packed[tuple[Family, AbstractLink]]
+    parts: Packed[tuple[AbstractFamily, AbstractLink]]
     layout: Layout | None
 
     @property
