@@ -243,10 +243,7 @@ class Fit(eqx.Module):
         )
 
     def _advice(self, status: Status) -> str:
-        family = self._parts.unpack()[0]
-        if status == Status.BOUNDARY and family.boundary_advice:
-            return family.boundary_advice
-        return status.message + family.separation_advice * (status == Status.SEPARATED)
+        return self._parts.unpack()[0].status_messages.get(status.name, status.message)
 
     @property
     def log_pvalues(self) -> Float[Array, "*models p"]:

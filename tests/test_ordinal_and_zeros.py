@@ -87,6 +87,16 @@ def test_a_short_campaign(cell):
     assert good, counts
 
 
+@pytest.mark.parametrize("name", EVERY)
+def test_quantile_residuals_lie_within_each_responses_probability(name):
+    family, X, Y = MODELS[name]
+    fit, y = jg.fit(X, Y[0], family), Y[0]
+    shares = np.exp([fit.log_prob(X, np.full(N, k)) for k in range(y.max() + 1)])
+    high = shares.cumsum(axis=0)[y, np.arange(N)]
+    place = (high - stats.norm.cdf(jg.residuals(fit, X, y, "quantile"))) / shares[y, np.arange(N)]
+    assert place.min() > 0 and place.max() < 1 and stats.kstest(place, "uniform").pvalue > 0.01
+
+
 # Ordinal
 
 
@@ -146,6 +156,7 @@ def test_an_ordinal_formula():
     assert_allclose(model.null_deviance, 2 * N * stats.entropy(shares))
     many = jg.glm("~ x + z", DF, jg.Ordinal(), responses=pd.DataFrame(GRADES.T + 1))
     assert_allclose(many.coef.iloc[0], fit.coef, rtol=1e-6)
+    assert_allclose(many.predict(DF)["0"], fit.predict(X), rtol=1e-6)
 
 
 @pytest.mark.exhaustive
@@ -207,6 +218,17 @@ def test_no_excess_of_zeros_is_the_count_model(least):
     assert_allclose(np.r_[fit.coef[0], fit.stderr[0]], np.r_[plain.coef, plain.stderr], rtol=1e-6)
     assert_allclose(fit.predict((X1, Z)), plain.predict(X1), rtol=1e-6)
     assert_allclose(fit.log_likelihood, plain.log_likelihood, rtol=1e-9)
+
+
+def test_float32_certifies_a_weak_zero_part():
+    rng = np.random.default_rng(3)
+    X = np.c_[np.ones(5000), rng.lognormal(0, 1.3, 5000)]
+    y = rng.poisson(2, 5000) * (rng.logistic(size=5000) > -1 - 1.5 * X[:, 1])
+    got, want = jax.jit(lambda y: jg.fit(X, y, ZIP))(y), jg.fit(X, y, ZIP)
+    assert got.converged
+    assert_allclose(
+        flat(got.coef) / flat(want.stderr), flat(want.coef) / flat(want.stderr), atol=0.02
+    )
 
 
 def test_a_hurdle_with_no_zeros_says_so():

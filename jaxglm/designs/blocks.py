@@ -4,6 +4,8 @@ Each predictor is measured in a unit of its own, in which one step size suits th
 that is one number for each row stands for that multiple of the identity, in those units.
 """
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,6 +117,9 @@ class Separate(Blocks):
 
     def row_gradients(self, score: Predictors) -> Float[Array, "p n"]:
         return self.basis.Qt * (score * self._column)[self.layout.owners(0)]
+
+    def bound_rmv(self, sizes: Predictors) -> Coefficients:
+        return replace(self, basis=self.basis._replace(Qt=jnp.abs(self.basis.Qt))).rmv(sizes)
 
 
 class Stacked(Blocks):

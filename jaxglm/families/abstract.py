@@ -48,10 +48,8 @@ class AbstractFamily(eqx.Module, HoldsFunctions):
     """The names of the elements of a vector η. A `Likelihood` that has them may take one design."""
     support_advice: ClassVar[str] = ""
     """Added to the error about a y that is refused."""
-    separation_advice: ClassVar[str] = ""
-    """Added to the message of a `SEPARATED` fit."""
-    boundary_advice: ClassVar[str] = ""
-    """The message of a `BOUNDARY` fit, if it is not the usual one."""
+    status_messages: ClassVar[dict[str, str]] = {}
+    """By a status's name, a message in place of the usual one."""
 
     def valid_parameters(self) -> Flag:
         """Whether the fields hold allowed values. A model whose fields do not is `INVALID`."""

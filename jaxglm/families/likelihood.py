@@ -19,6 +19,7 @@ from jaxglm.families.rows import Data, RowTerms, Sums
 from jaxglm.numerics.convex import derivatives
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
 from jaxglm.numerics.special import where
+from jaxglm.numerics.tails import Tails
 
 
 class Simpler(NamedTuple):
@@ -84,6 +85,10 @@ class Likelihood(AbstractFamily):
             f"{type(self).__name__} cannot be sampled: a loss does not say how. Give it a method "
             "draw(key, eta, weight, dispersion)."
         )
+
+    def log_tails(self, y: Array, eta: Array) -> tuple[Tails, Tails]:
+        """For quantile residuals: (log P(Y ≤ y), log P(Y > y)) and (log P(Y < y), log P(Y ≥ y))."""
+        raise NotImplementedError
 
     # What a model with more structure declares.
 

@@ -5,6 +5,7 @@ intercept, X's columns are centred like any model's, and a constant among them i
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -24,6 +25,7 @@ from jaxglm.numerics.precision import namespace
 from jaxglm.numerics.products import fused_sum
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar, Vector
 from jaxglm.numerics.special import epsilon, expm1, where
+from jaxglm.numerics.tails import Tails
 
 
 class Ordinal(Likelihood):
@@ -42,6 +44,18 @@ class Ordinal(Likelihood):
     is_self_contained = True
     predicts_shares = True
     support_advice = " A label is a whole number from 0 to num_classes − 1."
+    status_messages: ClassVar = {
+        "SEPARATED": (
+            "No finite optimum exists: the coefficients marked in `diverging` put some rows in "
+            "their classes for certain, so those have no estimate. Test them with lr_test, merge "
+            "classes or levels, or add penalty=jaxglm.Ridge(strength)."
+        ),
+        "INVALID": (
+            "A class never occurs, where the models of a batch must all have the same classes; or "
+            "a label is not a whole number from 0; or the input holds a value that is not finite, "
+            "or a negative weight. Fit that model alone."
+        ),
+    }
 
     def __check_init__(self) -> None:
         count = self.num_classes
@@ -53,6 +67,9 @@ class Ordinal(Likelihood):
 
     def mean(self, eta: Array) -> Vector:
         return _Cumulative(Logit(), len(eta) + 1).mean(eta)
+
+    def log_tails(self, y: Array, eta: Array) -> tuple[Tails, Tails]:
+        return _Cumulative(Logit(), len(eta) + 1).log_tails(y, eta)
 
     def likelihood(
         self, link: AbstractLink, layout: Layout | None, dtype: DTypeLike, y: Array | None = None
@@ -154,6 +171,15 @@ class _Cumulative(Likelihood):
     def mean(self, eta: Array) -> Vector:
         labels = jnp.arange(self.classes, dtype=eta.dtype)
         return jnp.exp(-jax.vmap(self.loss, (0, None))(labels, eta))
+
+    def log_tails(self, y: Array, eta: Array) -> tuple[Tails, Tails]:
+        link, (low, high) = self.link, (jnp.sum(slope * eta) for slope in self.slopes(y))
+        first, last = y == 0, y == self.classes - 1
+        at = where(last, 0, link.log_mean(high)), where(last, -np.inf, link.log_complement(high))
+        return at, (
+            where(first, -np.inf, link.log_mean(low)),
+            where(first, 0, link.log_complement(low)),
+        )
 
     def residual(self, y: Array, eta: Array) -> Vector:
         return (y == self._labels(y)) - self.mean(eta)

@@ -26,6 +26,7 @@ from jaxglm.families.scalar import ScalarLikelihood
 from jaxglm.numerics.precision import namespace
 from jaxglm.numerics.shapes import Flag, Predictors, Rows, Scalar
 from jaxglm.numerics.special import epsilon, log1mexp, sigmoids, softpluses, where
+from jaxglm.numerics.tails import Tails
 
 _FIRST_S = 0.5
 _TRIES = 2000  # at a count above 0
@@ -40,6 +41,17 @@ class _ZeroModel(Likelihood):
     has_scalar_parameters = property(lambda self: self.family.has_scalar_parameters)  # pyright: ignore[reportAssignmentType]
     is_self_contained = property(lambda self: self.family.is_self_contained)  # pyright: ignore[reportAssignmentType]
     support_advice = " A count is a whole number of at least 0."
+    status_messages: ClassVar = {
+        "SEPARATED": (
+            "No finite optimum exists, and the coefficients marked in `diverging` have no "
+            "estimate. The zero part diverges where some rows have no zeros, or only zeros. Give "
+            "it fewer terms, or add penalty=jaxglm.Ridge(strength)."
+        ),
+        "BOUNDARY": (
+            "y has no more zeros than the count family explains, so the probability of a "
+            "structural zero is 0. The count part is the fit without inflation, with valid errors."
+        ),
+    }
     _rows: ClassVar[type["_TwoParts"]]
 
     def __check_init__(self) -> None:
@@ -56,6 +68,9 @@ class _ZeroModel(Likelihood):
 
     def mean(self, eta: Array) -> Scalar:
         return self._by_default().mean(eta)
+
+    def log_tails(self, y: Array, eta: Array) -> tuple[Tails, Tails]:
+        return self._by_default().log_tails(y, eta)
 
     def _by_default(self) -> "_TwoParts":
         return self._rows(self.family, self.family.named_link(self.family.default_link or "log"))
@@ -146,6 +161,17 @@ class _TwoParts(Likelihood):
         whole = where(y > 0, left_out, 0) - self.loss(y, eta)
         return where(dispersion == 1, weight * whole, jnp.nan)
 
+    def _log_share(self, eta: Array) -> Scalar:
+        """log P(y > k) less the count family's own, which is the same for every k from 0."""
+        return -softpluses(eta[1])[0]
+
+    def log_tails(self, y: Array, eta: Array) -> tuple[Tails, Tails]:
+        count = self._count(eta, *eta[2:])
+        (_, at), (_, below) = count.family.log_tails(y, count.mean(eta[0]), jnp.ones_like(y))
+        at, below = (jnp.minimum(upper + self._log_share(eta), 0) for upper in (at, below))
+        below = where(y == 0, 0, below)
+        return (log1mexp(at), at), (log1mexp(below), below)
+
     def domain(
         self, y: Array, weight: Rows, shape: tuple[int, ...], null: NullPredictor | None
     ) -> Domain:
@@ -176,6 +202,10 @@ class _Counts(Domain):
     @property
     def holds_in_single(self) -> bool:
         return self.counts.holds_in_single
+
+    def score_rounding(self, data: Data, score: Predictors) -> Predictors:
+        """The zero part's score keeps its digits far into both tails."""
+        return super().score_rounding(data, score).at[1].set(4 * jnp.abs(score[1]))
 
 
 class _AtZeroAlpha(_TwoParts):
@@ -243,6 +273,9 @@ class _Hurdle(_TwoParts):
         own, (below, above) = self._count(y, *s).loss(y, count), softpluses(zero)
         return where(y == 0, below, above + own + log1mexp(-self._zero_loss(count, *s)))
 
+    def _log_share(self, eta: Array) -> Scalar:
+        return -softpluses(eta[1])[1] - log1mexp(-self._zero_loss(eta[0], *eta[2:]))
+
     def _truncated_mean(self, eta: Array) -> Scalar:
         return self._count(eta, *eta[2:]).mean(eta[0]) / -jnp.expm1(
             -self._zero_loss(eta[0], *eta[2:])
@@ -281,10 +314,6 @@ class ZeroInflated(_ZeroModel):
     """
 
     _rows = _Inflated
-    boundary_advice = (
-        "y has no more zeros than the count family explains, so the probability of a structural "
-        "zero is 0. The count part is the fit without inflation, and its errors hold."
-    )
 
 
 class Hurdle(_ZeroModel):
@@ -295,4 +324,3 @@ class Hurdle(_ZeroModel):
     """
 
     _rows = _Hurdle
-    separation_advice = " The zero part diverges where y has no zeros, or only zeros."

@@ -122,6 +122,11 @@ def glm(
     if cv is not None:
         specification = specification.at_strength(cv.best_strength)
     model = (Models if frame.many else Model)(specification, specification.fit(), cv)
-    if not model.fit.converged.all():
+    if frame.many and len(failed := frame.left.columns[~model.fit.converged]):
+        warn_user(
+            f"{len(failed)} of {len(model.fit)} fits did not end CONVERGED, the first being that "
+            f"of {failed[0]!r}; see `status`.\n{model.message}"
+        )
+    elif not model.fit.converged.all():
         warn_user(f"The fit ended {model.message}")
     return model

@@ -160,13 +160,19 @@ class NamedFit:
         """The mean in each row of a frame, or of the fit's own data; NaN where a value is missing.
 
         An offset or an exposure is read from the column that the fit used, unless it is given.
-        Many responses have a column each.
+        Many responses have a column each, or one for each element of a vector.
         """
         if scale not in ("response", "link"):
             raise ValueError(f"scale must be 'response' or 'link'; got {scale!r}.")
         X, total, index = self._new_rows(frame, offset, exposure)
         method = self.fit.predict if scale == "response" else self.fit.linear_predictor
         values = np.asarray(method(X, total))
+        if self._frame.many and values.ndim == 3:
+            names = self._predictors if scale == "link" else None
+            each = {
+                key: by_row(a, index, names) for key, a in zip(self.responses, values, strict=True)
+            }
+            return pd.concat(each, axis=1, names=["response", "element"])
         if self._frame.many:
             return pd.DataFrame(values.T, index, self.responses)
         names = self._frame.response.levels if scale == "response" else self._predictors

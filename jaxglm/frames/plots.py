@@ -1,7 +1,7 @@
 """Plots, as `jaxglm.plots`. Each returns a matplotlib figure, and draws on `ax` if one is given."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import matplotlib.pyplot as plt
@@ -52,11 +52,16 @@ def _dots(ax: Axes, x: np.ndarray, y: np.ndarray, color: str = _INK, **options) 
     ax.scatter(x, y, color=color, linewidths=0, **style | options)
 
 
-def _trend(ax: Axes, x: np.ndarray, y: np.ndarray, color: str) -> None:
-    """The means of y in bins of x that hold equal numbers of rows."""
-    bins = np.array_split(np.argsort(x), int(np.clip(len(x) // 25, min(len(x) // 12, 5) or 1, 20)))
-    if len(x) >= 20:
-        ax.plot(*np.array([[x[b].mean(), y[b].mean()] for b in bins]).T, color=color)
+def _trend(ax: Axes, x: np.ndarray, y: np.ndarray, copies: np.ndarray, color: str) -> None:
+    """The means of y in bins of x that hold about equal numbers of rows. Ties stay together."""
+    if len(x) < 20:
+        return
+    count = int(np.clip(len(x) // 25, min(len(x) // 12, 5), 20))
+    bins = np.searchsorted(np.quantile(x, np.arange(1, count) / count), x)
+    sizes = np.bincount(bins, copies)
+    ax.plot(
+        *(np.bincount(bins, copies * a)[sizes > 0] / sizes[sizes > 0] for a in (x, y)), color=color
+    )
 
 
 def _band(ax: Axes, n: int, transform: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -76,8 +81,6 @@ def diagnostics(model: Model) -> Figure:
     fit = model.fit
     has_density = fit.family.has_dispersion or np.all(fit.dispersion == 1)
     kind = "quantile" if has_density and has_quantiles(fit.family, fit._layout) else "pearson"
-    if fit._layout is not None and fit._layout.added:
-        kind = "response"
     residuals, influence = pd.DataFrame(model.residuals(kind)), model.influence()
     if kind == "pearson":
         residuals /= np.sqrt(np.diag(fit.dispersion) if np.ndim(fit.dispersion) else fit.dispersion)
@@ -88,6 +91,9 @@ def diagnostics(model: Model) -> Figure:
     shown = np.isfinite(residuals.to_numpy() + fitted).all(axis=1)
     shown &= np.abs(influence["leverage"].to_numpy()) > 0
     residuals, fitted, influence = residuals[shown], fitted[shown], influence[shown]
+
+    copies = model._frame.by_row.get("frequency", np.ones(len(shown)))
+    copies = np.asarray(copies[shown], float)
 
     figure, grid = plt.subplots(2, 2, figsize=(9, 6.8), layout="constrained")
     level, quantiles, spread, leverage = (_axes(ax) for ax in grid.ravel())
@@ -101,7 +107,7 @@ def diagnostics(model: Model) -> Figure:
         color, r = f"C{k}" if several else _INK, residual.to_numpy()
         for ax, y in ((level, r), (spread, np.abs(r) ** 0.5)):
             _dots(ax, fitted[:, k], y, color)
-            _trend(ax, fitted[:, k], y, color if several else _ACCENT)
+            _trend(ax, fitted[:, k], y, copies, color if several else _ACCENT)
         _dots(quantiles, normal, np.sort(r), color, label=f" {_text(element)}")
     name, against = (
         f"{kind.capitalize()} residual",
@@ -114,7 +120,9 @@ def diagnostics(model: Model) -> Figure:
         quantiles.legend(frameon=False)
 
     _dots(leverage, influence["leverage"], influence["cooks_distance"])
-    for label, row in influence.nlargest(3, "cooks_distance").iterrows():
+    for label, row in (
+        influence.round(12).drop_duplicates().nlargest(3, "cooks_distance").iterrows()
+    ):
         point = (row["leverage"], row["cooks_distance"])
         leverage.annotate(_text(label), point, (4, 2), textcoords="offset points", size=8)
     leverage.set(xlabel="Leverage", ylabel="Cook's distance")
@@ -145,33 +153,40 @@ def effect(model: Model, variable: str, level: float = 0.95, *, ax: Axes | None 
     exposure = 1 if "exposure" in own.by_row else None
     intervals = model.predict_interval(frame, level, offset=offset, exposure=exposure)
 
+    # The names of many levels read best down the side.
     many = levels is not None and len(levels) > 12
-    ax = _axes(ax, (float(np.clip(1 + 0.17 * len(grid), 5.5, 16)), 4.6) if many else (5.5, 4))
+    ax = _axes(ax, (7, min(1.5 + 0.15 * len(grid), 16)) if many else (5.5, 4))
     mean, low, high = (pd.DataFrame(intervals[name]) for name in ("mean", "low", "high"))
     several = mean.shape[1] > 1
-    marks: dict[str, Any] = {"ms": 3.5} if many else {"capsize": 3}
     for k, outcome in enumerate(mean):
         m, a, b = (table.iloc[:, k].to_numpy() for table in (mean, low, high))
         color, label = f"C{k}" if several else _INK, f" {_text(outcome)}"
-        if levels:
-            places = np.arange(len(grid)) + 0.12 * (k - (mean.shape[1] - 1) / 2)
-            ax.errorbar(places, m, (m - a, b - m), fmt="o", color=color, label=label, **marks)
+        places, errors = np.arange(len(grid)) + 0.12 * (k - (mean.shape[1] - 1) / 2), (m - a, b - m)
+        if many:
+            ax.errorbar(m, places, xerr=errors, fmt="o", ms=3.5, color=color, label=label)
+        elif levels:
+            ax.errorbar(places, m, errors, fmt="o", capsize=3, color=color, label=label)
         else:
             ax.plot(grid, m, color=color, label=label)
             ax.fill_between(grid, a, b, color=color, alpha=0.2, linewidth=0)
-    if levels:
+    if many:
         shown = range(0, len(grid), len(grid) // 100 + 1)
-        crowded = sum(len(_text(level)) + 2 for level in grid) > 55
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-        style: dict[str, Any] = {"rotation": 90, "size": 8} if many else slant
-        ax.set_xticks(shown, [_text(grid[k]) for k in shown], **style)
+        ax.set_yticks(shown, [_text(grid[k]) for k in shown], size=8)
+        ax.set_ylim(len(grid) - 0.5, -0.5)
+        ax.grid(axis="y", color=_FAINT, alpha=0.25, linewidth=0.5)
+    elif levels:
+        ax.set_xticks(range(len(grid)), map(_text, grid))
+        if sum(len(_text(level)) + 2 for level in grid) > 55:
+            plt.setp(ax.get_xticklabels(), rotation=45, ha="right", rotation_mode="anchor")
         ax.set_xlim(-0.5, len(grid) - 0.5)
     else:
         rug = np.unique(x.to_numpy(float))
         rug = rug[:: len(rug) // 500 + 1]
         ax.plot(rug, 0 * rug + 0.015, "|", color=_FAINT, transform=ax.get_xaxis_transform())
     per = f" per unit of {own.sources.get('exposure', 'exposure')}" if exposure else ""
-    ax.set(xlabel=_text(variable), ylabel=_text(f"Mean of {own.response.label}{per}"))
+    what = "Probability" if own.family.response_type == "ordered" else "Mean"
+    labels = [_text(variable), _text(f"{what} of {own.response.label}{per}")]
+    ax.set(xlabel=labels[many], ylabel=labels[not many])
     if several:
         ax.legend(frameon=False)
     return _figure(ax)

@@ -11,7 +11,7 @@ from jaxglm.numerics.compiling import filter_jit
 from jaxglm.numerics.precision import evaluating, host_dtype
 from jaxglm.numerics.shapes import Scalar
 from jaxglm.numerics.special import where
-from jaxglm.numerics.tails import normal_quantile
+from jaxglm.numerics.tails import Tails, normal_quantile
 
 
 def derives_tails(family: AbstractFamily) -> bool:
@@ -22,7 +22,12 @@ def derives_tails(family: AbstractFamily) -> bool:
 def why_no_quantiles(family: AbstractFamily, layout: Layout | None) -> str | None:
     """Why a family has no distribution function, or None if it should have one."""
     if not isinstance(family, Family):
-        return "a loss does not say which responses are possible"
+        if isinstance(inner := getattr(family, "family", None), Family) and not derives_tails(
+            family
+        ):
+            return why_no_quantiles(inner, None)
+        reason = "a loss does not say which responses are possible. Add log_tails(y, eta)"
+        return reason if derives_tails(family) else None
     if not derives_tails(family):
         return None
     if layout is not None:
@@ -50,19 +55,17 @@ def has_quantiles(family: AbstractFamily, layout: Layout | None) -> bool:
         return not derives_tails(family) or bool(_is_normalised(family, jnp.zeros((), dtype)))
 
 
-def quantile_residual(
-    family: AbstractFamily,
-    y: Scalar,
-    mean: Array,
-    dispersion: Scalar,
-    weight: Scalar,
-    uniform: Scalar,
-) -> Scalar:
-    """Dunn and Smyth's residual. `uniform` places a y that has an atom within its probability."""
+def family_tails(
+    family: AbstractFamily, y: Scalar, mean: Array, dispersion: Scalar, weight: Scalar
+) -> tuple[Tails, Tails]:
     assert isinstance(family, Family)
     # Weights that count trials fix the distribution, whatever dispersion the fit has estimated.
     trials = family.weights_are_precisions and not family.has_dispersion
-    at, below = family.log_tails(y, mean, (1 if trials else dispersion) / weight)
+    return family.log_tails(y, mean, (1 if trials else dispersion) / weight)
+
+
+def quantile_residual(at: Tails, below: Tails, uniform: Scalar) -> Scalar:
+    """Dunn and Smyth's residual. `uniform` places a y that has an atom within its probability."""
     lower, upper = (
         jnp.logaddexp(a + jnp.log(uniform), b + jnp.log1p(-uniform))
         for a, b in zip(at, below, strict=True)

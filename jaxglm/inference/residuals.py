@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxglm.families.scalar import FamilyLikelihood
 from jaxglm.inference.fitted import Fitted
 from jaxglm.inference.leverage import Leverage, as_matrices, row_products
-from jaxglm.inference.quantiles import quantile_residual
+from jaxglm.inference.quantiles import family_tails, quantile_residual
 from jaxglm.numerics.inverse import symmetric_inverse
 from jaxglm.numerics.ldl import diagonal
 from jaxglm.numerics.products import dot
@@ -33,7 +33,8 @@ def _why_undefined(fitted: Fitted, kind: str) -> str | None:
     if kind == "deviance" and not likelihood.has_deviance:
         return (
             "they need the least loss that any η gives a row, which a density with a modelled "
-            "scale lacks, and a Likelihood gives by its method saturated(y). Choose another kind"
+            "scale lacks, and a Likelihood gives by its method saturated(y). Choose another kind, "
+            "such as 'response' or 'quantile'"
         )
     if kind in ("pearson", "working") and not likelihood.has_information:
         return "they need the variance of a row's score. Give it a method information(y, eta)"
@@ -87,16 +88,17 @@ def quantile_residuals(fitted: Fitted, key: Array) -> Rows:
     """`key` is the data of a JAX key. A row's draw does not depend on how many rows there are."""
     model, dispersion = fitted.model, fitted.estimates.dispersion
 
-    def one(row: Array, y: Array, mean: Array, weight: Array) -> Array:
+    def one(row: Array, y: Array, eta: Array, weight: Array) -> Array:
         own = jax.random.fold_in(jax.random.wrap_key_data(key), row)
         uniform = jax.random.uniform(own, (), jnp.float32, 2.0**-24).astype(y.dtype)
-        return quantile_residual(model.problem.family, y, mean, dispersion, weight, uniform)
+        if not isinstance(likelihood := model.likelihood, FamilyLikelihood):
+            return quantile_residual(*likelihood.log_tails(y, eta), uniform)
+        place = likelihood.mean(eta) if model.problem.layout is None else likelihood.theta(eta)
+        tails = family_tails(model.problem.family, y, place, dispersion, weight)
+        return quantile_residual(*tails, uniform)
 
     rows = jnp.arange(len(model.data.used))
-    likelihood = model.likelihood
-    assert isinstance(likelihood, FamilyLikelihood)
-    place = likelihood.mean if model.problem.layout is None else likelihood.theta
-    values = jax.vmap(one)(rows, model.data.y, jax.vmap(place, -1)(fitted.eta), model.data.prior)
+    values = jax.vmap(one, (0, 0, -1, 0))(rows, model.data.y, fitted.eta, model.data.prior)
     return jnp.where(model.data.used, values, jnp.nan)
 
 

@@ -90,6 +90,11 @@ def _check(full: Fit, reduced: Fit, at_zero: bool) -> None:
         raise ValueError("Two Firth fits have different penalties. Use jaxglm.firth_test.")
     if full.penalty is not None or reduced.penalty is not None:
         raise ValueError("The deviances of penalised fits do not give a test. Fit them without.")
+    if type(getattr(full.family, "family", None)) is type(reduced.family):
+        raise ValueError(
+            f"The likelihood ratio of a {type(full.family).__name__} and its count family alone "
+            "has no χ² distribution. Compare their aic."
+        )
     if at_zero and type(full.link) is type(reduced.link) and full.moderation is None:
         return
     if full._alpha_method != reduced._alpha_method:
