@@ -35,6 +35,12 @@ def example(monkeypatch, capsys):
     return run
 
 
+def test_a_layer_trains_in_flax(example):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    first, last, strength = map(float, re.findall(r"\d+\.\d+", example("flax_layer.py")))
+    assert last < 0.9 * first and abs(np.log(strength)) > 0.1
+
+
 def in_a_new_process(*arguments):
     return subprocess.run(
         [sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True, text=True

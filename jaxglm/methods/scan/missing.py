@@ -122,7 +122,7 @@ def _may_hold_a_code(part: jax.Array) -> jax.Array:
         suspect = (low < -2) | ((low == -1) & ((jnp.nanmax(values) > 1) | (jnp.nanmin(low) < -2)))
         return jnp.any(suspect & ~_is_stray(values, low[:, None]).any(axis=1))
 
-    return jax.lax.cond(jnp.nanmin(values) <= -1, closely, lambda: jnp.array(False))
+    return jax.lax.cond(jnp.nanmin(values) <= -1, closely, lambda: False)
 
 
 def _refuse_undeclared(part: _Values, missing: float | None) -> None:
