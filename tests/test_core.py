@@ -277,7 +277,7 @@ def test_a_design_from_two_products_equals_its_matrix(x64):
 
 
 LAYERS = "numerics|families designs penalties|solvers|estimation|inference|runtime|"
-LAYERS += "fit result stored special|nn methods|frames"
+LAYERS += "fit result stored special|exporting nn methods|frames"
 
 
 def test_imports_point_down_and_no_class_of_family_or_penalty_is_tested():

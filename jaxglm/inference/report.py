@@ -113,7 +113,7 @@ def report(optimum: Optimum) -> Estimates:
             known = (df_dispersion > 0) & ~jnp.asarray(certificate.exact_fit)
             ratio = observations / responses / where(known, df_resid, 1)
             factor = ratio if errors.scaling == "df" else jnp.ones_like(ratio)
-        known &= optimum.regular & errors.known & certificate.penalty.has_errors()
+        known = known & certificate.penalty.has_errors() & optimum.regular & errors.known
         if problem.alpha_method == "cox_reid":
             known &= df_dispersion > 0
         if (derivative := problem.method.covariance_derivative(optimum)) is not None:
@@ -141,7 +141,7 @@ def report(optimum: Optimum) -> Estimates:
         mean_response=reported(True, _mean_response(model)),
         nobs=reported(True, jnp.sum(data.frequency)),
         log_likelihood=reported(True, log_likelihood),
-        aic=reported(counted, 2 * (df_model + parameters + (alpha is not None) - log_likelihood)),
+        aic=reported(counted, 2 * (parameters + (alpha is not None) + df_model - log_likelihood)),
         df_model=reported(counted, df_model),
         df_resid=reported(counted, df_resid),
         df_dispersion=reported(counted, df_dispersion),
