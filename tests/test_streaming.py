@@ -349,6 +349,7 @@ def test_a_tall_fit_starts_from_a_sample(stored):
 
 
 FOUR_DEVICES = """
+import jax.numpy as jnp
 from scipy.sparse import csr_array
 import jax, numpy as np, pytest, jaxglm as jg
 from support import assert_same, draw
