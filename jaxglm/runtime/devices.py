@@ -75,7 +75,8 @@ def split(
 ) -> jax.Array:
     """An array divided along its first axis. Each process reads only its own devices' parts."""
     places: PyTree = by_model(mesh).addressable_devices_indices_map(shape)
-    parts = [sent(read(index[0]), dtype, device) for device, index in places.items()]
+    with jax.set_mesh(None):  # each part is converted on its own device
+        parts = [sent(read(index[0]), dtype, device) for device, index in places.items()]
     return jax.make_array_from_single_device_arrays(shape, by_model(mesh), parts)
 
 
