@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from scipy import sparse, stats
+from scipy import sparse
 
 from jaxglm.frames.effects import compared_levels
 from jaxglm.frames.encoding import variables
@@ -114,7 +114,7 @@ def pairwise(
     value, stderr, df = linear_functions(fit._predictor(), contrasts)
     table = pd.DataFrame(_table(fit, value, stderr, df, level, "estimate")).astype(float)
     for _, family in table.groupby(first // k):
-        table.loc[family.index] = _adjusted(family, adjust, k, level)
+        table.loc[family.index] = _adjusted(family, adjust, level)
     within = {name: labels[name].to_numpy()[first] for name in labels.columns[:-1]}
     levels = labels.iloc[:, -1].to_numpy()
     table.index = pd.MultiIndex.from_arrays(
@@ -123,8 +123,10 @@ def pairwise(
     return table[["estimate", "stderr", "df", "statistic", "pvalue", "low", "high"]]
 
 
-def _adjusted(table: pd.DataFrame, adjust: Adjustment, k: int, level: float) -> pd.DataFrame:
-    """One family of comparisons among k means. Its intervals are Tukey's, or else Bonferroni's."""
+def _adjusted(table: pd.DataFrame, adjust: Adjustment, level: float) -> pd.DataFrame:
+    """One family of comparisons. Its intervals are Tukey's, or else Bonferroni's."""
+    from scipy import stats  # It is slow to import, and every `glm` would wait for it.
+
     tested, p, df = table.pvalue.notna(), table.pvalue.to_numpy(), table.df.to_numpy()
     if adjust is None or (count := tested.sum()) < 2:
         return table
